@@ -1,0 +1,1 @@
+"""Throwaway real servers on loopback. Each is a context manager with a `url`."""
