@@ -1,0 +1,81 @@
+"""What `guard.action` returns."""
+
+import inspect
+from collections.abc import Callable, Coroutine
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar, cast
+
+from fleetcontrol.guard._admission import Admission, Label
+from fleetcontrol.guard._waiting import Sleeps, block, suspend, until_admitted
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+NO_GENERATORS = (
+    "guard.action cannot decorate a generator, whose body runs after the call has returned. "
+    "Put `with guard.action(...)` around each side effect inside it."
+)
+
+
+class Action:
+    """A context manager and decorator. It keeps nothing between entry and exit, so threads and tasks can share one."""
+
+    __slots__ = ("_admission", "_label", "_wait")
+
+    def __init__(self, admission: Admission, label: Label, wait: bool) -> None:
+        self._admission = admission
+        self._label = label
+        self._wait = wait
+
+    def __enter__(self) -> None:
+        if not self._admission.enter(self._label):
+            block(self._admission, self._until_admitted())
+
+    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
+        self._admission.leave(self._label, error_type is None)
+
+    async def __aenter__(self) -> None:
+        if not self._admission.enter(self._label):
+            await suspend(self._admission, self._until_admitted())
+
+    async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
+        self._admission.leave(self._label, error_type is None)
+
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
+        inner = inspect.unwrap(function)
+        if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
+            raise TypeError(NO_GENERATORS)
+        kind, description = self._label
+        named = Action(self._admission, (kind, description or getattr(function, "__name__", "")), self._wait)
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        return cast("Callable[P, R]", named._around_async(function) if is_async else named._around(function))
+
+    def _until_admitted(self) -> Sleeps:
+        return until_admitted(self._admission, partial(self._admission.enter, self._label), wait=self._wait)
+
+    def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                result = function(*args, **kwargs)
+                if inspect.isgenerator(result) or inspect.isasyncgen(result):
+                    raise TypeError(NO_GENERATORS)
+            # A plain wrapper around an async function has done none of the work yet.
+            return self._finish(result) if inspect.iscoroutine(result) else result
+
+        return guarded
+
+    def _around_async(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        async def guarded(*args: Any, **kwargs: Any) -> Any:
+            async with self:
+                return await function(*args, **kwargs)
+
+        return guarded
+
+    async def _finish(self, work: Coroutine[Any, Any, R]) -> R:
+        try:
+            async with self:
+                return await work
+        finally:
+            work.close()

@@ -1,0 +1,78 @@
+"""Telling others that a guard has changed."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
+from typing import Literal, NamedTuple
+
+log = logging.getLogger("fleetcontrol.guard")
+
+State = Literal["run", "pause", "stop", "out_of_contact"]
+
+
+class Status(NamedTuple):
+    state: State
+    epoch: int
+    reason: str
+
+
+class Bell:
+    """Wakes one thread. Unlike an Event, it may be rung by a signal handler that interrupted that thread."""
+
+    def __init__(self) -> None:
+        self._rings: SimpleQueue[None] = SimpleQueue()
+
+    def ring(self) -> None:
+        if self._rings.empty():
+            self._rings.put(None)
+
+    def wait(self, seconds: float | None) -> None:
+        with suppress(Empty):
+            self._rings.get(timeout=None if seconds is None else min(max(seconds, 0), threading.TIMEOUT_MAX))
+
+
+class Changes:
+    """Wakers are told to look again, whatever happened. Listeners get each new state or epoch, in order."""
+
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status = status
+        self._listeners: dict[object, Callable[[Status], None]] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self._wakers: dict[object, Callable[[], None]] = {}
+        self._announcing = threading.RLock()
+        self._announced = self._status()
+
+    @contextmanager
+    def waking(self, waker: Callable[[], None]) -> Iterator[None]:
+        wakers, key = self._wakers, object()
+        wakers[key] = waker
+        try:
+            yield
+        finally:
+            del wakers[key]
+
+    def wake(self) -> None:
+        for waker in self._wakers.copy().values():
+            waker()
+
+    def listen(self, listener: Callable[[Status], None]) -> Callable[[], object]:
+        """Returns the way to stop listening. A listener runs on a thread of the guard's, and must not block."""
+        key = object()
+        self._listeners[key] = listener
+        return lambda: self._listeners.pop(key, None)
+
+    def announce(self) -> None:
+        with self._announcing:
+            status = self._status()
+            if (status.state, status.epoch) == (self._announced.state, self._announced.epoch):
+                return
+            self._announced = status
+            for listener in self._listeners.copy().values():
+                try:
+                    listener(status)
+                except Exception:
+                    log.exception("A listener of the guard failed.")

@@ -1,0 +1,154 @@
+"""The guard's public face."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import NoReturn, Protocol, Self, TypeVar
+
+from fleetcontrol.guard._action import Action
+from fleetcontrol.guard._admission import Admission
+from fleetcontrol.guard._changes import State, Status
+from fleetcontrol.guard._clock import lease_clock
+from fleetcontrol.guard._kinds import KINDS, known_kind
+from fleetcontrol.guard._settings import Settings, checked_worker_id, read_settings
+from fleetcontrol.guard._stop_callback import StopCallback
+from fleetcontrol.guard._waiting import block, suspend, until_admitted, until_running
+
+Callback = TypeVar("Callback", bound=Callable[[], object])
+
+
+class Link(Protocol):
+    """Whatever feeds a guard's admission, and speaks for it to the server."""
+
+    def child_env(self, worker_id: str) -> dict[str, str]: ...
+
+    def close(self) -> None: ...
+
+
+class Guard:
+    """Puts this process on the roster, follows the feed in the background, and admits actions while the fleet runs.
+
+    Each argument left out is read from the environment: `FLEETCONTROL_URL`, `FLEETCONTROL_TOKEN`,
+    `FLEETCONTROL_WORKER_ID`, `FLEETCONTROL_STATE_DIR` and `FLEETCONTROL_SCOPE`. A missing or malformed setting is a
+    `ValueError`. An unreachable server is no error: actions raise `OutOfContact` until it answers.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        worker_id: str | None = None,
+        state_dir: str | os.PathLike[str] | None = None,
+        scope: str | None = None,
+    ) -> None:
+        self._admission = Admission(lease_clock)
+        self._link = self._connect(read_settings(url, token, worker_id, state_dir, scope))
+
+    def _connect(self, settings: Settings) -> Link:
+        from fleetcontrol.guard._link import ServerLink  # httpx takes longer to import than all the rest.
+
+        return ServerLink(settings, self._admission)
+
+    @property
+    def state(self) -> State:
+        """`"run"`, `"pause"`, `"stop"` or `"out_of_contact"`. Only the first admits actions."""
+        self._admission.prepare()
+        return self._admission.status().state
+
+    @property
+    def epoch(self) -> int:
+        """The highest epoch that this guard knows, or 0."""
+        self._admission.prepare()
+        return self._admission.view.epoch
+
+    def action(self, kind: str, description: str = "", *, wait: bool = False) -> Action:
+        """Admit a block (`with`, `async with`) or each call of a function, and count it as in flight until it ends.
+
+        Raises a kind of `Halted` if it may not start. With `wait`, it sits out a pause or lost contact, and still
+        raises `Stopped`.
+        """
+        return Action(self._admission, (kind if kind in KINDS else known_kind(kind), str(description)), wait)
+
+    def check(self, kind: str) -> None:
+        """Raise a kind of `Halted` unless an action could start now. Counts nothing as in flight."""
+        admission = self._admission
+        if not admission.admits(kind):
+            block(admission, until_admitted(admission, partial(admission.admits, kind), wait=False))
+
+    async def check_async(self, kind: str) -> None:
+        """As `check`, but waits for the server's first answer without blocking the event loop."""
+        admission = self._admission
+        if not admission.admits(kind):
+            await suspend(admission, until_admitted(admission, partial(admission.admits, kind), wait=False))
+
+    def wait_until_running(self, timeout: float | None = None) -> bool:
+        """Sit out a pause, a stop or lost contact. False after `timeout` seconds; `OutOfContact` once closed."""
+        block(self._admission, until_running(self._admission, timeout))
+        return self.state == "run"
+
+    async def wait_until_running_async(self, timeout: float | None = None) -> bool:  # noqa: ASYNC109
+        """As `wait_until_running`."""
+        await suspend(self._admission, until_running(self._admission, timeout))
+        return self.state == "run"
+
+    def on_stop(self, callback: Callback) -> Callback:
+        """Call `callback()` when a stop arrives, or now if one is in force, to cancel work in flight.
+
+        If registered from a running event loop, it runs on that loop; otherwise on a thread of its own. It may be an
+        async function. Returns it, so this is also a decorator.
+        """
+        if not callable(callback):
+            raise TypeError(f"on_stop takes a function, not {callback!r}.")
+        call = StopCallback(self._admission, callback).call_if_stopped
+        self._listen(call)
+        call()
+        return callback
+
+    def child_env(self, worker_id: str) -> dict[str, str]:
+        """Put a child on the roster, and return the whole environment to start it with. A `delegate` action."""
+        worker_id = checked_worker_id(worker_id)
+        with self.action("delegate", worker_id):
+            return self._link.child_env(worker_id)
+
+    async def child_env_async(self, worker_id: str) -> dict[str, str]:
+        """As `child_env`."""
+        import asyncio
+
+        await self.check_async("delegate")
+        return await asyncio.to_thread(self.child_env, worker_id)
+
+    def close(self) -> None:
+        """Admit nothing more, and sign off: now, or when the last action in flight ends."""
+        self._admission.close()
+        self._link.close()
+
+    async def close_async(self) -> None:
+        """As `close`."""
+        import asyncio
+
+        self._admission.close()
+        await asyncio.to_thread(self._link.close)
+
+    def _listen(self, listener: Callable[[Status], None]) -> Callable[[], object]:
+        """For adapters: hear each change of state or epoch, a lost lease too. Returns the way to stop listening."""
+        self._admission.prepare()
+        return self._admission.changes.listen(listener)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close_async()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "A guard answers for one process, and cannot be copied to another. Pass guard.child_env(worker_id) "
+            "instead, and in the child call os.environ.update() with it and then Guard()."
+        )

@@ -1,0 +1,98 @@
+"""What a worker remembers across restarts: its row and its highest epoch."""
+
+import hashlib
+import json
+import secrets
+from typing import Any, NamedTuple
+
+from fleetcontrol.guard._answers import Row, is_count, is_state
+from fleetcontrol.guard._changes import log
+from fleetcontrol.guard._settings import Settings, is_token
+from fleetcontrol.guard._state_folder import StateFolder
+from fleetcontrol.guard._view import View
+
+FORMAT = 1
+
+
+class Hold(NamedTuple):
+    """What it takes to enrol: a token, and the instance that holds or will hold the row."""
+
+    token: str
+    instance: str
+
+
+def new_instance() -> str:
+    return secrets.token_hex(16)
+
+
+class Memory:
+    def __init__(self, settings: Settings, folder: StateFolder | None) -> None:
+        self._folder = folder
+        self._url = settings.url
+        named = [settings.url, settings.token, settings.worker_id, settings.scope, folder.identity if folder else 0]
+        self._worker = hashlib.sha256(json.dumps(named).encode()).hexdigest()
+        self._saved = ""
+        self.hold: Hold | None = None
+        self.next_instance = new_instance()  # Stored before it is used, so that a crash while enrolling adds no row.
+        self._scope = ""
+        self._view = View()
+        self._same_worker = False
+        if folder and (stored := _load(folder)) and stored["url"] == settings.url:
+            self._recall(stored, locked=folder.held)
+
+    def view_before_enrolling(self) -> View:
+        return self._view if self._same_worker else View()
+
+    def enrolled(self, row: Row, instance: str) -> View:
+        """Returns what is known of the row's scope."""
+        self.hold = Hold(row.token, instance)
+        if instance == self.next_instance:
+            self.next_instance = new_instance()
+        if row.scope != self._scope:
+            self._scope, self._view = row.scope, View()
+        return self._view
+
+    def save(self, view: View | None = None) -> None:
+        self._view = view or self._view
+        stored = {
+            "format": FORMAT,
+            "url": self._url,
+            "scope": self._scope,
+            "epoch": self._view.epoch,
+            "state": self._view.state,
+            "state_epoch": self._view.state_epoch,
+            "worker": self._worker,
+            "token": self.hold and self.hold.token,
+            "instance": self.hold and self.hold.instance,
+            "next_instance": self.next_instance,
+        }
+        if self._folder and (text := json.dumps(stored)) != self._saved and self._folder.write_state(text):
+            self._saved = text
+
+    def _recall(self, stored: dict[str, Any], *, locked: bool) -> None:
+        self._scope = stored["scope"]
+        self._view = View(stored["state"], epoch=stored["epoch"], state_epoch=stored["state_epoch"])
+        self._same_worker = locked and stored.get("worker") == self._worker
+        if self._same_worker and is_token(stored.get("next_instance")):
+            self.next_instance = stored["next_instance"]
+        if self._same_worker and is_token(stored.get("token")) and is_token(stored.get("instance")):
+            self.hold = Hold(stored["token"], stored["instance"])
+
+
+def _load(folder: StateFolder) -> dict[str, Any] | None:
+    if not (content := folder.read_state()):
+        return None
+    try:
+        stored = json.loads(content)
+    except (ValueError, RecursionError):
+        stored = None
+    match stored:
+        case {"format": int(version)} if version > FORMAT:
+            log.warning("A newer fleetcontrol wrote the state folder %s, so this one leaves it alone.", folder.path)
+            folder.release()
+            return None
+        case {"format": 1, "url": str(), "scope": str(), "state": state, "epoch": epoch, "state_epoch": since}:
+            if is_state(state) and is_count(epoch) and is_count(since) and since <= epoch:
+                return dict(stored)
+    log.warning("The state in %s is damaged, so this is a new worker.", folder.path)
+    return None

@@ -1,0 +1,105 @@
+"""A guard's settings, from its arguments and the environment."""
+
+import os
+import re
+import socket
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+LONGEST_WORKER_ID = 200
+
+
+@dataclass(frozen=True)
+class Settings:
+    url: str
+    token: str = field(repr=False)
+    worker_id: str = ""
+    scope: str = ""
+    state_dir: Path | None = None
+    parent_epoch: int = 0
+
+
+def read_settings(
+    url: str | None = None,
+    token: str | None = None,
+    worker_id: str | None = None,
+    state_dir: str | os.PathLike[str] | None = None,
+    scope: str | None = None,
+) -> Settings:
+    token = _token(_setting("TOKEN", token))
+    worker_id = _setting("WORKER_ID", worker_id)
+    folder = _setting("STATE_DIR", None if state_dir is None else os.fspath(state_dir))
+    return Settings(
+        url=_url(_setting("URL", url)),
+        token=token,
+        worker_id=worker_id and checked_worker_id(worker_id),
+        scope=_setting("SCOPE", scope).lower().strip("/"),
+        state_dir=Path(folder).expanduser().absolute() if folder else None,
+        # The parent's epoch goes with the token that the parent handed down: another may be for another fleet.
+        parent_epoch=_epoch(_setting("PARENT_EPOCH")) if token == _setting("TOKEN") else 0,
+    )
+
+
+def child_environment(*, url: str, token: str, worker_id: str, epoch: int) -> dict[str, str]:
+    # Blanked and not removed, so that the result is also right when it is laid over `os.environ`.
+    blanked = {name: "" for name in ("FLEETCONTROL_STATE_DIR", "FLEETCONTROL_SCOPE") if name in os.environ}
+    return {
+        **os.environ,
+        **blanked,
+        "FLEETCONTROL_URL": url,
+        "FLEETCONTROL_TOKEN": token,
+        "FLEETCONTROL_WORKER_ID": worker_id,
+        "FLEETCONTROL_PARENT_EPOCH": str(epoch),
+    }
+
+
+def default_worker_id() -> str:
+    program = Path(sys.argv[0] if sys.argv else "")
+    name = program.parent.name if program.stem == "__main__" else program.stem
+    return f"{socket.gethostname()}/{name if name[:1].isalnum() else 'python'}"[:LONGEST_WORKER_ID]
+
+
+def checked_worker_id(worker_id: str) -> str:
+    worker_id = worker_id.strip()
+    if not (0 < len(worker_id) <= LONGEST_WORKER_ID and worker_id.isprintable()):
+        raise ValueError(f"A worker id is 1 to {LONGEST_WORKER_ID} printable characters, not {worker_id[:40]!r}.")
+    return worker_id
+
+
+def is_token(value: object) -> bool:
+    """Tokens are opaque, but must fit in a header."""
+    return isinstance(value, str) and re.fullmatch(r"[!-~]{1,4096}", value) is not None
+
+
+def _setting(name: str, given: str | None = None) -> str:
+    return (os.environ.get(f"FLEETCONTROL_{name}", "") if given is None else given).strip()
+
+
+def _url(text: str) -> str:
+    if not text:
+        raise ValueError("The guard needs the server's address. Set FLEETCONTROL_URL, or pass url=.")
+    problem = "FLEETCONTROL_URL (or url=) must look like https://host[:port][/path], with no login, query or fragment."
+    try:
+        parts = urlsplit(text)
+        reachable = parts.scheme in {"http", "https"} and parts.hostname and parts.port != 0
+    except ValueError:
+        raise ValueError(problem) from None
+    if not reachable or "@" in parts.netloc or re.search(r"[\s?#]", text) or not text.isprintable():
+        raise ValueError(problem)
+    return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/').removesuffix('/api/v1')}"
+
+
+def _token(text: str) -> str:
+    if not text:
+        raise ValueError("The guard needs a join token or a worker's token. Set FLEETCONTROL_TOKEN, or pass token=.")
+    if not is_token(text):
+        raise ValueError("FLEETCONTROL_TOKEN (or token=) holds a space or a character that no token has.")
+    return text
+
+
+def _epoch(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{0,18}", text):
+        raise ValueError(f"FLEETCONTROL_PARENT_EPOCH must be an epoch number, not {text[:40]!r}.")
+    return int(text or 0)

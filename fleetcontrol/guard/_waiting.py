@@ -1,0 +1,72 @@
+"""Each wait is written once, as a generator of how long to sleep, and is driven by a thread or by a task."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from math import inf
+
+from fleetcontrol.guard._admission import CLOSED, Admission
+from fleetcontrol.guard._changes import Bell
+from fleetcontrol.guard._errors import OutOfContact, Stopped
+
+Sleeps = Iterator[float | None]
+
+
+def until_admitted(admission: Admission, attempt: Callable[[], bool], *, wait: bool) -> Sleeps:
+    admission.prepare()
+    earlier_stop = admission.last_stop
+    while not attempt():
+        patience = admission.patience()
+        if (refusal := admission.refusal()) is None:
+            continue
+        if patience:
+            yield patience
+        elif wait and not admission.closed and not isinstance(refusal, Stopped):
+            yield None
+        else:
+            raise refusal
+        # A stop cancels waiting work even if a resume came before this waiter had its turn.
+        if (stop := admission.last_stop) and stop is not earlier_stop:
+            raise Stopped(stop.epoch, stop.reason)
+
+
+def until_running(admission: Admission, timeout: float | None) -> Sleeps:
+    admission.prepare()
+    deadline = inf if timeout is None else time.monotonic() + timeout
+    while admission.status().state != "run":
+        if admission.closed and not admission.patience():
+            raise OutOfContact(admission.view.epoch, CLOSED)
+        if not (left := deadline - time.monotonic()) > 0:
+            return
+        yield min(left, admission.patience() or inf) if left < inf or admission.closed else None
+
+
+def until_idle(admission: Admission, timeout: float) -> Sleeps:
+    """Only for a closed guard: an open one wakes nobody when its last action ends."""
+    deadline = time.monotonic() + timeout
+    while not admission.idle() and (left := deadline - time.monotonic()) > 0:
+        yield left
+
+
+def block(admission: Admission, sleeps: Sleeps) -> None:
+    bell = Bell()
+    with admission.changes.waking(bell.ring):
+        for seconds in sleeps:
+            bell.wait(seconds)
+
+
+async def suspend(admission: Admission, sleeps: Sleeps) -> None:
+    import asyncio  # Slow to import, and already loaded wherever this runs.
+
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+
+    def wake() -> None:
+        with suppress(RuntimeError):  # The loop was closed under its waiter.
+            loop.call_soon_threadsafe(woken.set)
+
+    with admission.changes.waking(wake):
+        for seconds in sleeps:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    await woken.wait()
+            woken.clear()

@@ -1,0 +1,135 @@
+"""The HTTP calls of a worker. Each is one attempt, bounded in time and size."""
+
+import encodings.idna  # noqa: F401  Imported by a thread's first connection, it could be half done at a fork.
+import json
+import logging
+import re
+import secrets
+import socket
+import ssl
+import time
+from contextlib import suppress
+from math import inf
+from typing import Any
+
+import httpx
+
+from fleetcontrol.guard._answers import Answer, Row, Unreadable, clean_text, read_feed, read_row
+
+LARGEST_ANSWER = 1_000_000
+CALL_SECONDS = 10.0
+SUCCESS = {"GET": 200, "POST": 201, "DELETE": 204}
+THREAD_PREFIX = "fleetcontrol-guard"
+
+# httpx logs each request at INFO, which would fill a worker's log with polls.
+logging.getLogger("httpx").addFilter(lambda record: not (record.threadName or "").startswith(THREAD_PREFIX))
+
+
+class CallFailed(Exception):
+    """`status` is 0 if there was no usable answer."""
+
+    def __init__(self, trouble: str, status: int = 0, retry_after: float = 0) -> None:
+        super().__init__(trouble)
+        self.status = status
+        self.retry_after = retry_after
+
+
+class Wire:
+    """One connection, for one thread at a time. Any thread may cut it."""
+
+    def __init__(self, url: str, tls: ssl.SSLContext) -> None:
+        self._url = url
+        # Uncompressed, so that the limit on an answer's size is also one on memory.
+        headers = {"Accept": "application/json", "Accept-Encoding": "identity", "Cache-Control": "no-store"}
+        self._client = httpx.Client(base_url=f"{url}/api/v1", headers=headers, verify=tls)
+        self._socket: socket.socket | None = None
+        self._deadline = inf
+
+    def enrol(self, token: str, **fields: str) -> Row:
+        body, _ = self._call("POST", "/workers", token, body={name: value for name, value in fields.items() if value})
+        try:
+            return read_row(body)
+        except Unreadable as error:
+            raise CallFailed(str(error)) from None
+
+    def feed(self, row: Row, *, after: int, wait: int, seconds: float) -> Answer:
+        nonce = secrets.token_hex(12)
+        query = {"after": after, "wait": wait, "nonce": nonce}
+        body, headers = self._call("GET", "/feed", row.token, query=query, seconds=seconds)
+        try:
+            return read_feed(body, echoed=headers.get("Fleetcontrol-Nonce") == nonce, scope=row.scope)
+        except Unreadable as error:
+            raise CallFailed(str(error)) from None
+
+    def acknowledge(self, row: Row, ack: dict[str, Any]) -> None:
+        self._call("POST", "/acks", row.token, body={"worker_id": row.worker_id, **ack})
+
+    def sign_off(self, row: Row, seconds: float) -> None:
+        self._call("DELETE", "/workers/me", row.token, seconds=seconds)
+
+    def cut(self) -> None:
+        """Fail the call under way. Closing the socket would not wake the thread that reads it."""
+        if self._socket:
+            with suppress(OSError):
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+    def cut_if_late(self) -> None:
+        """httpx times each read, so an answer that drips would never time out."""
+        if time.monotonic() > self._deadline:
+            self.cut()
+
+    def close(self) -> None:
+        self.cut()
+        self._client.close()
+
+    def _call(
+        self, method: str, path: str, token: str, *, query: Any = None, body: Any = None, seconds: float = CALL_SECONDS
+    ) -> tuple[dict[str, Any], httpx.Headers]:
+        self._deadline = time.monotonic() + seconds
+        try:
+            with self._client.stream(
+                method,
+                path,
+                params=query,
+                content=None if body is None else json.dumps(body),
+                headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+                timeout=httpx.Timeout(seconds, connect=min(seconds, 5)),
+                extensions={"trace": self._note_socket},
+            ) as response:
+                answer = self._read(response)
+        except httpx.HTTPError as error:
+            raise CallFailed(f"no answer from {self._url} ({clean_text(str(error), 200) or 'timed out'})") from None
+        finally:
+            self._deadline = inf
+        # Exact, because a proxy's maintenance page may well be a 200.
+        if response.status_code != SUCCESS[method]:
+            trouble = f"{self._url} answered {response.status_code} to {method} {path}{_explanation(answer)}"
+            raise CallFailed(trouble, response.status_code, _retry_after(response.headers))
+        return answer, response.headers
+
+    def _read(self, response: httpx.Response) -> dict[str, Any]:
+        content = bytearray()
+        for chunk in response.iter_raw():
+            content += chunk
+            if len(content) > LARGEST_ANSWER or time.monotonic() > self._deadline:
+                return {}
+        try:
+            answer = json.loads(content)
+        except (ValueError, RecursionError):
+            return {}
+        return answer if isinstance(answer, dict) else {}
+
+    def _note_socket(self, event: str, details: dict[str, Any]) -> None:
+        if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            self._socket = details["return_value"].get_extra_info("socket")
+
+
+def _explanation(answer: dict[str, Any]) -> str:
+    parts = [str(answer[name]) for name in ("detail", "errors") if answer.get(name)]
+    return f": {clean_text(' '.join(parts), 300)}" if parts else ""
+
+
+def _retry_after(headers: httpx.Headers) -> float:
+    # The header's other form is a date, and the wall clock decides nothing.
+    text = headers.get("Retry-After", "")
+    return float(text) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) else 0

@@ -1,0 +1,148 @@
+import signal
+from functools import partial
+
+import pytest
+
+from tests.guard.scripted_server import JOIN_TOKEN
+from tests.needs import eventually
+
+
+@pytest.fixture
+def run(feed, spawn):
+    return partial(spawn, feed.url, JOIN_TOKEN)
+
+
+def standings(feed):
+    return [row.standing for row in feed.rows]
+
+
+def test_a_guard_loads_no_django_and_signs_off_at_exit(feed, run):
+    worker = run("""
+        say("httpx" in sys.modules)
+        say(attempt(Guard()), "django" in sys.modules)
+    """)
+    assert (worker.read(), worker.read(), worker.finish()) == ("False", "acted False", 0)
+    assert (standings(feed), worker.errors) == (["signed off"], "")
+
+
+def test_sigterm_lets_the_action_finish_signs_off_and_still_kills(feed, run):
+    worker = run("""
+        guard = Guard()
+        with guard.action("send"):
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(0.1)
+            say("finished")
+        say(attempt(guard))
+    """)
+    assert worker.process.wait(60) == -signal.SIGTERM
+    assert (worker.process.stdout.read(), worker.errors) == (b"finished\n", "")
+    assert standings(feed) == ["signed off"]
+
+
+def test_neither_sigterm_nor_exit_signs_off_with_work_in_flight(feed, run):
+    source = """
+        guard, began = Guard(), threading.Event()
+        work = guard.action("send", wait=True)(lambda: (began.set(), time.sleep(600)))
+        threading.Thread(target=work, daemon=True).start()
+        say(began.wait())
+        sys.stdin.read()
+    """
+    terminated, exited = run(source), run(source)
+    assert terminated.read() == exited.read() == "True"
+    terminated.process.terminate()
+    assert (exited.finish(), terminated.process.wait(60)) == (0, -signal.SIGTERM)
+    assert standings(feed) == ["on", "on"]
+
+
+def test_a_programs_own_sigterm_handler_is_left_in_charge(feed, run):
+    worker = run("""
+        signal.signal(signal.SIGTERM, lambda *_: say("mine"))
+        guard = Guard()
+        signal.raise_signal(signal.SIGTERM)
+        say(attempt(guard))
+    """)
+    assert (worker.read(), worker.read(), worker.finish()) == ("mine", "acted", 0)
+
+
+def test_a_forked_child_is_a_worker_of_its_own(feed, run):
+    worker = run("""
+        guard = Guard()
+        with guard.action("delegate"):
+            if os.fork() == 0:
+                sys.exit()  # Runs the exit handlers, without ever using the guard.
+            os.wait()
+            if os.fork():
+                os.wait()
+                sys.stdin.read()
+                sys.exit()
+        say(attempt(guard))
+        sys.stdin.readline()
+        say(attempt(guard))
+    """)
+    assert worker.read() == "acted"
+    parent, child = feed.rows
+    feed.publish("pause")
+    eventually(lambda: (parent.claim, child.claim) == ((1, False), (1, True)))
+    assert (worker.ask(), child.parent) == ("Paused", parent)
+    eventually(lambda: standings(feed) == ["on", "signed off"])
+    assert worker.finish() == 0
+
+
+def test_a_forked_child_neither_keeps_nor_frees_its_parents_folder(feed, run, connect, tmp_path):
+    source = """
+        guard = Guard()
+        guard.wait_until_running()
+        if os.fork() == 0:
+            say(attempt(guard))
+        sys.stdin.read()
+    """
+    worker = run(source, state_dir=tmp_path / "state", worker_id="w")
+    assert worker.read() == "acted"
+    connect(state_dir=tmp_path / "state").close()
+    assert len(feed.rows) == 3
+    worker.process.kill()
+    worker.process.wait()
+    connect(state_dir=tmp_path / "state").close()
+    assert standings(feed) == ["signed off", "on", "signed off"]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_child_of_multiprocessing_has_its_own_row_and_signs_off(feed, run, method):
+    worker = run(f"""
+        import multiprocessing
+
+        def work(env):
+            os.environ.update(env or {{}})
+            say(attempt(Guard() if env else guard))
+
+        if __name__ == "__main__":
+            guard = Guard()
+            guard.wait_until_running()
+            env = None if "{method}" == "fork" else guard.child_env("child")
+            child = multiprocessing.get_context("{method}").Process(target=work, args=(env,))
+            child.start()
+            child.join()
+            say(child.exitcode)
+            sys.stdin.read()
+    """)
+    assert (worker.read(), worker.read()) == ("acted", "0")
+    assert (standings(feed), feed.rows[1].parent) == (["on", "signed off"], feed.rows[0])
+    assert worker.finish() == 0
+
+
+def test_a_child_that_is_terminated_as_it_starts_still_dies(feed, run):
+    worker = run("""
+        import multiprocessing
+
+        guard = Guard()
+        guard.wait_until_running()
+        for _ in range(10):
+            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(600,))
+            child.start()
+            child.terminate()
+            child.join()
+            assert child.exitcode == -signal.SIGTERM
+        say(attempt(guard))
+    """)
+    assert worker.read() == "acted"
+    assert len(feed.rows) == 1
