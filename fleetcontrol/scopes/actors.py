@@ -1,0 +1,37 @@
+"""Who is asking."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fleetcontrol.audit.chain import append
+from fleetcontrol.audit.models import Entry
+from fleetcontrol.scopes.models import Token, User
+
+
+@dataclass(frozen=True)
+class Actor:
+    """`name` goes into the history. Only a user's has no colon, so no user can pass for anything else."""
+
+    name: str
+    user: User | None = None
+    token: Token | None = None
+    trusted: bool = False
+
+    @classmethod
+    def of_user(cls, user: User) -> "Actor":
+        return cls(user.username, user=user)
+
+    @classmethod
+    def of_token(cls, token: Token) -> "Actor":
+        return cls(token.user.username if token.user else f"token:{token.pk}", user=token.user, token=token)
+
+    def audit(self, action: str, scope: str, subject: str = "", /, **details: Any) -> Entry:
+        """Record what this actor did, inside the `write()` that does it."""
+        if self.user and self.token:
+            details["via"] = f"token:{self.token.pk}"
+        return append(actor=self.name, action=action, scope=scope, subject=subject, details=details)
+
+
+# Whoever can run a command on the database already has every power over it.
+COMMAND_LINE = Actor("system:command-line", trusted=True)
+SYSTEM = Actor("system:server", trusted=True)

@@ -1,0 +1,66 @@
+"""Links that work once: they stand in for a default password, which would be everyone's."""
+
+from datetime import timedelta
+
+from django.utils import timezone
+
+from fleetcontrol.audit.writing import write
+from fleetcontrol.refusals import NotFound
+from fleetcontrol.scopes.actors import SYSTEM, Actor
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.grants import find_user, root_admins
+from fleetcontrol.scopes.models import Invitation, User
+from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.scopes.people import add_user, change_password, hash_password
+from fleetcontrol.scopes.secrets import hash_secret, new_secret
+
+LIFETIME = timedelta(days=3)
+Purpose = Invitation.Purpose
+
+
+def invite_first_owner() -> str | None:
+    """The secret of a link that makes the first owner, unless an admin of the root can already log in."""
+    with write():
+        return None if _has_first_owner() else _issue(Purpose.FIRST_OWNER, None)
+
+
+def invite(*, actor: Actor, username: str, purpose: str = Purpose.SET_PASSWORD) -> str:
+    """The secret of a link for this user, which replaces any earlier one."""
+    with write():
+        Authority(actor).require(Act.ADMINISTER, ROOT)
+        user = find_user(username, field="username")
+        user.invitations.all().delete()
+        actor.audit("user.invited", ROOT, f"user:{user.username}", purpose=purpose)
+        return _issue(purpose, user)
+
+
+def find_invitation(secret: str) -> Invitation:
+    invitation = Invitation.objects.filter(secret_hash=hash_secret(secret), expires_at__gt=timezone.now()).first()
+    if invitation is None or (invitation.purpose == Purpose.FIRST_OWNER and _has_first_owner()):
+        raise NotFound("This link has been used or has expired. Log in, or ask an admin for a new one.")
+    return invitation
+
+
+def accept_invitation(*, secret: str, username: str = "", email: str = "", password: str = "") -> User:
+    """Use the link up, and return the user to log in. Only the first owner gives a name and an address."""
+    password_hash = "" if find_invitation(secret).purpose == Purpose.LOG_IN else hash_password(password)
+    with write():
+        invitation = find_invitation(secret)
+        user = invitation.user
+        Invitation.objects.filter(user=user).delete()
+        if user is None:
+            return add_user(actor=SYSTEM, username=username, email=email, password_hash=password_hash, admin=True)
+        if password_hash:
+            return change_password(actor=Actor.of_user(user), username=user.username, password_hash=password_hash)
+        return user
+
+
+def _has_first_owner() -> bool:
+    return any(grant.user.has_usable_password() for grant in root_admins())
+
+
+def _issue(purpose: str, user: User | None) -> str:
+    secret = new_secret("link")
+    expires_at = timezone.now() + LIFETIME
+    Invitation.objects.create(purpose=purpose, user=user, secret_hash=hash_secret(secret), expires_at=expires_at)
+    return secret

@@ -1,0 +1,104 @@
+from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
+from django.db import models
+from django.utils import timezone
+
+from fleetcontrol.scopes.names import MAX_LENGTH
+
+
+class Fencing(models.TextChoices):
+    AUTO = "auto"
+    MANUAL = "manual"
+
+
+class Scope(models.Model):
+    """A node of the tree. A setting that is null is inherited."""
+
+    name = models.CharField(max_length=MAX_LENGTH, unique=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    retired_at = models.DateTimeField(null=True)
+
+    ack_within_seconds = models.PositiveIntegerField(null=True)
+    escalate_after_seconds = models.PositiveIntegerField(null=True)
+    lease_seconds = models.PositiveIntegerField(null=True)
+    forget_after_seconds = models.PositiveIntegerField(null=True)
+    fencing = models.CharField(max_length=10, choices=Fencing, null=True)  # noqa: DJ001
+
+    def __str__(self) -> str:
+        return self.name
+
+
+class User(AbstractBaseUser):
+    """A person, or a script's account. All that it may do comes from its grants."""
+
+    username = models.CharField(max_length=150, unique=True)
+    email = models.EmailField(blank=True)
+    is_active = models.BooleanField(default=True)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    objects = BaseUserManager["User"]()
+
+    USERNAME_FIELD = "username"
+    EMAIL_FIELD = "email"
+
+
+class Role(models.TextChoices):
+    AUDITOR = "auditor"
+    RESPONDER = "responder"
+    OWNER = "owner"
+    ADMIN = "admin"
+
+
+class Grant(models.Model):
+    """A role on a scope and all below it."""
+
+    user = models.ForeignKey(User, models.PROTECT, related_name="grants")
+    role = models.CharField(max_length=10, choices=Role)
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="grants")
+    created_at = models.DateTimeField(default=timezone.now)
+    created_by = models.TextField()
+    revoked_at = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["user", "role", "scope"], condition=models.Q(revoked_at=None), name="one_live_grant"
+            )
+        ]
+
+    @property
+    def authority_ref(self) -> str:
+        return f"role:{self.role}@{self.scope.name}"
+
+
+class TokenKind(models.TextChoices):
+    USER = "user"
+    JOIN = "join"
+    OBSERVER = "observer"
+
+
+class Token(models.Model):
+    """A user's token acts as that user; the others belong to a scope. A worker's token is on its own row."""
+
+    kind = models.CharField(max_length=10, choices=TokenKind)
+    name = models.CharField(max_length=200, blank=True)
+    secret_hash = models.CharField(max_length=64, unique=True)
+    user = models.ForeignKey(User, models.PROTECT, null=True, related_name="tokens")
+    scope = models.ForeignKey(Scope, models.PROTECT, null=True, related_name="tokens")
+    gated = models.BooleanField(default=False)
+    created_at = models.DateTimeField(default=timezone.now)
+    created_by = models.TextField()
+    revoked_at = models.DateTimeField(null=True)
+
+
+class Invitation(models.Model):
+    """A link that works once."""
+
+    class Purpose(models.TextChoices):
+        FIRST_OWNER = "first_owner"
+        SET_PASSWORD = "set_password"
+        LOG_IN = "log_in"
+
+    purpose = models.CharField(max_length=20, choices=Purpose)
+    secret_hash = models.CharField(max_length=64, unique=True)
+    user = models.ForeignKey(User, models.PROTECT, null=True, related_name="invitations")
+    expires_at = models.DateTimeField()

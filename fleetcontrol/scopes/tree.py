@@ -1,0 +1,50 @@
+"""Adding scopes and changing their settings."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fleetcontrol.audit.writing import write
+from fleetcontrol.refusals import Conflict
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.authority import Act, Authority, live_scopes
+from fleetcontrol.scopes.models import Scope
+from fleetcontrol.scopes.names import chain, parse_name
+from fleetcontrol.scopes.policy import SETTINGS, check_settings, own_settings
+
+
+def add_scope(*, actor: Actor, name: str, settings: Mapping[str, Any] | None = None) -> Scope:
+    """Add it and its missing ancestors. A retired scope comes back with its history, and nothing else."""
+    with write():
+        authority = Authority(actor)
+        authority.require_somewhere(Act.ADMINISTER)
+        name = parse_name(name, field="name")
+        authority.require(Act.ADMINISTER, name)
+        check_settings(settings or {})
+        present = set(live_scopes().filter(name__in=chain(name)).values_list("name", flat=True))
+        if name in present:
+            raise Conflict(f"The scope '{name}' already exists.", field="name")
+        for ancestor in chain(name)[:-1]:
+            if ancestor not in present:
+                _add(actor, ancestor, {})
+        return _add(actor, name, settings or {})
+
+
+def change_settings(*, actor: Actor, scope: str, settings: Mapping[str, Any]) -> Scope:
+    """Change the settings given; None goes back to inheriting."""
+    with write():
+        found = Authority(actor).find(scope, Act.ADMINISTER)
+        before = own_settings(found)
+        after = before | dict(settings)
+        check_settings(after)
+        if after != before:
+            Scope.objects.filter(pk=found.pk).update(**after)
+            found.refresh_from_db()
+            actor.audit("scope.changed", found.name, f"scope:{found.name}", before=before, after=after)
+        return found
+
+
+def _add(actor: Actor, name: str, settings: Mapping[str, Any]) -> Scope:
+    own = dict.fromkeys(SETTINGS) | dict(settings)
+    scope, _ = Scope.objects.update_or_create(name=name, defaults={"retired_at": None, **own})
+    actor.audit("scope.added", name, f"scope:{name}", settings=own)
+    return scope

@@ -1,0 +1,145 @@
+"""Django's settings, from the environment. With nothing set, everything works."""
+
+import hashlib
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import django_stubs_ext
+import environ
+import platformdirs
+from csp.constants import NONE, SELF
+
+from fleetcontrol.secret_key import read_or_create_secret_key
+
+django_stubs_ext.monkeypatch()
+env = environ.Env()
+
+DATA_DIR = Path(env.str("FLEETCONTROL_DATA_DIR", "").strip() or platformdirs.user_data_dir("fleetcontrol")).expanduser()
+DATA_DIR = DATA_DIR.resolve()
+DATA_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
+SECRET_KEY = env.str("FLEETCONTROL_SECRET_KEY", "").strip() or read_or_create_secret_key(DATA_DIR / "secret-key")
+DEBUG = False
+
+# Where people reach the board. Without it, links use the address that `serve` listens on.
+PUBLIC_URL = env.str("FLEETCONTROL_PUBLIC_URL", "").strip().rstrip("/")
+SERVED_AT = env.str("FLEETCONTROL_SERVED_AT", "http://127.0.0.1:8000")
+_public = urlsplit(PUBLIC_URL)
+FORCE_SCRIPT_NAME = _public.path or None
+CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"] if PUBLIC_URL else []
+# Gateways ask with their client's Host. No link that leaves a response is built from that header.
+ALLOWED_HOSTS = ["*"]
+
+if _database_url := env.str("DATABASE_URL", "").strip():
+    _database = env.db_url_config(_database_url)
+else:
+    _database = {"ENGINE": "django.db.backends.sqlite3", "NAME": str(DATA_DIR / "fleetcontrol.sqlite3")}
+if _database["ENGINE"] == "django.db.backends.sqlite3":
+    _options = {
+        "transaction_mode": "IMMEDIATE",
+        "timeout": 15,
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
+    }
+else:
+    _options = {"connect_timeout": 3, "tcp_user_timeout": 15_000}
+_database["OPTIONS"] = _options | _database.get("OPTIONS", {})
+DATABASES = {"default": {"CONN_MAX_AGE": 300, "CONN_HEALTH_CHECKS": True} | _database}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+# Off, DRF serves the feed, acknowledgements and the gate by itself, at a thread for each waiting worker.
+FRONT = env.bool("FLEETCONTROL_FRONT", True)
+DATA_UPLOAD_MAX_MEMORY_SIZE = 1024 * 1024
+DATA_UPLOAD_MAX_NUMBER_FIELDS = 2000
+
+INSTALLED_APPS = [
+    "fleetcontrol",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.humanize",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "allauth",
+    "allauth.account",
+    "django_htmx",
+    "drf_spectacular",
+    "rest_framework",
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "fleetcontrol.api.slashes.ignore_trailing_slash",
+    "csp.middleware.CSPMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "allauth.account.middleware.AccountMiddleware",
+    "django_htmx.middleware.HtmxMiddleware",
+]
+ROOT_URLCONF = "fleetcontrol.urls"
+
+# A wheel carries templates/ and static/ inside the package; a checkout has them beside it.
+_package = Path(__file__).parent
+_assets = _package if (_package / "templates").is_dir() else _package.parent
+TEMPLATES = [
+    {
+        "BACKEND": "django.template.backends.django.DjangoTemplates",
+        "DIRS": [_assets / "templates"],
+        "APP_DIRS": True,
+        "OPTIONS": {
+            "context_processors": [
+                "django.template.context_processors.request",
+                "django.contrib.auth.context_processors.auth",
+                "django.contrib.messages.context_processors.messages",
+            ],
+        },
+    },
+]
+STATIC_URL = f"{_public.path}/static/"
+STATICFILES_DIRS = [_assets / "static"]
+WHITENOISE_USE_FINDERS = True
+
+AUTH_USER_MODEL = "fleetcontrol.User"
+AUTH_PASSWORD_VALIDATORS = [
+    {"NAME": "django.contrib.auth.password_validation.MinimumLengthValidator"},
+    {"NAME": "django.contrib.auth.password_validation.CommonPasswordValidator"},
+]
+
+# Browsers share cookies between ports, so two installations on one host need names of their own.
+_installation = hashlib.sha256(f"cookie:{SECRET_KEY}".encode()).hexdigest()[:8]
+SESSION_COOKIE_NAME = f"fleetcontrol-session-{_installation}"
+SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+CONTENT_SECURITY_POLICY = {
+    "DIRECTIVES": {"default-src": [SELF], "base-uri": [NONE], "form-action": [SELF], "frame-ancestors": [NONE]},
+}
+
+REST_FRAMEWORK = {
+    "DEFAULT_AUTHENTICATION_CLASSES": ["fleetcontrol.api.authentication.BearerAuthentication"],
+    "DEFAULT_PERMISSION_CLASSES": ["fleetcontrol.api.authentication.TokenKindPermission"],
+    "DEFAULT_PARSER_CLASSES": ["fleetcontrol.api.parsing.ObjectParser"],
+    "DEFAULT_RENDERER_CLASSES": ["rest_framework.renderers.JSONRenderer"],
+    "DEFAULT_CONTENT_NEGOTIATION_CLASS": "fleetcontrol.api.parsing.AlwaysJSON",
+    "DEFAULT_SCHEMA_CLASS": "fleetcontrol.api.schema.Schema",
+    "EXCEPTION_HANDLER": "fleetcontrol.api.errors.render_error",
+}
+SPECTACULAR_SETTINGS = {
+    "TITLE": "fleetcontrol",
+    "DESCRIPTION": "Pause or stop a fleet of AI agents, and see who has not obeyed.",
+    "VERSION": "1",
+    "OAS_VERSION": "3.1.0",
+    "SCHEMA_PATH_PREFIX": "/api/v1",
+    "COMPONENT_SPLIT_REQUEST": True,
+    "POSTPROCESSING_HOOKS": [],
+}
+
+TIME_ZONE = "UTC"
+USE_I18N = False
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {"django": {"handlers": [], "level": "WARNING"}, "django.request": {"level": "ERROR"}},
+}
