@@ -1,0 +1,37 @@
+"""Reading past records."""
+
+from django.db.models import Q, QuerySet
+
+from fleetcontrol.epochs.models import Record
+from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.refusals import NotFound
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.models import Scope
+from fleetcontrol.scopes.names import at_or_below, chain, parse_name
+
+
+def visible_records(authority: Authority, scope: str = "") -> QuerySet[Record]:
+    """Oldest first. With `scope`, those that bear on its workers: on its chain and below it."""
+    authority.require_somewhere(Act.READ)
+    records = Record.objects.filter(authority.within(Act.READ, "scope__name") | Q(scope__name__in=authority.above()))
+    if scope.strip():
+        name = parse_name(scope)
+        if name not in authority.above():
+            name = authority.find(name, retired_too=True).name
+        records = records.filter(at_or_below(name, "scope__name") | Q(scope__name__in=chain(name)))
+    return records.select_related("scope").order_by("stop_epoch")
+
+
+def find_record(authority: Authority, epoch: int) -> Record:
+    if record := visible_records(authority).filter(stop_epoch=epoch).first():
+        return record
+    raise NotFound(f"No epoch {epoch}.")
+
+
+def end_of_halt(scope: Scope, halt_epoch: int) -> Record | None:
+    """The resume that ended this halt of the scope's chain, if one has."""
+    now = standing_of(scope).halt
+    if now and now.epoch == halt_epoch:
+        return None
+    resumes = Record.objects.filter(scope__name__in=chain(scope.name), stop_epoch__gt=halt_epoch, halt_epoch=None)
+    return next((r for r in resumes.order_by("stop_epoch") if not standing_of(scope, as_of=r.stop_epoch).halt), None)

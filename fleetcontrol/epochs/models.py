@@ -1,0 +1,98 @@
+from typing import Any
+
+from django.db import models
+
+from fleetcontrol.audit.chain import rfc3339
+from fleetcontrol.audit.models import History
+from fleetcontrol.scopes.models import Grant, Scope
+
+LOCAL = "local"
+# The largest whole number that every language's JSON reader keeps exactly.
+MAX_EPOCH = 2**53 - 1
+
+
+class State(models.TextChoices):
+    RUN = "run"
+    PAUSE = "pause"
+    STOP = "stop"
+
+
+def strictness(state: str) -> int:
+    return State.values.index(state)
+
+
+class Counter(models.Model):
+    """The last epoch given out. A row, since a sequence's values can commit out of order."""
+
+    value = models.BigIntegerField(default=0)
+
+
+class Record(History):
+    stop_epoch = models.BigIntegerField(primary_key=True)
+    state = models.CharField(max_length=5, choices=State)
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="records")
+    source = models.CharField(max_length=200, default=LOCAL)
+    issued_at = models.DateTimeField()
+    effective_at = models.DateTimeField(db_index=True)
+    ack_required_by = models.DateTimeField()
+    escalate_at = models.DateTimeField()
+    stop_owner = models.TextField()
+    authority_ref = models.TextField()
+    reason = models.TextField()
+    decision_ref = models.TextField(blank=True)
+
+    grant = models.ForeignKey(Grant, models.PROTECT, null=True, related_name="records")
+    supersedes = models.OneToOneField("self", models.PROTECT, null=True, related_name="superseded_by")
+    masked = models.BooleanField(default=False)
+    # The halt that the scope's chain was in once this was published, by its first record.
+    halt_epoch = models.BigIntegerField(null=True)
+    halt_started_at = models.DateTimeField(null=True)
+    idempotency_key = models.CharField(max_length=64, null=True, unique=True)  # noqa: DJ001
+    request_digest = models.CharField(max_length=64, blank=True)
+
+    @property
+    def halts(self) -> bool:
+        return self.state != State.RUN
+
+    @property
+    def revocation_ref(self) -> str:
+        return f"stop-epoch-{self.stop_epoch}"
+
+    def as_published(self) -> dict[str, Any]:
+        """The record as workers, scripts and the audit chain all get it."""
+        return {
+            "stop_epoch": self.stop_epoch,
+            "state": self.state,
+            "scope": self.scope.name,
+            "issued_at": rfc3339(self.issued_at),
+            "effective_at": rfc3339(self.effective_at),
+            "stop_owner": self.stop_owner,
+            "reason": self.reason,
+            "authority_ref": self.authority_ref,
+            "ack_required_by": rfc3339(self.ack_required_by),
+            "escalate_at": rfc3339(self.escalate_at),
+            "revocation_ref": self.revocation_ref,
+            "decision_ref": self.decision_ref,
+            "source": self.source,
+        }
+
+
+class InForce(models.Model):
+    """Points at the newest record of each scope and source, so that finding it does not slow as history grows."""
+
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="+")
+    source = models.CharField(max_length=200)
+    record = models.OneToOneField(Record, models.PROTECT, related_name="in_force")
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["scope", "source"], name="one_record_in_force")]
+
+
+class Ahead(models.Model):
+    """A worker that knows an epoch which this database never published, as after restoring a backup."""
+
+    worker = models.BigIntegerField(primary_key=True)
+    worker_id = models.CharField(max_length=200)
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="+")
+    epoch = models.BigIntegerField()
+    noticed_at = models.DateTimeField()

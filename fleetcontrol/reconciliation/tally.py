@@ -1,0 +1,47 @@
+"""Counting verdicts."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from django.db.models import Count
+from django.utils import timezone
+
+from fleetcontrol.epochs.standing import standings_under
+from fleetcontrol.reconciliation.verdicts import BY_RANK, judged
+from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
+
+
+@dataclass
+class Tally:
+    counts: Counter[Verdict] = field(default_factory=Counter)
+
+    @property
+    def total(self) -> int:
+        return self.counts.total()
+
+    @property
+    def expected(self) -> int:
+        """Those that must be accounted for. Zero is not an all-clear: it means that nobody is known."""
+        return self.total - self.counts[Verdict.RUNNING]
+
+    @property
+    def unaccounted(self) -> int:
+        return sum(self.counts[verdict] for verdict in UNACCOUNTED)
+
+    def by_name(self) -> dict[str, int]:
+        return {verdict.value: self.counts[verdict] for verdict in Verdict}
+
+
+def roster_under(*tops: str) -> Roster:
+    """The roster of these scopes and all below, now."""
+    return Roster(standings_under(*tops), timezone.now())
+
+
+def tallies(roster: Roster) -> defaultdict[int, Tally]:
+    """By scope id, for each scope together with all of the roster below it, in one query."""
+    found: defaultdict[int, Tally] = defaultdict(Tally)
+    for scope_id, rank, count in judged(roster).values_list("scope_id", "rank").annotate(Count("pk")):
+        for scope in roster.standings[scope_id].chain:
+            found[scope.pk].counts[BY_RANK[rank]] += count
+    return found

@@ -1,0 +1,157 @@
+"""Getting a row on the roster."""
+
+import hmac
+from base64 import urlsafe_b64encode
+from dataclasses import dataclass
+
+from django.utils import timezone
+
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.counter import last_epoch
+from fleetcontrol.epochs.standing import Standing, standing_of
+from fleetcontrol.refusals import Forbidden, Invalid, Unauthenticated
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.authority import Act, Authority, live_scopes, no_such_scope
+from fleetcontrol.scopes.models import Scope
+from fleetcontrol.scopes.names import at_or_below, covers, parse_name
+from fleetcontrol.scopes.secrets import hash_secret, new_secret
+from fleetcontrol.text import checked_name
+from fleetcontrol.workers.lookup import is_on_roster, must_enrol_again, worker_with_token
+from fleetcontrol.workers.models import PastStay, Worker
+
+MAX_DEPTH = 16
+
+
+@dataclass(frozen=True)
+class Enrolled:
+    worker: Worker
+    secret: str
+
+
+@dataclass(frozen=True)
+class Application:
+    """What a caller sends to enrol. `secret` is the token that it came with."""
+
+    secret: str
+    worker_id: str
+    scope: str = ""
+    instance: str = ""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "worker_id", checked_name(self.worker_id, field="worker_id"))
+        object.__setattr__(self, "instance", checked_name(self.instance, field="instance", required=False))
+
+
+def declare(*, actor: Actor, worker_id: str, scope: str) -> Enrolled:
+    """Put a worker on the roster ahead of time, so that it is missed even if it never starts."""
+    with write():
+        found = Authority(actor).find(scope, Act.ADMINISTER)
+        row = Worker(worker_id=checked_name(worker_id, field="worker_id"), scope=found, declared=True)
+        return _add(actor, row, new_secret("worker"))
+
+
+def join(*, actor: Actor, application: Application) -> Enrolled:
+    """Enrol with a join token."""
+    assert actor.token
+    assert actor.token.scope
+    with write(bulk=True):
+        scope = Authority(actor).find(application.scope.strip() or actor.token.scope.name, Act.ENROL)
+        return _add_once(actor, Worker(scope=scope, join_token=actor.token), application)
+
+
+def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
+    """Enrol with a worker's token: take up its row if that is free, or else become its child."""
+    with write(bulk=True):
+        actor.refresh_from_db()
+        if not (actor.may_call or application.instance):
+            raise must_enrol_again()
+        _check_may_return(actor)
+        free = actor.signed_off_at or actor.instance_hash in ("", hash_secret(application.instance))
+        if application.instance and free:
+            return _take_up(actor, application.secret, application.instance)
+        if actor.depth >= MAX_DEPTH:
+            raise Invalid(f"Workers can be nested at most {MAX_DEPTH} deep.")
+        scope = _scope_below(actor.scope, application.scope)
+        child = Worker(scope=scope, parent=actor, depth=actor.depth + 1, join_token_id=actor.join_token_id)
+        return _add_once(actor.actor, child, application)
+
+
+def _scope_below(top: Scope, typed: str) -> Scope:
+    if not typed.strip():
+        return top
+    if not covers(top.name, name := parse_name(typed)):
+        raise Forbidden(f"This token enrols workers only in '{top.name}' and below.", field="scope")
+    if scope := live_scopes().filter(name=name).first():
+        return scope
+    raise no_such_scope(name, live_scopes().filter(at_or_below(top.name)))
+
+
+def _check_may_return(row: Worker) -> None:
+    if row.retired_at or row.scope.retired_at:
+        raise must_enrol_again()
+    if row.left_at and row.join_token and row.join_token.revoked_at:
+        raise Unauthenticated("This worker has left, and the token that it joined with was revoked. Use a new one.")
+
+
+def _add_once(actor: Actor, row: Worker, application: Application) -> Enrolled:
+    """With an instance, the row's token follows from the request, so that a retry finds the same row."""
+    row.worker_id = application.worker_id
+    if not application.instance:
+        row.last_seen = None if row.parent else timezone.now()
+        return _add(actor, row, new_secret("worker"))
+    secret = application.secret
+    while True:
+        secret = _derive(secret, f"{row.scope.name}\n{row.worker_id}\n{application.instance}")
+        earlier = worker_with_token(secret)
+        if earlier is None:
+            row.instance_hash, row.last_seen = hash_secret(application.instance), timezone.now()
+            return _add(actor, row, secret)
+        # A row that was retired, or that another process has since taken up, is no longer this caller's.
+        if earlier.retired_at is None and earlier.instance_hash == hash_secret(application.instance):
+            return _take_up(earlier, secret, application.instance)
+
+
+def _derive(key: str, message: str) -> str:
+    return "fcw_" + urlsafe_b64encode(hmac.digest(key.encode(), message.encode(), "sha256")).decode().rstrip("=")
+
+
+def _add(actor: Actor, row: Worker, secret: str) -> Enrolled:
+    row.secret_hash = hash_secret(secret)
+    _start_stay(row, standing_of(row.scope))
+    row.save()
+    action = "worker.declared" if row.declared else "worker.enrolled"
+    actor.audit(action, row.scope.name, row.subject, worker_id=row.worker_id, parent=row.parent_id)
+    return Enrolled(row, secret)
+
+
+def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
+    if row.may_call and row.instance_hash == hash_secret(instance):
+        return Enrolled(row, secret)
+    standing = standing_of(row.scope)
+    # Any other row keeps its deadlines, so that restarting in a loop postpones nothing.
+    if not is_on_roster(row, standing) or (standing.halt and (row.signed_off_epoch or 0) >= standing.halt.epoch):
+        PastStay.objects.create(
+            worker=row,
+            enrolled_at=row.enrolled_at,
+            enrolled_epoch=row.enrolled_epoch,
+            left_at=row.left_at or timezone.now(),
+            left_epoch=last_epoch() if row.left_epoch is None else row.left_epoch,
+        )
+        _start_stay(row, standing)
+    # Whatever was said by or of the process before says nothing of this one. Evidence and fences stay.
+    row.ack, row.ack_covers, row.ack_seq, row.ack_stopped, row.ack_digest, row.attested_halt = None, -1, 0, False, "", 0
+    row.deadlines_met = min(row.deadlines_met, max(standing.owed - 1, 0))
+    row.signed_off_at = row.signed_off_epoch = row.left_at = row.left_epoch = None
+    row.instance_hash, row.last_seen = hash_secret(instance), timezone.now()
+    row.save()
+    row.actor.audit("worker.took_up", row.scope.name, row.subject, worker_id=row.worker_id)
+    return Enrolled(row, secret)
+
+
+def _start_stay(row: Worker, standing: Standing) -> None:
+    """During a halt, it gets from now the shortest time that a record in force allows."""
+    now = timezone.now()
+    row.enrolled_at, row.enrolled_epoch, row.entry_owed = now, last_epoch(), standing.owed
+    if halting := [record for record in standing.records if record.halts]:
+        row.entry_ack_required_by = now + min(r.ack_required_by - r.effective_at for r in halting)
+        row.entry_escalate_at = now + min(r.escalate_at - r.effective_at for r in halting)

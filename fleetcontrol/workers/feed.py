@@ -1,0 +1,48 @@
+"""What a worker reads, and the note that it has been in contact."""
+
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from datetime import datetime
+
+import msgspec
+
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.workers.models import Worker
+
+MAX_WAIT = 30
+NONCE = re.compile(r"^[!-~]{1,200}$")
+# How often a server process looks for what the others have committed.
+REREAD_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One scope's answer, the same for all its workers."""
+
+    stop_epoch: int
+    state: str
+    lease_seconds: int
+    body: bytes
+
+    @classmethod
+    def of(cls, standing: Standing) -> "Feed":
+        body = {
+            "scope": standing.scope.name,
+            "stop_epoch": standing.stop_epoch,
+            "state": standing.state,
+            "lease_seconds": standing.policy.lease_seconds,
+            "records": [record.as_published() for record in standing.records],
+        }
+        return cls(standing.stop_epoch, standing.state, standing.policy.lease_seconds, msgspec.json.encode(body))
+
+    def hold_seconds(self, after: int | None, wait: float) -> float:
+        """How long a request may be held for news."""
+        return min(wait, MAX_WAIT, self.lease_seconds / 3) if after == self.stop_epoch else 0
+
+
+def note_contact(rows: Collection[int], at: datetime) -> None:
+    """Heartbeats overwrite one column and add no history, so an idle fleet does not grow the database."""
+    with write(bulk=True):
+        Worker.objects.filter(pk__in=rows).exclude(last_seen__gte=at).update(last_seen=at)

@@ -1,0 +1,102 @@
+from django.db import models
+
+from fleetcontrol.audit.models import Entry, History
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.models import Scope, Token
+
+
+class Worker(models.Model):
+    """One process's row on the roster, with a summary of its history from which its verdict follows.
+
+    A column named `*_epoch` places an event among the records: it holds the counter's value at that time. One named
+    `*_halt` holds the first epoch of the halt in which something happened, so it lapses when that halt ends.
+    """
+
+    worker_id = models.CharField(max_length=200, db_index=True)
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="workers")
+    parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="children")
+    depth = models.PositiveSmallIntegerField(default=0)
+    join_token = models.ForeignKey(Token, models.PROTECT, null=True, related_name="workers")
+    secret_hash = models.CharField(max_length=64, unique=True)
+    instance_hash = models.CharField(max_length=64, blank=True)
+    declared = models.BooleanField(default=False)
+    has_own_credentials = models.BooleanField(default=False)
+    kinds = models.JSONField(default=list)
+    last_seen = models.DateTimeField(null=True)
+
+    enrolled_at = models.DateTimeField()
+    enrolled_epoch = models.BigIntegerField()
+    # If it enrolled during a halt: the epoch that it then owed, and its own deadlines for that.
+    entry_owed = models.BigIntegerField(default=0)
+    entry_ack_required_by = models.DateTimeField(null=True)
+    entry_escalate_at = models.DateTimeField(null=True)
+
+    ack = models.ForeignKey("Ack", models.PROTECT, null=True, related_name="+", db_index=False)
+    ack_covers = models.BigIntegerField(default=-1)
+    ack_seq = models.BigIntegerField(default=0)
+    ack_stopped = models.BooleanField(default=False)
+    ack_digest = models.CharField(max_length=64, blank=True)
+    highest_seq = models.BigIntegerField(default=0)
+    # It has met the deadlines of every record up to this one, by saying that it stopped.
+    deadlines_met = models.BigIntegerField(default=0)
+
+    late_halt = models.BigIntegerField(default=0)
+    attested_halt = models.BigIntegerField(default=0)
+    contradicted_halt = models.BigIntegerField(default=0)
+    fenced_at = models.DateTimeField(null=True)
+
+    signed_off_at = models.DateTimeField(null=True)
+    signed_off_epoch = models.BigIntegerField(null=True)
+    retired_at = models.DateTimeField(null=True)
+    # Set during a halt, it takes effect when that halt ends.
+    left_epoch = models.BigIntegerField(null=True, db_index=True)
+    left_at = models.DateTimeField(null=True)
+
+    @property
+    def actor(self) -> Actor:
+        return Actor(self.subject)
+
+    @property
+    def subject(self) -> str:
+        return f"worker:{self.pk}"
+
+    @property
+    def may_call(self) -> bool:
+        """Otherwise its token gets 401, which makes a guard that is still alive enrol again."""
+        return self.signed_off_at is None and self.left_at is None
+
+
+class PastStay(History):
+    """An earlier time on the roster, of a row that left and came back."""
+
+    worker = models.ForeignKey(Worker, models.PROTECT, related_name="past_stays")
+    enrolled_at = models.DateTimeField()
+    enrolled_epoch = models.BigIntegerField()
+    left_at = models.DateTimeField()
+    left_epoch = models.BigIntegerField()
+
+
+class Ack(History):
+    """What a worker said. Its audit entry holds the digest of the batch that it was stored in."""
+
+    row = models.ForeignKey(Worker, models.PROTECT, related_name="acks")
+    entry = models.ForeignKey(Entry, models.PROTECT, related_name="acks")
+    received_at = models.DateTimeField()
+    enforced_epoch = models.BigIntegerField()
+    believes_stopped = models.BooleanField()
+    seq = models.BigIntegerField()
+    last_completed_action = models.TextField(blank=True)
+    stop_log_ref = models.TextField(blank=True)
+    counts = models.JSONField(null=True)
+    outcomes = models.JSONField(null=True)
+
+
+class Attestation(History):
+    """Someone vouched that a worker had stopped, or retired it, during a halt."""
+
+    row = models.ForeignKey(Worker, models.PROTECT, related_name="attestations")
+    halt_epoch = models.BigIntegerField()
+    at = models.DateTimeField()
+    by = models.TextField()
+    reason = models.TextField()
+    retired = models.BooleanField()

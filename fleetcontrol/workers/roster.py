@@ -1,0 +1,110 @@
+"""Who is on the roster, and whose deadlines have passed, as expressions for the database."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any, Literal
+
+from django.db.models import (
+    BigIntegerField,
+    Case,
+    DateTimeField,
+    Exists,
+    F,
+    Field,
+    Max,
+    OuterRef,
+    Q,
+    QuerySet,
+    Value,
+    When,
+)
+from django.db.models.expressions import Combinable
+
+from fleetcontrol.epochs.models import MAX_EPOCH, Record, State
+from fleetcontrol.epochs.standing import Halt, Standing
+from fleetcontrol.workers.models import PastStay, Worker
+
+Deadline = Literal["ack_required_by", "escalate_at"]
+# Stands for the halt of a scope that has none: no row's columns ever reach it.
+NO_HALT = MAX_EPOCH + 1
+
+
+class Roster:
+    """The workers of some scopes, by `standings_of` or `standings_under`, at the time `now`."""
+
+    def __init__(self, standings: dict[int, Standing], now: datetime) -> None:
+        self.standings = standings
+        self.now = now
+        self.halt_epoch = self._by_halt(lambda standing, halt: halt.epoch, NO_HALT)
+        self.owed = self._by_halt(lambda standing, halt: standing.owed, NO_HALT)
+
+    def workers(self) -> QuerySet[Worker]:
+        """During a halt nobody leaves: a row that has left since it began still counts."""
+        earliest = min((each.halt.epoch for each in self.standings.values() if each.halt), default=NO_HALT)
+        # The constant lets the database use its index to pass over all who left long ago.
+        stays = Q(left_epoch=None) | Q(Q(left_epoch__gte=earliest), left_epoch__gte=self.halt_epoch)
+        return Worker.objects.filter(stays, scope_id__in=list(self.standings))
+
+    def halted(self) -> Q:
+        return Q(scope_id__in=[pk for pk, standing in self.standings.items() if standing.halt])
+
+    def missed(self, deadline: Deadline) -> Q:
+        """Rows with a deadline of this halt that has passed unmet, however many records have followed."""
+        due = self._by_halt(lambda standing, halt: self._newest_due(standing, halt, deadline), 0)
+        return Q(deadlines_met__lt=due, enrolled_epoch__lt=due) | Q(
+            self.owes_entry(), **{f"entry_{deadline}__lte": self.now}
+        )
+
+    def owes_entry(self) -> Q:
+        """Rows that enrolled during this halt, and have yet to say that they stopped."""
+        return Q(entry_owed__gte=self.halt_epoch, deadlines_met__lt=F("entry_owed"))
+
+    def silent_before_halt(self) -> Q:
+        """Rows that were already out of contact when the halt began, and still are."""
+        cutoff = self._by_halt(
+            lambda standing, halt: halt.started_at - timedelta(seconds=standing.policy.lease_seconds),
+            None,
+            DateTimeField(),
+        )
+        return Q(last_seen__lt=cutoff) | Q(self.halted(), last_seen=None, enrolled_epoch__lt=self.halt_epoch)
+
+    def halting_records(self) -> QuerySet[Record]:
+        """At least the pauses and stops of the present halts, superseded ones too."""
+        halted = [standing for standing in self.standings.values() if standing.halt]
+        return Record.objects.exclude(state=State.RUN).filter(
+            scope_id__in={scope.pk for standing in halted for scope in standing.chain},
+            stop_epoch__gte=min((standing.halt.epoch for standing in halted if standing.halt), default=0),
+        )
+
+    @cached_property
+    def _due(self) -> dict[int, Any]:
+        """For each scope, the newest record past each of its deadlines."""
+        newest = {
+            f"past_{deadline}": Max("stop_epoch", filter=Q(**{f"{deadline}__lte": self.now}), default=0)
+            for deadline in ("ack_required_by", "escalate_at")
+        }
+        return {row["scope_id"]: row for row in self.halting_records().values("scope_id").annotate(**newest)}
+
+    def _newest_due(self, standing: Standing, halt: Halt, deadline: Deadline) -> int:
+        due: int = max((self._due[s.pk][f"past_{deadline}"] for s in standing.chain if s.pk in self._due), default=0)
+        return due if due >= halt.epoch else 0
+
+    def _by_halt(
+        self, value: Callable[[Standing, Halt], Any], otherwise: Any, field: "Field[Any, Any] | None" = None
+    ) -> Combinable:
+        """A value for each row, by its scope. Scopes mostly share one, so the commonest needs no test."""
+        scopes = defaultdict(list)
+        for pk, standing in self.standings.items():
+            scopes[value(standing, standing.halt) if standing.halt else otherwise].append(pk)
+        field = field or BigIntegerField()
+        commonest = max(scopes, key=lambda each: len(scopes[each]), default=otherwise)
+        others = [When(scope_id__in=pks, then=Value(each, field)) for each, pks in scopes.items() if each != commonest]
+        return Case(*others, default=Value(commonest, field)) if others else Value(commonest, field)
+
+
+def present_during(first: int, end: int | None) -> Q:
+    """Rows that were on the roster at some time in the halt that began with epoch `first` and ended with `end`."""
+    stay = Q(Q(left_epoch__isnull=True) | Q(left_epoch__gte=first), enrolled_epoch__lt=end or NO_HALT)
+    return stay | Q(Exists(PastStay.objects.filter(stay, worker=OuterRef("pk"))))

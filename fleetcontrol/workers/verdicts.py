@@ -1,0 +1,19 @@
+"""The verdicts' names. `reconciliation` decides which one fits."""
+
+from django.db import models
+
+
+class Verdict(models.TextChoices):
+    """Worst first."""
+
+    CONTRADICTED = "contradicted", "acted after the halt"
+    OVERDUE = "overdue", "overdue"
+    WAITING = "waiting", "no answer yet"
+    DRAINING = "draining", "finishing work"
+    CLAIMED = "claimed", "says it stopped"
+    ATTESTED = "attested", "vouched for"
+    FENCED = "fenced", "fenced"
+    RUNNING = "running", "running"
+
+
+UNACCOUNTED = (Verdict.CONTRADICTED, Verdict.OVERDUE, Verdict.WAITING, Verdict.DRAINING)
