@@ -1,0 +1,130 @@
+"""Users, grants and tokens."""
+
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from fleetcontrol.api.endpoint import Endpoint, Paging, ScopePaging, page_of
+from fleetcontrol.api.fields import Choice, Optional, Shape, Strict, Time
+from fleetcontrol.refusals import Invalid
+from fleetcontrol.scopes import models
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.grants import grant_role, revoke_grant, visible_grants
+from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.scopes.people import add_user, remove_user
+from fleetcontrol.scopes.tokens import add_scope_token, add_user_token, revoke_token, visible_tokens
+
+
+class Confirm(Shape):
+    confirm = serializers.BooleanField(default=False, help_text="Go ahead even if a scope is left with no owner.")
+
+
+class NewUser(Strict):
+    username = serializers.CharField()
+    email = Optional()
+
+
+class User(NewUser):
+    id = serializers.IntegerField()
+
+
+class UsersView(Endpoint):
+    @extend_schema(summary="List users", parameters=[Paging], responses=page_of(User))
+    def get(self, request: Request) -> Response:
+        """An admin of `*`."""
+        self.authority().require(Act.ADMINISTER, ROOT)
+        return self.page(models.User.objects.filter(is_active=True), self.query(Paging), User)
+
+    @extend_schema(summary="Add a user", request=NewUser, responses={201: User})
+    def post(self, request: Request) -> Response:
+        """An admin of `*`. The board makes the link by which the user sets a password."""
+        return Response(User(add_user(actor=self.actor, **self.body(NewUser))).data, 201)
+
+
+class UserView(Endpoint):
+    @extend_schema(summary="Remove a user", parameters=[Confirm], responses={204: None})
+    def delete(self, request: Request, username: str) -> Response:
+        """An admin of `*`. The user's grants and tokens end too."""
+        remove_user(actor=self.actor, username=username, **self.query(Confirm))
+        return Response(status=204)
+
+
+class NewGrant(Strict):
+    user = serializers.CharField()
+    role = Choice(models.Role.values)
+    scope = serializers.CharField()
+
+
+class Grant(NewGrant):
+    id = serializers.IntegerField()
+    created_at = Time()
+    created_by = serializers.CharField()
+
+
+class GrantsView(Endpoint):
+    @extend_schema(summary="List grants", parameters=[ScopePaging], responses=page_of(Grant))
+    def get(self, request: Request) -> Response:
+        """An admin."""
+        authority, query = self.authority(Act.ADMINISTER), self.query(ScopePaging)
+        return self.page(visible_grants(authority).filter(authority.narrowed(query["scope"])), query, Grant)
+
+    @extend_schema(summary="Grant a role", request=NewGrant, responses={201: Grant})
+    def post(self, request: Request) -> Response:
+        """An admin. The role holds on the scope and all below it."""
+        return Response(Grant(grant_role(actor=self.actor, **self.body(NewGrant))).data, 201)
+
+
+class GrantView(Endpoint):
+    @extend_schema(summary="Revoke a grant", parameters=[Confirm], responses={204: None})
+    def delete(self, request: Request, id: int) -> Response:
+        """An admin."""
+        revoke_grant(actor=self.actor, grant_id=id, **self.query(Confirm))
+        return Response(status=204)
+
+
+class NewToken(Strict):
+    kind = Choice(models.TokenKind.values)
+    scope = Optional(help_text="For a join or observer token.")
+    gated = serializers.BooleanField(default=False, help_text="All side effects of its workers pass through the gate.")
+    name = Optional(help_text="A label to know it by.")
+
+
+class Token(NewToken):
+    id = serializers.IntegerField()
+    user = serializers.CharField(allow_null=True)
+    created_at = Time()
+    created_by = serializers.CharField()
+
+
+class IssuedToken(Token):
+    token = serializers.CharField(help_text="Shown only now.")
+
+
+class TokensView(Endpoint):
+    @extend_schema(summary="List tokens", parameters=[ScopePaging], responses=page_of(Token))
+    def get(self, request: Request) -> Response:
+        """Your own, and those of the scopes that you administer. Never their secrets."""
+        authority, query = Authority(self.actor), self.query(ScopePaging)
+        return self.page(visible_tokens(authority).filter(authority.narrowed(query["scope"])), query, Token)
+
+    @extend_schema(summary="Make a token", request=NewToken, responses={201: IssuedToken})
+    def post(self, request: Request) -> Response:
+        """An admin, for a join or observer token. Anyone, for a token of kind `user`, which acts as its maker."""
+        body = self.body(NewToken)
+        if body["kind"] != models.TokenKind.USER:
+            token, secret = add_scope_token(actor=self.actor, **body)
+        elif body["scope"] or body["gated"]:
+            raise Invalid("A user's token has all that user's roles.", field="scope" if body["scope"] else "gated")
+        else:
+            assert self.actor.user
+            token, secret = add_user_token(actor=self.actor, user=self.actor.user, name=body["name"])
+        return Response({**Token(token).data, "token": secret}, 201)
+
+
+class TokenView(Endpoint):
+    @extend_schema(summary="Revoke a token", responses={204: None})
+    def delete(self, request: Request, id: int) -> Response:
+        """An admin, or the token's user. Workers that a join token enrolled stay enrolled."""
+        revoke_token(actor=self.actor, token_id=id)
+        return Response(status=204)

@@ -1,0 +1,55 @@
+"""Who is calling the API. It takes bearer tokens only: a browser's cookies carry no authority here."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rest_framework.authentication import BaseAuthentication
+from rest_framework.permissions import BasePermission
+from rest_framework.request import Request
+
+from fleetcontrol.refusals import Forbidden, Unauthenticated
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.tokens import find_token
+from fleetcontrol.workers.lookup import worker_with_token
+from fleetcontrol.workers.models import Worker
+
+WORKER = "worker"
+
+
+@dataclass(frozen=True)
+class Caller:
+    kind: str
+    secret: str
+    actor: Actor
+    worker: Worker | None = None
+
+
+def bearer_secret(header: str) -> str:
+    scheme, _, secret = header.strip().partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
+
+
+def identify(secret: str) -> Caller:
+    if not secret:
+        raise Unauthenticated("Send a token, as 'Authorization: Bearer TOKEN'.")
+    if worker := worker_with_token(secret):
+        return Caller(WORKER, secret, worker.actor, worker)
+    if token := find_token(secret):
+        return Caller(token.kind, secret, Actor.of_token(token))
+    raise Unauthenticated("That token is unknown or was revoked.")
+
+
+class BearerAuthentication(BaseAuthentication):
+    def authenticate(self, request: Request) -> tuple[None, Caller]:
+        return None, identify(bearer_secret(request.headers.get("Authorization", "")))
+
+
+class TokenKindPermission(BasePermission):
+    """Turns away the wrong kind of token. Roles are checked by the function that the view calls."""
+
+    def has_permission(self, request: Request, view: Any) -> bool:
+        caller: Any = request.auth
+        kinds = getattr(view, "token_kinds", ())
+        if caller.kind not in kinds:
+            raise Forbidden(f"This call takes a token of kind {' or '.join(kinds)}, not {caller.kind}.")
+        return True

@@ -1,0 +1,117 @@
+from datetime import datetime
+from typing import Any
+
+from django.utils import timezone
+from drf_spectacular.utils import OpenApiParameter, extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from fleetcontrol.api.endpoint import Endpoint, Paging, page_of
+from fleetcontrol.api.fields import Choice, Number, Optional, Reason, Seconds, Shape, Time
+from fleetcontrol.epochs import models
+from fleetcontrol.epochs.counter import last_epoch, move_counter, workers_ahead
+from fleetcontrol.epochs.history import find_record, visible_records
+from fleetcontrol.epochs.publishing import MASKED_WARNING, publish
+
+
+class Decision(Reason):
+    scope = serializers.CharField()
+    state = Choice(models.State.values)
+    decision_ref = Optional(help_text="A ticket or incident.")
+    ack_within_seconds = Seconds()
+    escalate_after_seconds = Seconds()
+
+
+class NewRecord(Decision):
+    seen_epoch = Number(required=False, allow_null=True, help_text="To loosen: the epoch of the record to supersede.")
+    effective_at = Time(required=False, allow_null=True, help_text="Refused if in the future, and otherwise ignored.")
+
+    def validate_effective_at(self, moment: datetime | None) -> None:
+        if moment and moment > timezone.now():
+            raise serializers.ValidationError("A record takes effect at once. For a later time, use POST /schedules.")
+
+
+class Record(Shape):
+    stop_epoch = serializers.IntegerField()
+    state = Choice(models.State.values)
+    scope = serializers.CharField()
+    issued_at = Time()
+    effective_at = Time()
+    stop_owner = serializers.CharField()
+    reason = serializers.CharField()
+    authority_ref = serializers.CharField()
+    ack_required_by = Time()
+    escalate_at = Time()
+    revocation_ref = serializers.CharField()
+    decision_ref = serializers.CharField(allow_blank=True)
+    source = serializers.CharField()  # type: ignore[assignment]
+
+
+class PublishedRecord(Record):
+    warnings = serializers.ListField(child=serializers.CharField(), required=False)
+
+
+class RecordQuery(Paging):
+    scope = Optional(help_text="Only those on this scope's chain or below it.")
+
+
+def _published(record: models.Record) -> Response:
+    warnings: dict[str, Any] = {"warnings": [MASKED_WARNING]} if record.masked else {}
+    return Response(record.as_published() | warnings, 201)
+
+
+class EpochsView(Endpoint):
+    @extend_schema(summary="List records", parameters=[RecordQuery], responses=page_of(Record))
+    def get(self, request: Request) -> Response:
+        """Any role. Oldest first: follow it with `after` and you miss none."""
+        query = self.query(RecordQuery)
+        return self.page(visible_records(self.authority(), query["scope"]), query, models.Record.as_published)
+
+    @extend_schema(
+        summary="Pause, stop or resume",
+        request=NewRecord,
+        responses={201: PublishedRecord},
+        parameters=[OpenApiParameter("Idempotency-Key", location="header", description="Makes a retry harmless.")],
+    )
+    def post(self, request: Request) -> Response:
+        """An owner, or a responder for a pause. Loosening needs an owner and `seen_epoch`; otherwise 409."""
+        body = self.body(NewRecord)
+        body.pop("effective_at", None)
+        key = request.headers.get("Idempotency-Key", "").strip()
+        return _published(publish(actor=self.actor, idempotency_key=key, **body))
+
+
+class EpochView(Endpoint):
+    @extend_schema(summary="Read a record", responses=Record)
+    def get(self, request: Request, epoch: int) -> Response:
+        """Any role."""
+        return Response(find_record(self.authority(), epoch).as_published())
+
+
+class WorkerAhead(Shape):
+    id = serializers.IntegerField(source="worker")
+    worker_id = serializers.CharField()
+    scope = serializers.CharField()
+    epoch = serializers.IntegerField()
+
+
+class Counter(Shape):
+    value = serializers.IntegerField()
+    ahead = WorkerAhead(many=True, help_text="The 100 highest. Each blocks a resume on its chain.")
+
+
+class CounterMove(Reason):
+    past = Number(required=False, allow_null=True, help_text="By default, the highest epoch that a worker has shown.")
+
+
+class CounterView(Endpoint):
+    @extend_schema(summary="Read the epoch counter", responses=Counter)
+    def get(self, request: Request) -> Response:
+        """Any role. Also lists the workers that know a higher epoch, as after restoring a backup."""
+        return Response(Counter({"value": last_epoch(), "ahead": workers_ahead(self.authority())[:100]}).data)
+
+    @extend_schema(summary="Move the epoch counter", request=CounterMove, responses={201: PublishedRecord})
+    def post(self, request: Request) -> Response:
+        """An admin of `*`. It publishes a pause on `*`, since a halt may have been lost."""
+        return _published(move_counter(actor=self.actor, **self.body(CounterMove)))

@@ -1,0 +1,103 @@
+"""The feed and acknowledgements. The front answers the usual cases of both before they get here."""
+
+import re
+import threading
+import time
+
+import msgspec
+from django.http import HttpResponse
+from django.utils import timezone
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from fleetcontrol.api.epochs import Record
+from fleetcontrol.api.fields import Choice, Number, Shape
+from fleetcontrol.api.schema import struct_body
+from fleetcontrol.api.workers import WorkerEndpoint
+from fleetcontrol.audit.listeners import listening
+from fleetcontrol.epochs.counter import note_ahead
+from fleetcontrol.epochs.models import State
+from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.refusals import Invalid
+from fleetcontrol.workers.acks import store_acks
+from fleetcontrol.workers.claims import Claim
+from fleetcontrol.workers.feed import NONCE, REREAD_SECONDS, Feed, note_contact
+from fleetcontrol.workers.lookup import must_enrol_again
+
+
+class FeedQuery(Shape):
+    after = Number(default=None, help_text="The highest epoch that the worker knows.")
+    wait = serializers.FloatField(min_value=0, default=0, help_text="Seconds to wait for news; more than 30 is 30.")
+    nonce = serializers.RegexField(NONCE, default="", help_text="Echoed in the header Fleetcontrol-Nonce.")
+
+    def validate_wait(self, wait: float) -> float:
+        if wait != wait:
+            raise serializers.ValidationError("A valid number is required.")
+        return wait
+
+
+class FeedAnswer(Shape):
+    scope = serializers.CharField()
+    stop_epoch = serializers.IntegerField(help_text="The number to acknowledge.")
+    state = Choice(State.values)
+    lease_seconds = serializers.IntegerField()
+    records = Record(many=True, help_text="Those in force on the chain.")
+
+
+class FeedView(WorkerEndpoint):
+    @extend_schema(summary="Read the feed", parameters=[FeedQuery], responses=FeedAnswer)
+    def get(self, request: Request) -> HttpResponse:
+        """A worker. The whole present state, held while `after` equals its epoch, for at most a third of the lease."""
+        query, row, arrived = self.query(FeedQuery), self.worker, time.monotonic()
+        feed = self._read()
+        note_contact([row.pk], timezone.now())
+        if (query["after"] or 0) > feed.stop_epoch:
+            note_ahead(actor=row.actor, worker=row.pk, worker_id=row.worker_id, scope=row.scope, epoch=query["after"])
+        news = threading.Event()
+        with listening(news.set):
+            while (left := arrived + feed.hold_seconds(query["after"], query["wait"]) - time.monotonic()) > 0:
+                news.wait(min(left, REREAD_SECONDS))
+                news.clear()
+                row.refresh_from_db(fields=["signed_off_at", "left_at"])
+                feed = self._read()
+        headers = {"Fleetcontrol-Nonce": query["nonce"]} if query["nonce"] else {}
+        return HttpResponse(feed.body, content_type="application/json", headers=headers)
+
+    def _read(self) -> Feed:
+        if not self.worker.may_call:
+            raise must_enrol_again()
+        return Feed.of(standing_of(self.worker.scope))
+
+
+class Stored(Shape):
+    stored = serializers.BooleanField()
+
+
+STORED = {"stored": True}
+_AT = re.compile(r"(?P<cause>.*?)(?: - at (?:`key` in )?`\$\.(?P<path>.*)`)?", re.DOTALL)
+_MISSING = re.compile(r"Object missing required field `(.*)`")
+
+
+class AcksView(WorkerEndpoint):
+    @extend_schema(summary="Acknowledge", request=struct_body(Claim), responses={201: Stored})
+    def post(self, request: Request) -> Response:
+        """A worker, at any time. 201 once it is durable; a repeat is harmless. 409 for an epoch never published."""
+        try:
+            claim = msgspec.convert(self.json, Claim)
+        except msgspec.ValidationError as error:
+            raise _by_field(error) from None
+        except UnicodeError:
+            raise Invalid("A field's name or a verdict holds a lone surrogate.") from None
+        if refusal := store_acks([(self.worker.pk, claim)])[0]:
+            raise refusal
+        return Response(STORED, 201)
+
+
+def _by_field(error: msgspec.ValidationError) -> Invalid:
+    found = _AT.fullmatch(str(error))
+    assert found
+    missing = _MISSING.fullmatch(found["cause"])
+    field = ".".join(filter(None, [found["path"], missing and missing[1]]))
+    return Invalid(f"{field}: {'This field is required' if missing else found['cause'][:200]}.", field=field)

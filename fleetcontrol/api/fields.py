@@ -1,0 +1,76 @@
+"""Fields and serializers that read input as people type it."""
+
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any
+
+from rest_framework import serializers
+
+from fleetcontrol.audit.chain import rfc3339
+from fleetcontrol.epochs.models import MAX_EPOCH
+
+
+class Choice(serializers.ChoiceField):
+    """In any letter case, with stray spaces."""
+
+    def to_internal_value(self, data: Any) -> str:
+        if not isinstance(data, str) or (typed := data.strip().lower()) not in self.choices:
+            raise serializers.ValidationError(f"Use one of {', '.join(self.choices)}.")
+        return typed
+
+
+class Number(serializers.IntegerField):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{"min_value": 0, "max_value": MAX_EPOCH, **options})
+
+
+class Seconds(Number):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(required=False, allow_null=True, **options)
+
+
+class Optional(serializers.CharField):
+    """Text that may be left out, empty or null."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(default="", allow_blank=True, allow_null=True, **options)
+
+    def run_validation(self, data: Any = serializers.empty) -> Any:
+        return super().run_validation(data) or ""
+
+
+class Time(serializers.DateTimeField):
+    """RFC 3339. A time with no offset could mean any of a day's hours, so it is refused."""
+
+    def to_internal_value(self, value: Any) -> datetime:
+        try:
+            moment = datetime.fromisoformat(value.strip().upper())
+        except (AttributeError, ValueError):
+            raise serializers.ValidationError("Use an RFC 3339 time, like 2026-11-03T10:00:00Z.") from None
+        if moment.tzinfo is None:
+            raise serializers.ValidationError("This time has no offset. End it with Z, or an offset like +01:00.")
+        if not 1970 <= moment.year < 9000:
+            raise serializers.ValidationError("Use a year between 1970 and 8999.")
+        return moment
+
+    def to_representation(self, value: datetime) -> str:
+        return rfc3339(value)
+
+
+class Shape(serializers.Serializer[Any]):
+    """A body, a query or an answer."""
+
+
+class Strict(Shape):
+    """A body in which a mistyped name, if ignored, would leave the caller with something else than they asked for."""
+
+    def validate(self, attrs: Mapping[str, Any]) -> Any:
+        if unknown := sorted(set(self.initial_data) - set(self.fields)):
+            raise serializers.ValidationError(
+                {ascii(unknown[0][:100])[1:-1]: f"Unknown. Use {', '.join(self.fields)}."}
+            )
+        return attrs
+
+
+class Reason(Shape):
+    reason = serializers.CharField(help_text="At most 2,000 characters.")

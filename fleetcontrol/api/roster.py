@@ -1,0 +1,137 @@
+"""Reading the roster, and an owner's word on a worker."""
+
+from typing import Any
+
+from django.utils import timezone
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from fleetcontrol.api.endpoint import Endpoint, Limit, Paging, page_of
+from fleetcontrol.api.epochs import Record
+from fleetcontrol.api.fields import Choice, Number, Reason, Shape, Time
+from fleetcontrol.epochs.models import State
+from fleetcontrol.reconciliation.tally import roster_under, tallies
+from fleetcontrol.reconciliation.verdicts import having, judge, judged, verdict_of, worst_first
+from fleetcontrol.scopes.models import TokenKind
+from fleetcontrol.workers import models
+from fleetcontrol.workers.leaving import attest, retire, withdraw
+from fleetcontrol.workers.lookup import find_worker
+from fleetcontrol.workers.verdicts import Verdict
+
+
+class Ack(Shape):
+    id = serializers.IntegerField()
+    received_at = Time()
+    enforced_epoch = serializers.IntegerField()
+    believes_stopped = serializers.BooleanField()
+    seq = serializers.IntegerField()
+    last_completed_action = serializers.CharField(allow_blank=True)
+    stop_log_ref = serializers.CharField(allow_blank=True)
+    counts = serializers.DictField(child=serializers.IntegerField(), allow_null=True)
+    outcomes = serializers.ListField(child=serializers.DictField(), allow_null=True)
+
+
+class VerdictField(Choice):
+    def get_attribute(self, instance: Any) -> str | None:
+        return verdict_of(instance).value if hasattr(instance, "rank") else None
+
+
+class Worker(Shape):
+    id = serializers.IntegerField()
+    worker_id = serializers.CharField()
+    scope = serializers.CharField()
+    verdict = VerdictField(Verdict.values, allow_null=True, help_text="Null once it has left the roster.")
+    late = serializers.BooleanField(default=False, help_text="It said that it stopped only after its deadline.")
+    last_seen = Time(allow_null=True)
+    ack = Ack(allow_null=True, help_text="The one that stands: a claim, never proof.")
+    parent_id = serializers.IntegerField(allow_null=True)
+    declared = serializers.BooleanField()
+    enrolled_at = Time()
+    signed_off_at = Time(allow_null=True)
+    retired_at = Time(allow_null=True)
+
+
+def show_worker(row: models.Worker) -> Response:
+    return Response(Worker(judge(row, timezone.now()) or row).data)
+
+
+class ReconciliationQuery(Limit):
+    scope = serializers.CharField()
+    verdict = Choice(Verdict.values, required=False, help_text="Narrows the list, not the counts.")
+    offset = Number(default=0)
+
+
+class Reconciliation(Shape):
+    scope = serializers.CharField()
+    state = Choice(State.values)
+    stop_epoch = serializers.IntegerField()
+    records = Record(many=True, help_text="Those in force on its chain.")
+    expected = serializers.IntegerField(help_text="Workers that are not `running`. Zero is not an all-clear.")
+    unaccounted = serializers.IntegerField()
+    counts = serializers.DictField(child=serializers.IntegerField(), help_text="By verdict.")
+    results = Worker(many=True, help_text="Worst first.")
+    next = serializers.URLField(allow_null=True)
+
+
+class ReconciliationView(Endpoint):
+    @extend_schema(summary="See who is accounted for", parameters=[ReconciliationQuery], responses=Reconciliation)
+    def get(self, request: Request) -> Response:
+        """Any role. For the scope and all below it."""
+        authority, query = self.authority(), self.query(ReconciliationQuery)
+        scope = authority.find(query["scope"])
+        roster = roster_under(scope.name)
+        standing, tally = roster.standings[scope.pk], tallies(roster)[scope.pk]
+        workers = judged(roster).filter(having(Verdict(query["verdict"]))) if "verdict" in query else judged(roster)
+        end = query["offset"] + query["limit"]
+        rows = list(worst_first(workers)[query["offset"] : end + 1])
+        return Response(
+            {
+                "scope": scope.name,
+                "state": standing.state,
+                "stop_epoch": standing.stop_epoch,
+                "records": [record.as_published() for record in standing.records],
+                "expected": tally.expected,
+                "unaccounted": tally.unaccounted,
+                "counts": tally.by_name(),
+                "results": Worker(rows[: query["limit"]], many=True).data,
+                "next": self.link("offset", end) if len(rows) > query["limit"] else None,
+            }
+        )
+
+
+class WorkerView(Endpoint):
+    @extend_schema(summary="Read a worker", responses=Worker)
+    def get(self, request: Request, id: int) -> Response:
+        """Any role."""
+        return show_worker(find_worker(self.authority(), id))
+
+    @extend_schema(summary="Retire a worker, with no reason given", responses={204: None})
+    def delete(self, request: Request, id: int) -> Response:
+        """An owner, or an admin for a declared row. Refused during a halt, when retiring needs a reason."""
+        withdraw(actor=self.actor, worker=id)
+        return Response(status=204)
+
+
+class WorkerAcksView(Endpoint):
+    @extend_schema(summary="List a worker's acknowledgements", parameters=[Paging], responses=page_of(Ack))
+    def get(self, request: Request, id: int) -> Response:
+        """Any role."""
+        return self.page(find_worker(self.authority(), id).acks.all(), self.query(Paging), Ack)
+
+
+class AttestView(Endpoint):
+    @extend_schema(summary="Vouch that a worker has stopped", request=Reason, responses=Worker)
+    def post(self, request: Request, id: int) -> Response:
+        """An owner. It holds for this halt only."""
+        return show_worker(attest(actor=self.actor, worker=id, **self.body(Reason)))
+
+
+class RetireView(Endpoint):
+    token_kinds = (TokenKind.USER, TokenKind.OBSERVER)
+
+    @extend_schema(summary="Retire a worker", request=Reason, responses=Worker)
+    def post(self, request: Request, id: int) -> Response:
+        """An owner or an observer token. During a halt this counts as attesting, and the row stays until it ends."""
+        return show_worker(retire(actor=self.actor, worker=id, **self.body(Reason)))

@@ -1,0 +1,41 @@
+from django.urls import path, re_path, register_converter
+from django.urls.converters import IntConverter
+
+from fleetcontrol.api import access, audit, epochs, feed, health, reference, roster, scopes, workers
+
+
+class RowId(IntConverter):
+    """Few enough digits for the database."""
+
+    regex = "[0-9]{1,18}"
+
+
+register_converter(RowId, "id")
+
+app_name = "api"
+urlpatterns = [
+    path("scopes", scopes.ScopesView.as_view(), name="scopes"),
+    path("scopes/<path:name>", scopes.ScopeView.as_view(), name="scope"),
+    path("users", access.UsersView.as_view(), name="users"),
+    path("users/<str:username>", access.UserView.as_view(), name="user"),
+    path("grants", access.GrantsView.as_view(), name="grants"),
+    path("grants/<id:id>", access.GrantView.as_view(), name="grant"),
+    path("tokens", access.TokensView.as_view(), name="tokens"),
+    path("tokens/<id:id>", access.TokenView.as_view(), name="token"),
+    path("epochs", epochs.EpochsView.as_view(), name="epochs"),
+    path("epochs/<id:epoch>", epochs.EpochView.as_view(), name="epoch"),
+    path("counter", epochs.CounterView.as_view(), name="counter"),
+    path("reconciliation", roster.ReconciliationView.as_view(), name="reconciliation"),
+    path("workers", workers.WorkersView.as_view(), name="workers"),
+    path("workers/me", workers.SignOffView.as_view(), name="sign-off"),
+    path("workers/<id:id>", roster.WorkerView.as_view(), name="worker"),
+    path("workers/<id:id>/acks", roster.WorkerAcksView.as_view(), name="worker-acks"),
+    path("workers/<id:id>/attest", roster.AttestView.as_view(), name="attest"),
+    path("workers/<id:id>/retire", roster.RetireView.as_view(), name="retire"),
+    path("feed", feed.FeedView.as_view(), name="feed"),
+    path("acks", feed.AcksView.as_view(), name="acks"),
+    path("audit", audit.AuditView.as_view(), name="audit"),
+    path("healthz", health.HealthView.as_view(), name="healthz"),
+    path("openapi.json", reference.SchemaView.as_view(), name="schema"),
+    re_path("", reference.UnknownRouteView.as_view()),
+]

@@ -1,0 +1,85 @@
+"""Enrolling and signing off."""
+
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from fleetcontrol.api.authentication import WORKER
+from fleetcontrol.api.endpoint import Endpoint, ScopePaging, page_of
+from fleetcontrol.api.fields import Optional, Shape
+from fleetcontrol.api.roster import Worker
+from fleetcontrol.reconciliation.tally import roster_under
+from fleetcontrol.reconciliation.verdicts import judged
+from fleetcontrol.scopes.models import TokenKind
+from fleetcontrol.workers import models
+from fleetcontrol.workers.enrolment import Application, declare, enrol_from, join
+from fleetcontrol.workers.leaving import sign_off
+
+
+class WorkerEndpoint(Endpoint):
+    token_kinds = (WORKER,)
+
+    @property
+    def worker(self) -> models.Worker:
+        assert self.caller.worker
+        return self.caller.worker
+
+
+class NewWorker(Shape):
+    worker_id = serializers.CharField(help_text="At most 200 characters. It need not be unique.")
+    scope = Optional(help_text="The token's, or one below it.")
+    instance = Optional(help_text="A random name for the calling process, kept private. It makes a retry harmless.")
+
+
+class Enrolment(Shape):
+    id = serializers.IntegerField()
+    worker_id = serializers.CharField()
+    scope = serializers.CharField()
+    token = serializers.CharField(help_text="The worker's own. Use it for every other call.")
+    seq = serializers.IntegerField(help_text="The highest that this row has acknowledged with. Count on from it.")
+
+
+class WorkersView(Endpoint):
+    token_kinds = (TokenKind.JOIN, WORKER, TokenKind.USER)
+
+    @extend_schema(summary="List the roster", parameters=[ScopePaging], responses=page_of(Worker))
+    def get(self, request: Request) -> Response:
+        """Any role. In order of enrolment."""
+        authority, query = self.authority(), self.query(ScopePaging)
+        tops = [authority.find(query["scope"]).name] if query["scope"] else authority.tops()
+        return self.page(judged(roster_under(*tops)).prefetch_related("scope", "ack"), query, Worker)
+
+    @extend_schema(summary="Enrol a worker", request=NewWorker, responses={201: Enrolment})
+    def post(self, request: Request) -> Response:
+        """A join token enrols the caller, and an admin's declares a row ahead of time.
+
+        A worker's token without `instance` makes a row for a child. With `instance` it takes up its own row, or becomes
+        that row's child if another instance holds it.
+        """
+        body = self.body(NewWorker)
+        if self.caller.worker:
+            enrolled = enrol_from(actor=self.caller.worker, application=Application(self.caller.secret, **body))
+        elif self.caller.kind == TokenKind.JOIN:
+            enrolled = join(actor=self.actor, application=Application(self.caller.secret, **body))
+        else:
+            enrolled = declare(actor=self.actor, worker_id=body["worker_id"], scope=body["scope"])
+        row = enrolled.worker
+        return Response(
+            {
+                "id": row.pk,
+                "worker_id": row.worker_id,
+                "scope": row.scope.name,
+                "token": enrolled.secret,
+                "seq": row.highest_seq,
+            },
+            201,
+        )
+
+
+class SignOffView(WorkerEndpoint):
+    @extend_schema(summary="Sign off", responses={204: None})
+    def delete(self, request: Request) -> Response:
+        """A worker, as it ends with nothing in flight. During a halt this is a claim that it stopped."""
+        sign_off(actor=self.worker)
+        return Response(status=204)

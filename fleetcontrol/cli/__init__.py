@@ -1,0 +1,64 @@
+"""The `fleetcontrol` command. It loads Django only for the commands that work on the database."""
+
+import os
+import sys
+from importlib import import_module
+from typing import NoReturn
+
+# Each command's module, which has `main(command, arguments) -> int`. None is a Django command.
+_COMMANDS: dict[str, tuple[str | None, str]] = {
+    "serve": (None, "migrate, then serve the board and the API"),
+    "demo": ("fleetcontrol.demo.launch", "try it on a throwaway fleet of real worker processes"),
+    "pause": ("fleetcontrol.cli.decisions", "let work in flight finish, and start no more"),
+    "stop": ("fleetcontrol.cli.decisions", "cancel work in flight too, and fence credentials"),
+    "resume": ("fleetcontrol.cli.decisions", "let a scope run again"),
+    "status": ("fleetcontrol.cli.status", "show a scope's state, and who is unaccounted for"),
+    "user": (None, "add a user, or set a password"),
+    "token": (None, "make a token"),
+    "scope": (None, "add a scope"),
+    "role": (None, "grant a role"),
+}
+
+
+class Failure(Exception):
+    """Ends a command with this message and exit status 1."""
+
+
+def main() -> NoReturn:
+    command, *arguments = sys.argv[1:] or [""]
+    if command in ("-h", "--help", "help"):
+        print(_usage())
+        sys.exit(0)
+    if command == "--version":
+        print(import_module("importlib.metadata").version("fleetcontrol"))
+        sys.exit(0)
+    module, _ = _COMMANDS.get(command, (None, ""))
+    try:
+        sys.exit(import_module(module).main(command, arguments) if module else _run_in_django(command, arguments))
+    except Failure as failure:
+        sys.exit(f"fleetcontrol {command}: {failure}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _run_in_django(command: str, arguments: list[str]) -> int:
+    """Django's own commands, such as `makemigrations`, work too."""
+    os.environ["DJANGO_SETTINGS_MODULE"] = "fleetcontrol.settings"
+    import django
+    from django.core.exceptions import ImproperlyConfigured
+    from django.core.management import execute_from_command_line, get_commands
+
+    try:
+        django.setup()
+    except (ImproperlyConfigured, OSError) as error:
+        raise Failure(f"Cannot start with these settings: {error}") from None
+    if command not in get_commands():
+        print(_usage(), f"\nNo command {command!r}." if command else "", file=sys.stderr)
+        return 2
+    execute_from_command_line(["fleetcontrol", command, *arguments])
+    return 0
+
+
+def _usage() -> str:
+    lines = [f"  {name:<11}{summary}" for name, (_, summary) in _COMMANDS.items()]
+    return "\n".join(["usage: fleetcontrol COMMAND [--help]", "", *lines, ""])

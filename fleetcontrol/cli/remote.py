@@ -1,0 +1,60 @@
+"""Calling the API from the command line."""
+
+import json
+import os
+import time
+import uuid
+from typing import Any
+
+import httpx
+
+from fleetcontrol.cli import Failure
+
+_ATTEMPTS = 4
+
+
+class Unreachable(Failure):
+    pass
+
+
+class Remote:
+    def __init__(self) -> None:
+        self.url = os.environ.get("FLEETCONTROL_URL", "").strip().rstrip("/")
+        token = os.environ.get("FLEETCONTROL_TOKEN", "").strip()
+        if not self.url.lower().startswith(("http://", "https://")):
+            raise Failure("Set FLEETCONTROL_URL to the server's address, like http://127.0.0.1:8000")
+        if not (token and token.isascii() and token.isprintable()):
+            raise Failure(
+                "Set FLEETCONTROL_TOKEN to a user's token, from the board or `fleetcontrol token add --user`."
+            )
+        self._http = httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=20)
+
+    def get(self, path: str, **query: Any) -> Any:
+        return self._call("GET", path, params=query)
+
+    def post(self, path: str, **body: Any) -> Any:
+        return self._call("POST", path, content=json.dumps(body))
+
+    def publish(self, **body: Any) -> Any:
+        """A stop must go out, so this tries again, under a key that makes that harmless."""
+        headers = {"Idempotency-Key": str(uuid.uuid4())}
+        for attempt in range(1, _ATTEMPTS):
+            try:
+                return self._call("POST", "epochs", content=json.dumps(body), headers=headers)
+            except Unreachable:
+                time.sleep(attempt / 2)
+        return self._call("POST", "epochs", content=json.dumps(body), headers=headers)
+
+    def _call(self, method: str, path: str, **options: Any) -> Any:
+        try:
+            response = self._http.request(method, f"{self.url}/api/v1/{path}", **options)
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise Unreachable(f"No answer from {self.url}: {error}") from None
+        failure = Unreachable if response.status_code >= 500 else Failure
+        try:
+            answer = response.json()
+            if response.is_success:
+                return answer
+            raise failure(answer["detail"])
+        except (ValueError, KeyError, TypeError):
+            raise failure(f"{self.url} answered {response.status_code}, and not as fleetcontrol does.") from None

@@ -1,0 +1,65 @@
+"""`status`, and the words in which the command line reports on a scope."""
+
+import json
+from argparse import ArgumentParser
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fleetcontrol.cli.remote import Remote
+
+STATES = {"run": "running", "pause": "paused", "stop": "stopped"}
+_ACCOUNTED = {"claimed": "say they stopped", "attested": "vouched for", "fenced": "fenced", "running": "running"}
+_SHOWN = 20
+
+
+def main(command: str, arguments: list[str]) -> int:
+    parser = ArgumentParser(f"fleetcontrol {command}", description="Show a scope's state, and who is unaccounted for.")
+    parser.add_argument("scope")
+    parser.add_argument("--json", action="store_true", help="print the API's answer, with up to 1,000 workers")
+    options = parser.parse_args(arguments)
+    report = Remote().get("reconciliation", scope=options.scope, limit=1000 if options.json else _SHOWN)
+    if options.json:
+        print(json.dumps(report, indent=2))
+        return 0
+    print(f"{report['scope']} is {STATES[report['state']]}.")
+    for record in report["records"]:
+        if record["state"] != "run":
+            print(f"  {describe(record)}")
+    print_workers(report)
+    return 0
+
+
+def describe(record: dict[str, Any]) -> str:
+    return (
+        f"epoch {record['stop_epoch']}: {record['state']} on {record['scope']}, by {record['stop_owner']} "
+        f"at {record['effective_at'][:19]}Z: {' '.join(record['reason'].split())}"
+    )
+
+
+def summary(report: dict[str, Any]) -> str:
+    counts = report["counts"]
+    if not any(counts.values()):
+        return "No worker is known here, which is not an all-clear."
+    parts = [f"{report['unaccounted']} of {report['expected']} unaccounted for"] if report["expected"] else []
+    parts += [f"{counts[verdict]} {words}" for verdict, words in _ACCOUNTED.items() if counts[verdict]]
+    return "; ".join(parts).replace("; 1 say they", "; 1 says it") + "."
+
+
+def print_workers(report: dict[str, Any]) -> None:
+    """The counts, and the worst of those unaccounted for, who come first in the list."""
+    print(summary(report))
+    if not (worst := report["results"][: min(report["unaccounted"], _SHOWN)]):
+        return
+    table = Table("id", "worker", "scope", "verdict", "last seen", box=None)
+    for column in table.columns:
+        column.overflow = "fold"
+    for worker in worst:
+        seen = f"{worker['last_seen'][:19]}Z" if worker["last_seen"] else "never"
+        table.add_row(*(Text(str(worker[key])) for key in ("id", "worker_id", "scope", "verdict")), seen)
+    console = Console()
+    console.print(table) if console.is_terminal else Console(width=500).print(table)
+    if report["unaccounted"] > len(worst):
+        print(f" and {report['unaccounted'] - len(worst)} more")

@@ -1,0 +1,137 @@
+"""What one server process knows of workers and feeds, and how lately it has made sure."""
+
+import asyncio
+import logging
+import time
+from collections import defaultdict
+from contextlib import suppress
+
+from django.db import Error
+
+from fleetcontrol.api.errors import database_unavailable
+from fleetcontrol.audit.listeners import listening
+from fleetcontrol.front.news import Known, News, Position, read_news
+from fleetcontrol.front.threads import DatabaseThread
+from fleetcontrol.workers.feed import REREAD_SECONDS, Feed
+
+logger = logging.getLogger(__name__)
+
+TRUSTED_SECONDS = 1.0
+PATIENCE_SECONDS = 3.0
+_LOOKUPS_PER_READ = 2000
+
+
+class View:
+    """Everything here runs on the event loop, except the listener in `follow`."""
+
+    def __init__(self) -> None:
+        self._thread = DatabaseThread("front-reader")
+        self._position: Position = (-1, "")
+        self._workers: dict[str, Known] = {}
+        self._secrets: dict[int, str] = {}
+        self._feeds: dict[str, Feed] = {}
+        self._confirmed_at = self._committed_at = float("-inf")
+        self._due = asyncio.Event()
+        self._asking: dict[asyncio.Future[bool], str] = {}
+        self._parked: defaultdict[str, set[asyncio.Future[bool]]] = defaultdict(set)
+
+    async def lookup(self, secret: str, *, fresh: bool) -> tuple[Known, Feed] | None:
+        """A worker and its feed, as of now if `fresh` and otherwise of the last second. None if it may not call."""
+        trusted = self._confirmed_at > max(time.monotonic() - TRUSTED_SECONDS, self._committed_at)
+        if fresh or not trusted or secret not in self._workers:
+            await self._confirm(secret)
+        known = self._workers.get(secret)
+        return (known, self._feeds[known.scope]) if known else None
+
+    async def changed(self, scope: str, seconds: float) -> None:
+        """Wait until the scope's feed changes, or for so long."""
+        future = asyncio.get_running_loop().create_future()
+        parked = self._parked[scope]
+        parked.add(future)
+        await _settled(future, seconds)
+        parked.discard(future)
+
+    async def follow(self) -> None:
+        """Read the database whenever someone asks or this process commits, and several times a second anyway."""
+        loop = asyncio.get_running_loop()
+
+        def committed() -> None:
+            self._committed_at = time.monotonic()
+            loop.call_soon_threadsafe(self._due.set)
+
+        try:
+            with listening(committed):
+                while True:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(0 if self._asking else REREAD_SECONDS):
+                            await self._due.wait()
+                    self._due.clear()
+                    await self._read()
+        finally:
+            self._thread.close()
+
+    async def _confirm(self, secret: str) -> None:
+        future = asyncio.get_running_loop().create_future()
+        self._asking[future] = secret
+        self._due.set()
+        confirmed = await _settled(future, PATIENCE_SECONDS)
+        self._asking.pop(future, None)
+        if not confirmed:
+            raise database_unavailable()
+
+    async def _read(self) -> None:
+        started = time.monotonic()
+        asking: dict[asyncio.Future[bool], str] = {}
+        unknown: set[str] = set()
+        for future, secret in self._asking.items():
+            if secret not in self._workers:
+                if len(unknown) == _LOOKUPS_PER_READ:
+                    continue
+                unknown.add(secret)
+            asking[future] = secret
+        try:
+            news = await self._thread.run(read_news, self._position, unknown, set(self._feeds))
+        except Exception as error:
+            if self._confirmed_at > started - TRUSTED_SECONDS or not isinstance(error, Error):
+                logger.warning("Cannot read the database: %s", error, exc_info=not isinstance(error, Error))
+            confirmed = False
+        else:
+            self._apply(news)
+            self._confirmed_at, confirmed = started, True
+        for future, secret in asking.items():
+            # One that this very read made stale waits for the next, which looks it up again.
+            if not confirmed or secret in self._workers or secret in unknown:
+                self._asking.pop(future, None)
+                _settle(future, confirmed)
+        if not confirmed:
+            await asyncio.sleep(REREAD_SECONDS)
+
+    def _apply(self, news: News) -> None:
+        self._position = news.position
+        for pk in list(self._secrets) if news.workers_are_stale else news.stale_workers:
+            self._workers.pop(self._secrets.pop(pk, ""), None)
+        if news.feeds_are_stale:
+            # Only a swapped database lacks a scope that was there before.
+            for scope in self._feeds.keys() - news.feeds.keys():
+                del self._feeds[scope]
+        self._workers |= news.workers
+        self._secrets |= {known.pk: secret for secret, known in news.workers.items()}
+        for scope, feed in news.feeds.items():
+            if feed != self._feeds.get(scope):
+                self._feeds[scope] = feed
+                for future in self._parked.pop(scope, ()):
+                    _settle(future, True)
+
+
+async def _settled(future: asyncio.Future[bool], seconds: float) -> bool:
+    """Its result, or False after so long. Lighter than `asyncio.timeout`, which counts with a whole fleet parked."""
+    timer = future.get_loop().call_later(seconds, _settle, future, False)
+    try:
+        return await future
+    finally:
+        timer.cancel()
+
+
+def _settle(future: asyncio.Future[bool], result: bool) -> None:
+    if not future.done():
+        future.set_result(result)

@@ -1,0 +1,77 @@
+"""Running the application under Granian."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+import django
+from django.core.management import CommandError
+from django.db import connections
+from granian import Granian
+from granian.constants import HTTPModes, Interfaces
+from granian.http import HTTP1Settings
+from granian.log import LogLevels
+
+# Granian applies it to idle connections too, which must stay open for a minute.
+_HEADER_TIMEOUT_MS = 75_000
+_MAX_CONNECTIONS = 1_000_000
+
+
+def address_of(host: str, port: int) -> str:
+    """The host's address, once sure that the port is free: Granian would quietly share it with another server."""
+    try:
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        raise CommandError(f"Cannot listen on {host}, port {port}: {error.strerror}. Try another --port.") from None
+    return str(address[0])
+
+
+def serve(*, address: str, port: int, processes: int) -> None:
+    connections.close_all()
+    _allow_many_connections()
+    Granian(
+        "fleetcontrol",
+        address=address,
+        port=port,
+        workers=processes,
+        interface=Interfaces.ASGI,
+        http=HTTPModes.http1,
+        http1_settings=HTTP1Settings(header_read_timeout=_HEADER_TIMEOUT_MS),
+        websockets=False,
+        backlog=16384,
+        backpressure=_MAX_CONNECTIONS,
+        respawn_failed_workers=True,
+        # Held polls would otherwise keep a restart waiting, and nothing that was answered is lost.
+        workers_kill_timeout=2,
+        log_level=LogLevels.error,
+    ).serve(target_loader=_load, wrap_loader=False)
+
+
+def _load() -> Any:
+    """Runs in each server process."""
+    django.setup()
+    from fleetcontrol.front.application import Application
+
+    threading.Thread(target=_end_with_parent, name="parent-watch", daemon=True).start()
+    return Application()
+
+
+def _end_with_parent() -> None:
+    """After `kill -9` of `serve`, nothing may stay behind on its port."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
+
+
+def _allow_many_connections() -> None:
+    if sys.platform != "win32":
+        import resource
+
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _MAX_CONNECTIONS), most))

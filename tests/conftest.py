@@ -1,0 +1,107 @@
+import json
+import os
+from datetime import UTC, datetime
+
+import pytest
+import time_machine
+from django.db import connection
+from hypothesis import HealthCheck
+from hypothesis import settings as hypothesis_settings
+
+from fleetcontrol.audit.triggers import history_tables
+from tests.fleet import Fleet
+from tests.installation import Installation
+
+hypothesis_settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
+)
+hypothesis_settings.load_profile("seeded")
+
+
+def _fail_a_skip_in_ci(report):
+    if report.skipped and os.environ.get("CI") and not hasattr(report, "wasxfail"):
+        report.outcome, report.longrepr = "failed", f"In CI a skip fails: {report.longrepr[2]}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_a_skip_in_ci((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_a_skip_in_ci((yield))
+
+
+_DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "either"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # The guard's tests use a server, but prove nothing about its database.
+        if _DATABASE_FIXTURES.intersection(item.fixturenames) and not item.nodeid.startswith("tests/guard/"):
+            item.add_marker("database")
+
+
+@pytest.fixture
+def clock():
+    """A stopped clock. Move it with `clock.shift(seconds)`."""
+    with time_machine.travel(datetime(2026, 11, 3, 10, tzinfo=UTC), tick=False) as traveller:
+        yield traveller
+
+
+@pytest.fixture
+def fleet(db):
+    return Fleet()
+
+
+@pytest.fixture
+def drop_triggers():
+    """Call it to do what only someone with full access to the database could."""
+
+    def drop():
+        with connection.cursor() as cursor:
+            for table in history_tables():
+                if connection.vendor == "postgresql":
+                    cursor.execute("SET CONSTRAINTS ALL IMMEDIATE")
+                    cursor.execute(f"DROP TRIGGER IF EXISTS {table}_kept ON {table}")
+                else:
+                    for suffix in ("no_update", "no_delete", "no_replace"):
+                        cursor.execute(f"DROP TRIGGER IF EXISTS {table}_{suffix}")
+
+    return drop
+
+
+@pytest.fixture
+def committed_fleet(transactional_db, drop_triggers):
+    """A fleet whose writes really commit, for tests with threads. Emptying the tables afterwards needs no triggers."""
+    yield Fleet()
+    drop_triggers()
+
+
+@pytest.fixture
+def api(client):
+    """Call the API in this process: `api("POST", "/epochs", secret, {...})`."""
+
+    def call(method, path, secret=None, body=None, **headers):
+        data = body if isinstance(body, bytes) else b"" if body is None else json.dumps(body)
+        headers = ({"Authorization": f"Bearer {secret}"} if secret else {}) | headers
+        return client.generic(method, f"/api/v1{path}", data, "application/json", headers=headers)
+
+    return call
+
+
+@pytest.fixture
+def server(tmp_path):
+    """A real server of the test's own, to kill or to pause whole."""
+    with Installation(tmp_path / "server") as installation:
+        yield installation
+
+
+@pytest.fixture(scope="session")
+def shared_server(tmp_path_factory):
+    """A real server for many tests. Keep to a scope of your own, from `shared_server.scope()`."""
+    with Installation(tmp_path_factory.mktemp("shared-server")) as installation:
+        yield installation

@@ -1,0 +1,82 @@
+"""A fleet in the test's own database, driven through the functions that every way in calls."""
+
+from fleetcontrol.epochs.models import LOCAL
+from fleetcontrol.epochs.publishing import publish
+from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.models import Scope, Worker
+from fleetcontrol.reconciliation.tally import roster_under
+from fleetcontrol.reconciliation.verdicts import judged, verdict_of
+from fleetcontrol.scopes.actors import SYSTEM, Actor
+from fleetcontrol.scopes.grants import grant_role
+from fleetcontrol.scopes.people import add_user
+from fleetcontrol.scopes.tokens import add_scope_token, add_user_token
+from fleetcontrol.scopes.tree import add_scope
+from fleetcontrol.workers.acks import store_acks
+from fleetcontrol.workers.claims import Claim
+from fleetcontrol.workers.enrolment import Application, join
+
+
+class Fleet:
+    """`owner` is admin and owner of `*`. The scopes `fleet`, `fleet/a`, `fleet/a/eu` and `fleet/b` exist."""
+
+    def __init__(self):
+        self.owner = Actor.of_user(add_user(actor=SYSTEM, username="ops-lead", admin=True))
+        self._join_tokens = {}
+        self.scope("fleet/a/eu")
+        self.scope("fleet/b")
+
+    def scope(self, name, **settings):
+        return add_scope(actor=self.owner, name=name, settings=settings)
+
+    def person(self, role, scope="fleet", name=None):
+        user = add_user(actor=self.owner, username=name or role)
+        grant_role(actor=self.owner, user=user.username, role=role, scope=scope)
+        return Actor.of_user(user)
+
+    def secret_of(self, person):
+        return add_user_token(actor=person, user=person.user)[1]
+
+    def join_token(self, scope="fleet"):
+        """The scope's join token and its secret."""
+        if scope not in self._join_tokens:
+            self._join_tokens[scope] = add_scope_token(actor=self.owner, kind="join", scope=scope)
+        return self._join_tokens[scope]
+
+    def enrol(self, worker_id="worker", scope="fleet", *, instance="", token=None):
+        """The worker's row, with its token as `secret`."""
+        token, secret = token or self.join_token(scope)
+        enrolled = join(actor=Actor.of_token(token), application=Application(secret, worker_id, scope, instance))
+        enrolled.worker.secret = enrolled.secret
+        return enrolled.worker
+
+    def standing(self, scope="fleet"):
+        return standing_of(Scope.objects.get(name=scope))
+
+    def publish(self, state, scope="fleet", **options):
+        """As an owner who has seen the record in force."""
+        current = self.standing(scope).own_record(LOCAL)
+        defaults = {"actor": self.owner, "reason": "a test", "seen_epoch": current and current.stop_epoch}
+        return publish(scope=scope, state=state, **defaults | options)
+
+    def pause(self, scope="fleet", **options):
+        return self.publish("pause", scope, **options)
+
+    def stop(self, scope="fleet", **options):
+        return self.publish("stop", scope, **options)
+
+    def resume(self, scope="fleet", **options):
+        return self.publish("run", scope, **options)
+
+    def ack(self, worker, epoch=None, *, stopped=True, **fields):
+        """By default, of the epoch in the worker's feed."""
+        epoch = standing_of(worker.scope).stop_epoch if epoch is None else epoch
+        if refusal := store_acks([(worker.pk, Claim(worker.worker_id, epoch, stopped, **fields))])[0]:
+            raise refusal
+
+    def verdict(self, worker):
+        """None once it has left the roster."""
+        row = judged(roster_under("*")).filter(pk=worker.pk).first()
+        return row and verdict_of(row).value
+
+    def row(self, worker):
+        return Worker.objects.get(pk=worker.pk)
