@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+EXTRAS := dev
+
+.PHONY: demo test lint pins
+
+demo: .venv/installed
+	@exec $(BIN)/fleetcontrol demo $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+
+# Django's settings make a data folder when they load, so the checks get one of their own.
+lint: export FLEETCONTROL_DATA_DIR := $(CURDIR)/.venv/lint-data
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/fleetcontrol makemigrations --check --dry-run
+
+# Pin the newest version of everything that pyproject.toml allows.
+pins:
+	$(PYTHON) -m venv --clear .venv/pins
+	.venv/pins/bin/pip install --quiet --editable '.[$(EXTRAS)]'
+	.venv/pins/bin/pip freeze --exclude-editable > .ci/constraints.txt
+	rm -r .venv/pins
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "fleetcontrol needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml .ci/constraints.txt | $(BIN)/pip
+	@echo "Installing fleetcontrol into .venv"
+	@$(BIN)/pip install --quiet --constraint .ci/constraints.txt --editable .
+	@touch $@
+
+.venv/installed-dev: pyproject.toml .ci/constraints.txt | $(BIN)/pip
+	@echo "Installing fleetcontrol and its test tools into .venv"
+	@$(BIN)/pip install --quiet --constraint .ci/constraints.txt --editable '.[$(EXTRAS)]'
+	@touch $@ .venv/installed
