@@ -1,5 +1,6 @@
 """A guard's link to a real server, which outlives a fork."""
 
+import ssl
 import threading
 from contextlib import closing
 from dataclasses import replace
@@ -21,7 +22,9 @@ class ServerLink:
     def __init__(self, settings: Settings, admission: Admission) -> None:
         self.admission = admission
         self._settings = settings
-        self._tls = httpx.create_ssl_context()
+        # Loading certificates is most of the time that starting takes. Plain HTTP gets a context that trusts nobody.
+        secure = settings.url.startswith("https:")
+        self._tls = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._session: Session | None = None
         self._parent_token = ""
         self._starting = threading.RLock()
