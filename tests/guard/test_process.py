@@ -54,6 +54,25 @@ def test_neither_sigterm_nor_exit_signs_off_with_work_in_flight(feed, run):
     assert standings(feed) == ["on", "on"]
 
 
+@pytest.mark.parametrize(
+    "blocked",
+    ["time.sleep(600)", "libc.pthread_mutex_lock(mutex)"],
+    ids=["asleep", "stuck in C"],
+)
+def test_sigterm_signs_off_and_kills_when_the_main_thread_does_not_notice_it(feed, run, blocked):
+    worker = run(f"""
+        import ctypes
+
+        libc, mutex = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+        libc.pthread_mutex_lock(mutex)
+        Guard().wait_until_running()
+        threading.Timer(0.2, signal.raise_signal, [signal.SIGTERM]).start()  # Delivered to the timer's thread.
+        {blocked}
+    """)
+    assert worker.process.wait(60) in {-signal.SIGTERM, 128 + signal.SIGTERM}
+    assert (standings(feed), worker.errors) == (["signed off"], "")
+
+
 def test_a_programs_own_sigterm_handler_is_left_in_charge(feed, run):
     worker = run("""
         signal.signal(signal.SIGTERM, lambda *_: say("mine"))
@@ -62,6 +81,18 @@ def test_a_programs_own_sigterm_handler_is_left_in_charge(feed, run):
         say(attempt(guard))
     """)
     assert (worker.read(), worker.read(), worker.finish()) == ("mine", "acted", 0)
+
+
+def test_a_later_handler_that_restores_the_guards_does_not_get_the_program_killed(run):
+    worker = run("""
+        guard = Guard()
+        guard.wait_until_running()
+        previous = signal.signal(signal.SIGTERM, lambda *_: signal.signal(signal.SIGTERM, previous))
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(0.4)
+        say(attempt(guard))
+    """)
+    assert (worker.read(), worker.finish()) == ("acted", 0)
 
 
 def test_a_forked_child_is_a_worker_of_its_own(feed, run):
