@@ -1,5 +1,6 @@
 """No route ends in a slash: one that is typed is dropped before it gets here."""
 
+from allauth.account.views import AccountInactiveView, LoginView, LogoutView
 from django.urls import include, path
 
 from fleetcontrol.api.health import HealthView
@@ -7,5 +8,8 @@ from fleetcontrol.api.health import HealthView
 urlpatterns = [
     path("api/v1/", include("fleetcontrol.api.urls")),
     path("healthz", HealthView.as_view(schema=None), name="healthz"),
+    path("login", LoginView.as_view(), name="account_login"),
+    path("logout", LogoutView.as_view(), name="account_logout"),
+    path("login/removed", AccountInactiveView.as_view(), name="account_inactive"),
     path("", include("fleetcontrol.board.urls")),
 ]

@@ -1,0 +1,85 @@
+"""The visitor's own account."""
+
+from typing import Any
+
+from django.contrib import messages
+from django.contrib.auth import update_session_auth_hash
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+
+from fleetcontrol.board.forms import Form, name_field, password_field
+from fleetcontrol.board.invitations import NewPasswordForm
+from fleetcontrol.board.manage.tokens import server_url
+from fleetcontrol.board.pages import form_page, page
+from fleetcontrol.scopes.authority import Authority
+from fleetcontrol.scopes.models import User
+from fleetcontrol.scopes.people import change_email, change_password, hash_password
+from fleetcontrol.scopes.tokens import add_user_token, live_tokens
+
+
+class EmailForm(Form):
+    email = name_field("E-mail", "Leave it empty to have none.", required=False)
+
+
+class OwnTokenForm(Form):
+    name = name_field("Name", "What will use it, such as 'cost monitor'.", required=False)
+
+
+class ChangePasswordForm(NewPasswordForm):
+    current = password_field("Current password", "current-password")
+    field_order = ["current"]
+
+    def __init__(self, *args: Any, user: User, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.user = user
+        if not user.has_usable_password():
+            del self.fields["current"]
+
+    def clean_current(self) -> None:
+        if not self.user.check_password(self.cleaned_data["current"]):
+            self.add_error("current", "That is not your current password.")
+
+
+@page
+def account(request: HttpRequest, authority: Authority) -> HttpResponse:
+    tokens = live_tokens().filter(user=_user(authority)).order_by("-pk")
+    return render(request, "board/account/page.html", {"grants": authority.grants, "tokens": tokens})
+
+
+@form_page
+def email(request: HttpRequest, authority: Authority) -> HttpResponse:
+    form = EmailForm.of(request, initial={"email": _user(authority).email})
+    if form.is_valid():
+        with form.catching_refusals():
+            change_email(actor=authority.actor, username=authority.actor.name, **form.cleaned_data)
+            messages.info(request, "Saved your e-mail address.")
+            return redirect("board:account")
+    return form.page(request, "board/account/email.html")
+
+
+@form_page
+def password(request: HttpRequest, authority: Authority) -> HttpResponse:
+    form = ChangePasswordForm.of(request, user=_user(authority))
+    if form.is_valid():
+        with form.catching_refusals():
+            hashed = hash_password(form.cleaned_data["password"])
+            user = change_password(actor=authority.actor, username=authority.actor.name, password_hash=hashed)
+            update_session_auth_hash(request, user)
+            messages.info(request, "Changed your password, and logged you out everywhere else.")
+            return redirect("board:account")
+    return form.page(request, "board/account/password.html")
+
+
+@form_page
+def add_token(request: HttpRequest, authority: Authority) -> HttpResponse:
+    form = OwnTokenForm.of(request)
+    if form.is_valid():
+        with form.catching_refusals():
+            _, secret = add_user_token(actor=authority.actor, user=_user(authority), **form.cleaned_data)
+            return render(request, "board/account/token_issued.html", {"secret": secret, "url": server_url(request)})
+    return form.page(request, "board/account/add_token.html")
+
+
+def _user(authority: Authority) -> User:
+    assert authority.actor.user
+    return authority.actor.user

@@ -1,0 +1,89 @@
+"""Tokens. A secret is shown in the answer that makes it, and is kept nowhere, not even in the session."""
+
+import shlex
+
+from django import forms
+from django.conf import settings
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.urls import reverse
+
+from fleetcontrol.board.forms import Form, name_field, scope_field
+from fleetcontrol.board.pages import form_page, page
+from fleetcontrol.board.paging import paged
+from fleetcontrol.refusals import NotFound
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.models import Token, TokenKind
+from fleetcontrol.scopes.tokens import add_scope_token, revoke_token, visible_tokens
+
+
+class TokenForm(Form):
+    kind = forms.ChoiceField(
+        initial=TokenKind.JOIN,
+        widget=forms.RadioSelect,
+        choices=[
+            (TokenKind.JOIN, "Join: lets workers enrol in the scope, and nothing else"),
+            (TokenKind.OBSERVER, "Observer: lets a gateway or orchestrator report on workers and retire them"),
+        ],
+    )
+    scope = scope_field()
+    name = name_field("Name", "What will use it, such as 'crawler deployment'.", required=False)
+    gated = forms.BooleanField(
+        required=False,
+        label="Gated",
+        help_text="For a join token: every side effect of its workers passes through a gateway that asks the gate.",
+    )
+
+
+@page
+def tokens(request: HttpRequest, authority: Authority) -> HttpResponse:
+    authority.require_somewhere(Act.ADMINISTER)
+    listed = paged(request, visible_tokens(authority).order_by("-pk"))
+    return render(request, "board/manage/tokens.html", {"page": listed})
+
+
+@form_page
+def add(request: HttpRequest, authority: Authority) -> HttpResponse:
+    authority.require_somewhere(Act.ADMINISTER)
+    form = TokenForm.of(request, initial={"scope": request.GET.get("scope")})
+    form.offer_scopes(authority, Act.ADMINISTER)
+    if form.is_valid():
+        with form.catching_refusals():
+            return show_token(request, *add_scope_token(actor=authority.actor, **form.cleaned_data))
+    return form.page(request, "board/manage/add_token.html")
+
+
+@page
+def token(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
+    return show_token(request, _find(authority, id))
+
+
+@form_page
+def revoke(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
+    found = _find(authority, id)
+    back = reverse("board:account" if found.user == authority.actor.user else "board:tokens")
+    form = Form.of(request)
+    if form.is_valid():
+        with form.catching_refusals():
+            revoke_token(actor=authority.actor, token_id=id)
+            messages.info(request, f"Revoked token {id}.")
+            return redirect(back)
+    return form.page(request, "board/manage/revoke_token.html", token=found, back=back)
+
+
+def show_token(request: HttpRequest, token: Token, secret: str = "") -> HttpResponse:
+    arrivals = token.workers.select_related("scope").order_by("-pk")[:5]
+    context = {"token": token, "secret": secret, "url": server_url(request), "arrivals": arrivals}
+    return render(request, "board/manage/token.html", context)
+
+
+def server_url(request: HttpRequest) -> str:
+    """The value of FLEETCONTROL_URL, ready for a shell."""
+    return shlex.quote(settings.PUBLIC_URL or request.build_absolute_uri(reverse("board:overview")).rstrip("/"))
+
+
+def _find(authority: Authority, id: int) -> Token:
+    if found := visible_tokens(authority).filter(pk=id).first():
+        return found
+    raise NotFound(f"No token {id}. It may have been revoked.")

@@ -1,0 +1,80 @@
+"""The front page: every scope that the visitor can see."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+
+from fleetcontrol.board.manage.start import FirstScopeForm
+from fleetcontrol.board.pages import page
+from fleetcontrol.board.summary import Summary, summaries
+from fleetcontrol.epochs.models import LOCAL, Record
+from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.reconciliation.tally import Tally, roster_under
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.models import Scope
+from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.workers.roster import Roster
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A row of the tree. `depth` counts from the highest scope shown above it."""
+
+    summary: Summary
+    depth: int
+
+    @property
+    def scope(self) -> Scope:
+        return self.summary.standing.scope
+
+    @property
+    def label(self) -> str:
+        if self.scope.name == ROOT:
+            return "Everything"
+        return self.scope.name.rpartition("/")[2] if self.depth else self.scope.name
+
+    @property
+    def halted_itself(self) -> bool:
+        own = self.summary.standing.own_record(LOCAL)
+        return own is not None and own.halts
+
+    @property
+    def indents(self) -> range:
+        return range(self.depth)
+
+
+def branches_of(roster: Roster, top: Scope | None = None) -> list[Branch]:
+    return [
+        Branch(summary, sum(scope.pk in roster.standings for scope in summary.standing.chain[:-1]))
+        for summary in summaries(roster).values()
+        if not summary.standing.scope.retired_at or summary.standing.scope == top
+    ]
+
+
+def halting_records(roster: Roster) -> list[Record]:
+    """Every pause and stop in force on these scopes, newest first."""
+    records = {record for standing in roster.standings.values() for record in standing.records if record.halts}
+    return sorted(records, key=lambda record: -record.stop_epoch)
+
+
+@page
+def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
+    if not authority.tops():
+        return render(request, "board/no_roles.html")
+    roster = roster_under(*authority.tops())
+    branches = branches_of(roster)
+    tally = Tally(sum((branch.summary.tally.counts for branch in branches if not branch.depth), Counter()))
+    halted = sum(1 for branch in branches if branch.summary.standing.halt)
+    is_new = len(branches) == 1 and not tally.total and authority.may(Act.ADMINISTER, ROOT)
+    context = {
+        "branches": branches,
+        "summary": Summary(Standing(), tally, halted),
+        "all_halted": halted == len(branches),
+        "records": halting_records(roster),
+        "may_pause": bool(authority.tops(Act.PAUSE)),
+        "may_administer": bool(authority.tops(Act.ADMINISTER)),
+        "first_scope": FirstScopeForm() if is_new else None,
+    }
+    return render(request, "board/overview.html", context)

@@ -1,0 +1,38 @@
+"""One scope: what is in force, and who has obeyed."""
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import render
+
+from fleetcontrol.board.attesting import AttestForm
+from fleetcontrol.board.overview import branches_of, halting_records
+from fleetcontrol.board.pages import page
+from fleetcontrol.board.worker_table import worker_table
+from fleetcontrol.epochs.models import LOCAL
+from fleetcontrol.reconciliation.tally import roster_under
+from fleetcontrol.reconciliation.verdicts import unaccounted
+from fleetcontrol.scopes.authority import Authority
+from fleetcontrol.workers.deadlines import earliest_deadlines
+
+
+@page
+def scope(request: HttpRequest, authority: Authority, name: str) -> HttpResponse:
+    found = authority.find(name, retired_too=True)
+    roster = roster_under(found.name)
+    top, *below = branches_of(roster, found)
+    standing = top.summary.standing
+    own = standing.own_record(LOCAL)
+    in_force = sorted((r for r in standing.records if r.halts), key=lambda r: (r != standing.ruling, -r.stop_epoch))
+    context = {
+        "scope": found,
+        "standing": standing,
+        "summary": top.summary,
+        "own": own,
+        "in_force": in_force,
+        "halts_below": [record for record in halting_records(roster) if record not in in_force],
+        "branches": [branch for branch in below if branch.depth == 1],
+        "deadlines": earliest_deadlines(roster, unaccounted(roster)) if top.summary.tally.unaccounted else None,
+        "now": roster.now,
+        "table": worker_table(request, roster),
+        "attest_form": AttestForm(),
+    }
+    return render(request, "board/scope/page.html", context)

@@ -1,0 +1,81 @@
+"""How one scope is doing, with everything below it: what the lead and the bar say."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.reconciliation.tally import Tally, tallies
+from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdicts import Verdict
+
+# In percent of the bar, so that one worker in ten thousand can still be seen.
+_THINNEST = 2
+
+
+@dataclass(frozen=True)
+class Segment:
+    verdict: Verdict
+    count: int
+    start: float
+    width: float
+
+
+@dataclass(frozen=True)
+class Summary:
+    standing: Standing
+    tally: Tally
+    halted_below: int
+
+    @property
+    def partly_halted(self) -> bool:
+        return not self.standing.halt and self.halted_below > 0
+
+    @property
+    def tone(self) -> str:
+        """No tone says "all clear": the best that a halt can be is accounted for."""
+        counts = self.tally.counts
+        if counts[Verdict.CONTRADICTED] or counts[Verdict.OVERDUE]:
+            return "alarm"
+        if not (self.standing.halt or self.halted_below):
+            return "calm"
+        return "caution" if self.tally.unaccounted or not self.tally.expected else "held"
+
+    @property
+    def accounting(self) -> str:
+        """The second half of the lead."""
+        tally, counts = self.tally, self.tally.counts
+        if not (self.standing.halt or self.halted_below):
+            return f"{_workers(tally.total)} on the roster." if tally.total else "No workers are known here."
+        if not tally.expected:
+            return "No halted workers are known, so nothing is confirmed stopped."
+        claimed = counts[Verdict.CLAIMED]
+        parts = {
+            "says it stopped" if claimed == 1 else "say they stopped": claimed,
+            "vouched for": counts[Verdict.ATTESTED],
+            "fenced": counts[Verdict.FENCED],
+            "not halted": counts[Verdict.RUNNING],
+        }
+        lead = f"{tally.unaccounted:,} of {tally.expected:,} unaccounted for"
+        return "; ".join([lead, *(f"{count:,} {words}" for words, count in parts.items() if count)]) + "."
+
+    @property
+    def segments(self) -> list[Segment]:
+        present = [(verdict, self.tally.counts[verdict]) for verdict in Verdict if self.tally.counts[verdict]]
+        shares = [max(100 * count / self.tally.total, _THINNEST) for _, count in present]
+        scale = 100 / sum(shares) if shares else 0
+        return [
+            Segment(verdict, count, round(sum(shares[:index]) * scale, 2), round(shares[index] * scale, 2))
+            for index, (verdict, count) in enumerate(present)
+        ]
+
+
+def summaries(roster: Roster) -> dict[int, Summary]:
+    """By scope id and in tree order."""
+    counted = tallies(roster)
+    halted = [each for each in roster.standings.values() if each.halt and not each.scope.retired_at]
+    below = Counter(scope.pk for standing in halted for scope in standing.chain[:-1])
+    return {pk: Summary(standing, counted[pk], below[pk]) for pk, standing in roster.standings.items()}
+
+
+def _workers(count: int) -> str:
+    return f"{count:,} worker{'' if count == 1 else 's'}"

@@ -1,0 +1,117 @@
+"""Tags and filters that every template has without loading them."""
+
+from datetime import UTC, datetime
+from typing import Any
+
+from django import template
+from django.template import RequestContext
+from django.urls import reverse
+from django.utils import timezone
+from django.utils.html import format_html
+
+from fleetcontrol.board.navigation import entries_for
+from fleetcontrol.board.pages import authority_of
+from fleetcontrol.epochs.counter import workers_ahead
+from fleetcontrol.scopes.authority import Act
+from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.workers.verdicts import Verdict
+
+register = template.Library()
+_STATES = {"run": "Running", "pause": "Paused", "stop": "Stopped"}
+_DECISIONS = {"run": "Resume", "pause": "Pause", "stop": "Stop"}
+
+
+@register.simple_tag
+def icon(name: str) -> str:
+    """One of `board/parts/icons.html`. It decorates words, and never stands in for them."""
+    return format_html('<svg class="icon" aria-hidden="true"><use href="#icon-{}"/></svg>', name)
+
+
+@register.simple_tag
+def badge(kind: str, words: str) -> str:
+    """`kind` is a state or a verdict, and gives the colour and the shape."""
+    return format_html('<span class="badge is-{}">{}{}</span>', kind, icon(kind), words)
+
+
+@register.filter
+def state_badge(state: str) -> str:
+    return badge(state, _STATES[state])
+
+
+@register.filter
+def decision_badge(state: str) -> str:
+    """What a record decided, which may be long over."""
+    return badge(state, _DECISIONS[state])
+
+
+@register.filter
+def verdict_badge(verdict: str) -> str:
+    return badge(verdict, Verdict(verdict).label)
+
+
+@register.filter
+def duration(seconds: float) -> str:
+    """static/board/time.js says the same in the browser."""
+    minutes, seconds = divmod(max(int(seconds), 0), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 48:
+        return f"{hours // 24} days"
+    if hours:
+        return f"{hours} h {minutes} min" if minutes else f"{hours} h"
+    return f"{minutes} min" if minutes else f"{seconds} s"
+
+
+@register.filter
+def local(moment: datetime) -> str:
+    """A date and time, in the reader's zone where scripts run, and in UTC on hover."""
+    return _time(moment, "local", _utc(moment))
+
+
+@register.filter
+def ago(moment: datetime) -> str:
+    return _time(moment, "ago", f"{duration((timezone.now() - moment).total_seconds())} ago")
+
+
+@register.filter
+def countdown(moment: datetime) -> str:
+    """Reads "in 2:10", and then "40 s ago", by the server's clock."""
+    left = int((moment - timezone.now()).total_seconds())
+    ahead = f"in {left // 60}:{left % 60:02}" if left < 3600 else f"in {duration(left)}"
+    return _time(moment, "countdown", ahead if left > 0 else f"{duration(-left)} ago")
+
+
+@register.simple_tag(takes_context=True)
+def may(context: RequestContext, act: str, scope: str) -> bool:
+    """`{% may "decide" scope.name as may_decide %}`, for any member of `Act`."""
+    authority = authority_of(context.request)
+    return authority is not None and authority.may(Act[act.upper()], scope)
+
+
+@register.simple_tag(takes_context=True)
+def scope_link(context: RequestContext, name: str, last_part: bool = False) -> str:
+    """The name, as a link if the visitor can open that scope."""
+    words = "* (everything)" if name == ROOT else name.rpartition("/")[2] if last_part else name
+    if may(context, "read", name):
+        return format_html('<a class="name" href="{}">{}</a>', reverse("board:scope", args=[name]), words)
+    return format_html('<span class="name">{}</span>', words)
+
+
+@register.simple_tag(takes_context=True)
+def navigation(context: RequestContext) -> list[dict[str, object]]:
+    authority = authority_of(context.request)
+    return entries_for(context.request, authority) if authority else []
+
+
+@register.simple_tag(takes_context=True)
+def ahead_of_the_counter(context: RequestContext) -> list[Any]:
+    authority = authority_of(context.request)
+    return list(workers_ahead(authority)[:4]) if authority else []
+
+
+def _utc(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def _time(moment: datetime, style: str, words: str) -> str:
+    stamp = moment.isoformat(timespec="milliseconds")
+    return format_html('<time datetime="{}" title="{}" data-time="{}">{}</time>', stamp, _utc(moment), style, words)

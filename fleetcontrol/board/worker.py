@@ -1,0 +1,91 @@
+"""One worker: its verdict and the grounds for it."""
+
+from django import forms
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect, render
+from django.utils import timezone
+
+from fleetcontrol.audit.models import Entry
+from fleetcontrol.audit.writing import write
+from fleetcontrol.board.attesting import warn_if_masked
+from fleetcontrol.board.forms import Form, reason_field
+from fleetcontrol.board.pages import form_page, page
+from fleetcontrol.board.paging import paged
+from fleetcontrol.board.worker_table import Row
+from fleetcontrol.epochs.standing import standing_of, standings_of
+from fleetcontrol.reconciliation.tally import roster_under
+from fleetcontrol.reconciliation.verdicts import judged, unaccounted, worst_first
+from fleetcontrol.refusals import Conflict
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.workers import leaving
+from fleetcontrol.workers.deadlines import earliest_deadlines
+from fleetcontrol.workers.lookup import find_worker
+from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import Roster
+
+
+class RetireForm(Form):
+    seen_halt = forms.IntegerField(required=False, widget=forms.HiddenInput)
+    reason = reason_field()
+
+
+@page
+def worker(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
+    found = find_worker(authority, id)
+    roster = Roster(standings_of([found.scope.name]), timezone.now())
+    standing = roster.standings[found.scope_id]
+    on_roster = judged(roster).filter(pk=id).first()
+    below = roster_under(found.scope.name)
+    children = paged(request, worst_first(judged(below).filter(parent=id)), size=20, parameter="children")
+    parent = found.parent
+    context = {
+        "worker": found,
+        "standing": standing,
+        "row": on_roster and Row(on_roster, standing, roster),
+        "deadlines": earliest_deadlines(roster, unaccounted(roster).filter(pk=id)),
+        "now": roster.now,
+        "parent": parent if parent and authority.may(Act.READ, parent.scope.name) else None,
+        "children": children,
+        "child_rows": [Row(child, below.standings[child.scope_id], below) for child in children.rows],
+        "acks": paged(request, found.acks.order_by("-pk"), size=10, parameter="acks"),
+        "attestations": found.attestations.order_by("-pk")[:20],
+        "history": paged(request, Entry.objects.filter(subject=found.subject).order_by("-pk"), size=20),
+    }
+    return render(request, "board/worker/page.html", context)
+
+
+@form_page
+def retire(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
+    found = find_worker(authority, id, Act.RETIRE)
+    form = RetireForm.of(request)
+    if form.is_valid():
+        with form.catching_refusals():
+            with write():
+                if _halt_epoch(found) not in (None, form.cleaned_data["seen_halt"]):
+                    raise Conflict(
+                        "A halt has begun since you looked, so retiring this worker now also vouches for it."
+                    )
+                leaving.retire(actor=authority.actor, worker=id, reason=form.cleaned_data["reason"])
+            messages.info(request, f"Retired {found.worker_id}.")
+            warn_if_masked(request, form.cleaned_data["reason"])
+            return redirect("board:worker", id)
+    return form.page(request, "board/worker/retire.html", worker=found, halt_epoch=_halt_epoch(found))
+
+
+@form_page
+def withdraw(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
+    """An admin takes back a row that was declared."""
+    found = find_worker(authority, id, Act.ADMINISTER)
+    form = Form.of(request)
+    if form.is_valid():
+        with form.catching_refusals():
+            leaving.withdraw(actor=authority.actor, worker=id)
+            messages.info(request, f"Withdrew {found.worker_id}.")
+            return redirect("board:worker", id)
+    return form.page(request, "board/worker/withdraw.html", worker=found)
+
+
+def _halt_epoch(row: Worker) -> int | None:
+    halt = standing_of(row.scope).halt
+    return halt.epoch if halt else None

@@ -1,0 +1,90 @@
+"""The live table of workers: searched, filtered, grouped, and worst first."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.db.models import Case, Q, QuerySet, When
+from django.http import HttpRequest
+
+from fleetcontrol.board.paging import Paged, paged
+from fleetcontrol.board.summary import Summary
+from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.reconciliation.tally import Tally
+from fleetcontrol.reconciliation.verdicts import Judged, having, judged, verdict_of, worst_first
+from fleetcontrol.refusals import Invalid
+from fleetcontrol.text import MAX_NAME, clean
+from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
+
+_FILTERS = {"unaccounted": UNACCOUNTED} | {verdict.value: (verdict,) for verdict in Verdict}
+# The first that fits. Evidence of acting outranks having been silent.
+_GROUPS = {
+    "Unaccounted for": having(Verdict.CONTRADICTED) | (having(*UNACCOUNTED) & Q(was_silent=False)),
+    "Unaccounted for, and out of contact since before the halt": having(*UNACCOUNTED),
+    "Accounted for": ~having(Verdict.RUNNING),
+    "Not halted": having(Verdict.RUNNING),
+}
+_KEPT = "No longer in this view, and kept here while you use them"
+_MAX_KEPT = 200
+
+
+@dataclass(frozen=True)
+class Row:
+    worker: Judged
+    standing: Standing
+    roster: Roster
+    group: str = ""
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict_of(self.worker)
+
+    @property
+    def unaccounted(self) -> bool:
+        return self.verdict in UNACCOUNTED
+
+    @property
+    def tone(self) -> str:
+        return Summary(self.standing, Tally(Counter([self.verdict])), halted_below=0).tone
+
+    @property
+    def out_of_contact(self) -> bool:
+        seen, lease = self.worker.last_seen, timedelta(seconds=self.standing.policy.lease_seconds)
+        return self.worker.may_call and seen is not None and self.roster.now - seen > lease
+
+
+@dataclass(frozen=True)
+class WorkerTable:
+    search: str
+    verdict: str
+    page: Paged
+    rows: list[Row]
+
+
+def worker_table(request: HttpRequest, roster: Roster) -> WorkerTable:
+    search = clean(request.GET.get("q", ""))[: MAX_NAME + 1]
+    verdict = request.GET.get("verdict", "").strip().lower()
+    if verdict and verdict not in _FILTERS:
+        raise Invalid(f"Filter by one of: {', '.join(_FILTERS)}.", field="verdict")
+    group = Case(*(When(fits, then=index) for index, fits in enumerate(_GROUPS.values())))
+    workers = worst_first(_narrowed(judged(roster), search, verdict)).annotate(group=group)
+    page = paged(request, workers.order_by("group", "rank", "worker_id", "pk"))
+    names = list(_GROUPS)
+    shown = [(worker, names[worker.group]) for worker in page.rows]
+    if kept := _in_use(request) - {worker.pk for worker in page.rows}:
+        shown += [(worker, _KEPT) for worker in worst_first(judged(roster).filter(pk__in=kept))]
+    rows = [Row(worker, roster.standings[worker.scope_id], roster, name) for worker, name in shown]
+    return WorkerTable(search, verdict, page, rows)
+
+
+def _narrowed(workers: QuerySet[Judged], search: str, verdict: str) -> QuerySet[Judged]:
+    if search:
+        workers = workers.filter(Q(worker_id__icontains=search) | Q(scope__name__icontains=search))
+    return workers.filter(having(*_FILTERS[verdict])) if verdict else workers
+
+
+def _in_use(request: HttpRequest) -> set[int]:
+    """The rows that hold a tick, the focus or a selection, which a refresh must not take away."""
+    return set(map(int, re.findall("[0-9]{1,18}", request.headers.get("Board-Keep", ""))[:_MAX_KEPT]))

@@ -1,0 +1,92 @@
+"""Chromium against a real server. Import the fixtures that you need into a `conftest.py`."""
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.installation import OWNER, PASSWORD
+from tests.needs import program
+
+PATIENCE_MS = 30_000
+PHONE = {"width": 360, "height": 740}
+expect.set_options(timeout=PATIENCE_MS)
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    """For one module only: while Playwright runs, its event loop makes Django refuse this thread the database."""
+    path = program("chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=path)
+        yield browser
+        browser.close()
+
+
+@pytest.fixture
+def visit(chromium):
+    """`visit(server, path)` opens a page as `OWNER`, or logged out with `user=None`.
+
+    Other options go to `new_context`. The test fails if a page logs an error, as a CSP violation does, unless it
+    clears `page.errors`.
+    """
+    pages = []
+
+    def open_page(server, path="/", *, user=OWNER, password=PASSWORD, **options):
+        page = chromium.new_context(**options).new_page()
+        pages.append(page)
+        page.set_default_timeout(PATIENCE_MS)
+        page.errors = []
+        page.on("console", lambda message: message.type == "error" and page.errors.append(message.text))
+        page.on("pageerror", lambda error: page.errors.append(str(error)))
+        if user:
+            _enter(page, server, user, password)
+        page.goto(server.url + path)
+        return page
+
+    yield open_page
+    errors = [error for page in pages for error in page.errors]
+    for page in pages:
+        page.context.close()
+    assert not errors
+
+
+def log_in(page, user=OWNER, password=PASSWORD):
+    """Fill in the login page that is open."""
+    page.get_by_label("Username").fill(user)
+    page.get_by_label("Password").fill(password)
+    page.get_by_role("button", name="Log in").click()
+    expect(page.locator("#refresher")).to_be_attached()
+
+
+def refreshed(page, times=1):
+    """Wait until the page has applied this many answers that were asked for after now."""
+    page.evaluate(
+        """times => new Promise(done => {
+            let asked = false;
+            document.addEventListener("htmx:beforeSend", () => asked = true);
+            document.addEventListener("htmx:afterRequest", event => {
+                if (asked && event.detail.xhr.status === 200 && --times === 0) done();
+            });
+        })""",
+        times,
+    )
+
+
+def overflows(page):
+    """Whether the page scrolls sideways, or a card cuts off part of its table."""
+    return page.evaluate(
+        """() => [document.documentElement, ...document.querySelectorAll(".card")]
+            .some(box => box.scrollWidth > box.clientWidth + 1)"""
+    )
+
+
+def _enter(page, server, user, password):
+    """Checking a password is slow on purpose, so the cookies of a login are kept on the server's object."""
+    logins = vars(server).setdefault("logins", {})
+    if user in logins:
+        page.context.add_cookies(logins[user])
+        page.goto(f"{server.url}/pulse")
+        if page.locator("#refresher").count():
+            return
+    page.goto(f"{server.url}/login")
+    log_in(page, user, password)
+    logins[user] = page.context.cookies()
