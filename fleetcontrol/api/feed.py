@@ -1,5 +1,6 @@
 """The feed and acknowledgements. The front answers the usual cases of both before they get here."""
 
+import json
 import re
 import threading
 import time
@@ -85,11 +86,11 @@ class AcksView(WorkerEndpoint):
     def post(self, request: Request) -> Response:
         """A worker, at any time. 201 once it is durable; a repeat is harmless. 409 for an epoch never published."""
         try:
-            claim = msgspec.convert(self.json, Claim)
+            # Lone surrogates are dropped here, since msgspec cannot even name the field that holds one.
+            encodable = json.loads(json.dumps(self.json, ensure_ascii=False).encode(errors="ignore"))
+            claim = msgspec.convert(encodable, Claim)
         except msgspec.ValidationError as error:
             raise _by_field(error) from None
-        except UnicodeError:
-            raise Invalid("A field's name or a verdict holds a lone surrogate.") from None
         if refusal := store_acks([(self.worker.pk, claim)])[0]:
             raise refusal
         return Response(STORED, 201)

@@ -12,6 +12,8 @@ from rest_framework.request import Request
 
 from fleetcontrol.refusals import Invalid, TooLarge
 
+MAX_DEPTH = 20
+
 
 def too_large() -> TooLarge:
     return TooLarge("A request's body can be at most 1 MB.")
@@ -28,12 +30,26 @@ class ObjectParser(BaseParser):
         try:
             parsed = json.loads(body)
         except RecursionError:
-            raise Invalid("The body is nested too deeply.") from None
+            raise _too_deep() from None
         except ValueError as error:
             raise Invalid(f"The body is not valid JSON: {error}.") from None
         if not isinstance(parsed, dict):
             raise Invalid("The body must be a JSON object.")
+        _check_depth(parsed)
         return parsed
+
+
+def _check_depth(parsed: Any) -> None:
+    level = [parsed]
+    for _ in range(MAX_DEPTH):
+        inner = (each for node in level for each in (node.values() if isinstance(node, dict) else node))
+        if not (level := [each for each in inner if isinstance(each, dict | list)]):
+            return
+    raise _too_deep()
+
+
+def _too_deep() -> Invalid:
+    return Invalid(f"A body can be nested at most {MAX_DEPTH} deep.")
 
 
 class AlwaysJSON(BaseContentNegotiation):

@@ -1,0 +1,145 @@
+"""Every route against every role and kind of token."""
+
+from types import SimpleNamespace
+
+import pytest
+from django.db import transaction
+
+from fleetcontrol.api.reference import openapi
+from fleetcontrol.models import Head
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.people import add_user
+from fleetcontrol.scopes.tokens import add_scope_token, revoke_token
+from fleetcontrol.workers.enrolment import declare
+
+READERS = {"auditor", "responder", "owner", "admin", "root"}
+USERS = READERS | {"outsider", "roleless"}
+ADMINS, OWNERS = {"admin", "root"}, {"owner", "root"}
+EVERYONE = USERS | {"join", "observer", "worker", "revoked", "unknown", "anonymous"}
+REASON = {"reason": "a test"}
+DECISION = {"scope": "fleet/a", **REASON}
+
+# The route as the schema names it, the call, its body, and who may make it. Roles and tokens are on `fleet`, except
+# that `root` is admin and owner of `*`, and `outsider` holds every role on another scope. `fleet/a` is paused.
+ROUTES = [
+    ("GET /healthz", "/healthz", None, EVERYONE),
+    ("GET /scopes", "/scopes?scope=fleet", None, READERS),
+    ("POST /scopes", "/scopes", {"name": "fleet/new"}, ADMINS),
+    ("POST /scopes", "/scopes", {"name": "top"}, {"root"}),
+    ("GET /scopes/{name}", "/scopes/fleet/a", None, READERS),
+    ("PATCH /scopes/{name}", "/scopes/fleet/a", {"lease_seconds": 9}, ADMINS),
+    ("PATCH /scopes/{name}", "/scopes/*", {"lease_seconds": 9}, {"root"}),
+    ("DELETE /scopes/{name}", "/scopes/fleet/empty", None, ADMINS),
+    ("GET /users", "/users", None, {"root"}),
+    ("POST /users", "/users", {"username": "new"}, {"root"}),
+    ("DELETE /users/{username}", "/users/auditor", None, {"root"}),
+    ("GET /grants", "/grants?scope=fleet", None, ADMINS),
+    ("POST /grants", "/grants", {"user": "roleless", "role": "owner", "scope": "fleet"}, ADMINS),
+    ("POST /grants", "/grants", {"user": "admin", "role": "admin", "scope": "*"}, {"root"}),
+    ("DELETE /grants/{id}", "/grants/{grant}", None, ADMINS),
+    ("GET /tokens", "/tokens", None, USERS),
+    ("POST /tokens", "/tokens", {"kind": "join", "scope": "fleet"}, ADMINS),
+    ("POST /tokens", "/tokens", {"kind": "observer", "scope": "fleet"}, ADMINS),
+    ("POST /tokens", "/tokens", {"kind": "user"}, USERS),
+    ("DELETE /tokens/{id}", "/tokens/{token}", None, ADMINS),
+    ("GET /epochs", "/epochs?scope=fleet", None, READERS),
+    ("POST /epochs", "/epochs", DECISION | {"state": "pause"}, OWNERS | {"responder"}),
+    ("POST /epochs", "/epochs", DECISION | {"state": "stop"}, OWNERS),
+    ("POST /epochs", "/epochs", DECISION | {"state": "run", "seen_epoch": 1}, OWNERS),
+    ("POST /epochs", "/epochs", DECISION | {"state": "pause", "scope": "*"}, {"root"}),
+    ("GET /epochs/{epoch}", "/epochs/1", None, READERS),
+    ("GET /counter", "/counter", None, READERS | {"outsider"}),
+    ("POST /counter", "/counter", REASON | {"past": 9}, {"root"}),
+    ("GET /reconciliation", "/reconciliation?scope=fleet", None, READERS),
+    ("GET /reconciliation", "/reconciliation?scope=*", None, {"root"}),
+    ("GET /audit", "/audit?scope=fleet", None, READERS),
+    ("GET /workers", "/workers?scope=fleet", None, READERS),
+    ("POST /workers", "/workers", {"worker_id": "new", "scope": "fleet/a"}, ADMINS | {"join", "worker"}),
+    ("GET /workers/{id}", "/workers/{worker}", None, READERS),
+    ("DELETE /workers/{id}", "/workers/{declared}", None, ADMINS | OWNERS),
+    ("GET /workers/{id}/acks", "/workers/{worker}/acks", None, READERS),
+    ("POST /workers/{id}/attest", "/workers/{worker}/attest", REASON, OWNERS),
+    ("POST /workers/{id}/retire", "/workers/{worker}/retire", REASON, OWNERS | {"observer"}),
+    ("DELETE /workers/me", "/workers/me", None, {"worker"}),
+    ("GET /feed", "/feed", None, {"worker"}),
+    ("POST /acks", "/acks", {"worker_id": "worker", "enforced_epoch": 1, "believes_stopped": True}, {"worker"}),
+]
+
+
+@pytest.fixture
+def world(fleet):
+    """Each caller's secret, and the ids that the table's paths and bodies name."""
+    fleet.scope("fleet/empty")
+    fleet.scope("elsewhere")
+    people = {role: fleet.person(role) for role in READERS - {"root"}}
+    people |= {"root": fleet.owner, "outsider": fleet.person("owner", "elsewhere", "outsider")}
+    people["roleless"] = Actor.of_user(add_user(actor=fleet.owner, username="roleless"))
+    people["outsider"].user.grants.create(role="admin", scope=fleet.standing("elsewhere").scope)
+    worker, (join, join_secret) = fleet.enrol(scope="fleet/a"), fleet.join_token()
+    revoked, revoked_secret = add_scope_token(actor=fleet.owner, kind="join", scope="fleet")
+    revoke_token(actor=fleet.owner, token_id=revoked.pk)
+    fleet.pause("fleet/a")
+    secrets = {name: fleet.secret_of(person) for name, person in people.items()}
+    secrets |= {"join": join_secret, "worker": worker.secret, "revoked": revoked_secret}
+    secrets |= {"observer": add_scope_token(actor=fleet.owner, kind="observer", scope="fleet")[1]}
+    secrets |= {"unknown": "fcu_unknown", "anonymous": None}
+    ids = {
+        "worker": worker.pk,
+        "token": join.pk,
+        "grant": people["auditor"].user.grants.get().pk,
+        "declared": declare(actor=fleet.owner, worker_id="cron", scope="fleet/b").worker.pk,
+    }
+    return SimpleNamespace(secrets=secrets, ids=ids)
+
+
+@pytest.mark.parametrize(("route", "path", "body", "allowed"), ROUTES, ids=[route for route, *_ in ROUTES])
+def test_a_route_serves_exactly_those_who_may_call_it(api, world, route, path, body, allowed):
+    served, head = set(), Head.objects.get().entry
+    for caller in EVERYONE:
+        with transaction.atomic():
+            answer = api(route.split()[0], path.format(**world.ids), world.secrets[caller], body)
+            if answer.status_code < 300:
+                served.add(caller)
+            else:
+                nobody = caller in ("revoked", "unknown", "anonymous")
+                assert answer.status_code in ((401,) if nobody else (403, 404)), (caller, answer.json())
+                assert (set(answer.json()), Head.objects.get().entry) == ({"detail", "errors"}, head)
+            transaction.set_rollback(True)
+    assert served == allowed
+
+
+def test_the_table_has_every_route():
+    paths = openapi()["paths"]
+    in_schema = {f"{method.upper()} {path.removeprefix('/api/v1')}" for path in paths for method in paths[path]}
+    assert {route for route, *_ in ROUTES} == in_schema
+
+
+BAD_VALUES = [None, True, -1, 10**30, 1e400, "", " ", "\x00", "\ud800", "x" * 3000, [], {}, [[]], {"\ud800": 1}]
+
+
+@pytest.mark.parametrize(("route", "path", "body", "allowed"), ROUTES, ids=[route for route, *_ in ROUTES])
+def test_bad_input_is_refused_by_field_and_writes_nothing(api, world, route, path, body, allowed):
+    method, secret = route.split()[0], world.secrets["root" if "root" in allowed else min(allowed)]
+    operation = openapi()["paths"][f"/api/v1{route.split()[1]}"][method.lower()]
+    path, head = path.format(**world.ids), Head.objects.get().entry
+    calls = [(name, path, body | {name: value}) for name in body_fields(operation) for value in BAD_VALUES]
+    for name in (each["name"] for each in operation.get("parameters", ()) if each["in"] == "query"):
+        calls += [
+            (name, f"{path}{'&' if '?' in path else '?'}{name}={value}", body)
+            for value in ("%00", "%ff", "-1", "9" * 30)
+        ]
+    for name, bad_path, bad_body in calls:
+        with transaction.atomic():
+            answer = api(method, bad_path, secret, bad_body)
+            assert answer.status_code < 500
+            if answer.status_code >= 400:
+                assert Head.objects.get().entry == head
+                assert answer.status_code != 400 or answer.json()["errors"], (name, answer.json())
+            transaction.set_rollback(True)
+
+
+def body_fields(operation):
+    schema = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("schema", {})
+    if "$ref" in schema:
+        schema = openapi()["components"]["schemas"][schema["$ref"].split("/")[-1]]
+    return schema.get("properties", {})

@@ -1,0 +1,109 @@
+import pytest
+from django.core.management import call_command
+
+
+@pytest.fixture
+def root(api, fleet):
+    secret = fleet.secret_of(fleet.owner)
+    return lambda method, path, body=None, **headers: api(method, path, secret, body, **headers)
+
+
+PAUSE = {"scope": "fleet", "state": "pause", "reason": "a test"}
+
+
+def test_the_schema_is_valid_openapi(tmp_path):
+    call_command("spectacular", "--validate", "--fail-on-warn", "--file", tmp_path / "schema.yml")
+    assert "/api/v1/epochs" in (tmp_path / "schema.yml").read_text()
+
+
+def test_a_pause_as_typed_by_hand_goes_out(client, fleet):
+    answer = client.post(
+        "/api/v1/epochs/",
+        '\ufeff{"scope": " Fleet/ ", "state": "PAUSE ", "reason": "a\\r\\nb", "decision_ref": null, "extra": 1}\r\n',
+        content_type="application/x-www-form-urlencoded",
+        headers={"Authorization": f"bearer {fleet.secret_of(fleet.owner)} ", "Accept": "text/html"},
+    )
+    assert (answer.status_code, answer.json()["scope"], answer.json()["reason"]) == (201, "fleet", "a\nb")
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"effective_at": "2999-01-01T00:00:00Z"}, "/schedules"),
+        ({"effective_at": "2020-01-01T00:00:00"}, "no offset"),
+        ({"reason": "x" * 2001}, "at most 2,000"),
+        ({"reason": " \r\n"}, "blank"),
+        ({"state": "halt"}, "run, pause, stop"),
+        ({"ack_within_seconds": 0}, "between 1 and"),
+        ({"escalate_after_seconds": 5, "ack_within_seconds": 6}, "cannot come before"),
+    ],
+)
+def test_a_bad_decision_names_its_field_and_the_cause(root, change, cause):
+    answer = root("POST", "/epochs", PAUSE | change)
+    assert answer.status_code == 400
+    assert cause in answer.json()["errors"][next(iter(change))][0]
+
+
+def test_an_idempotency_key_gives_the_same_record_or_422(root):
+    first, again, other = (
+        root("POST", "/epochs", b, **{"Idempotency-Key": "k"}) for b in (PAUSE, PAUSE, PAUSE | {"reason": "b"})
+    )
+    assert (again.status_code, again.json(), other.status_code) == (201, first.json(), 422)
+
+
+def test_a_mistyped_setting_is_not_ignored(root):
+    assert list(root("POST", "/scopes", {"name": "new", "lease_secs": 5}).json()["errors"]) == ["lease_secs"]
+
+
+@pytest.mark.parametrize(("path", "key"), [("/epochs?", "stop_epoch"), ("/reconciliation?scope=fleet&", "id")])
+def test_following_next_gives_each_row_once(root, fleet, path, key):
+    for _ in range(5):
+        fleet.enrol(), fleet.pause()
+    link, pages = f"{path}limit=2", []
+    while link:
+        page = root("GET", link.removeprefix("http://testserver/api/v1")).json()
+        link = page["next"]
+        pages.append([row[key] for row in page["results"]])
+    assert pages == [[first, first + 1][: 5 - 2 * n] for n, first in enumerate(range(pages[0][0], pages[0][0] + 5, 2))]
+    assert root("GET", f"{path}limit=1001").status_code == 400
+
+
+def test_a_role_shows_its_scopes_and_the_records_above_them_and_nothing_else(api, fleet):
+    for scope in ("*", "fleet", "fleet/a", "fleet/a/eu", "fleet/b"):
+        fleet.enrol(scope=scope), fleet.pause(scope)
+    secret = fleet.secret_of(fleet.person("auditor", "fleet/a"))
+
+    def listed(path, key="scope"):
+        return [row[key] for row in api("GET", path, secret).json()["results"]]
+
+    assert listed("/epochs") == ["*", "fleet", "fleet/a", "fleet/a/eu"]
+    assert listed("/scopes", "name") == listed("/workers") == ["fleet/a", "fleet/a/eu"]
+    above = [row["action"] for row in api("GET", "/audit", secret).json()["results"] if "fleet/a" not in row["scope"]]
+    assert above == ["epoch.published"] * 2
+    hidden, absent = (api("GET", f"/reconciliation?scope=fleet/{name}", secret) for name in "bc")
+    assert hidden.content.replace(b"fleet/b", b"fleet/c") == absent.content
+
+
+def test_reconciliation_counts_all_and_lists_the_worst_first(root, fleet):
+    claimed, draining, _ = (fleet.enrol(name, "fleet/a") for name in ("claimed", "draining", "waiting"))
+    fleet.enrol("running", "fleet/b"), fleet.pause("fleet/a")
+    fleet.ack(claimed), fleet.ack(draining, stopped=False)
+    report = root("GET", "/reconciliation?scope=fleet").json()
+    assert [row["verdict"] for row in report["results"]] == ["waiting", "draining", "claimed", "running"]
+    assert (report["state"], report["expected"], report["unaccounted"], report["counts"]["overdue"]) == ("run", 3, 2, 0)
+    narrowed = root("GET", "/reconciliation?scope=fleet&verdict=Claimed").json()
+    assert ([row["worker_id"] for row in narrowed["results"]], narrowed["counts"]) == (["claimed"], report["counts"])
+
+
+def test_a_browsers_login_carries_no_authority_in_the_api(client, fleet):
+    client.force_login(fleet.owner.user)
+    assert client.post("/api/v1/epochs", PAUSE, "application/json").status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "status"),
+    [("GET", "/nothing", 404), ("PUT", "/epochs", 405), ("GET", f"/workers/{10**30}", 404)],
+)
+def test_an_unknown_route_answers_in_the_same_shape(root, method, path, status):
+    answer = root(method, path)
+    assert (answer.status_code, set(answer.json())) == (status, {"detail", "errors"})

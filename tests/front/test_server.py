@@ -1,0 +1,129 @@
+"""What holds between real server processes, their clients and their database."""
+
+import asyncio
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import httpx
+import pytest
+
+from tests.installation import Installation
+from tests.needs import eventually
+from tests.services.postgres import Postgres
+
+DECLARE = """
+import json
+from fleetcontrol.audit.writing import write
+from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.workers.enrolment import declare
+with write():
+    print(json.dumps([declare(actor=SYSTEM, worker_id=str(n), scope="crowd").secret for n in range(1000)]))
+"""
+
+
+def test_a_thousand_waiting_workers_take_no_thread_each_and_all_hear_a_pause(server):
+    server.scope("crowd", lease_seconds=600)
+    tokens = json.loads(server.command("shell", "--no-imports", "--command", DECLARE).stdout)
+
+    async def poll(token):
+        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
+        writer.write(f"GET /api/v1/feed?after=0&wait=30 HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n".encode())
+        answer = await reader.read()
+        writer.close()
+        return json.loads(answer.partition(b"\r\n\r\n")[2])["state"]
+
+    async def everyone():
+        return await asyncio.gather(*map(poll, tokens))
+
+    with ThreadPoolExecutor() as pool:
+        heard = pool.submit(asyncio.run, everyone())
+        eventually(lambda: all(row["last_seen"] for row in server.reconciliation("crowd")["results"]))
+        assert not heard.done()
+        assert sum(process.num_threads() for process in server.processes()) < 80
+        assert sum(len(process.open_files()) for process in server.processes()) < 150
+        assert (
+            sum(
+                c.raddr[1] != 0 and c.laddr[1] != server.port
+                for p in server.processes()
+                for c in p.net_connections()
+                if c.raddr
+            )
+            < 40
+        )
+        server.publish("crowd")
+        assert heard.result() == ["pause"] * 1000
+
+
+def test_durable(server):
+    """Whatever was answered with 2xx is there after `kill -9` in the middle of a burst."""
+    token = server.join_token(scope := server.scope())
+    workers = [server.post("/workers", token, worker_id=str(n)) for n in range(4)]
+    answered = {worker["id"]: [] for worker in workers} | {"epochs": []}
+
+    def burst(key, call):
+        with suppress(httpx.TransportError):
+            for seq in range(100_000):
+                if call(seq).status_code == 201:
+                    answered[key].append(seq)
+
+    def acknowledging(worker):
+        claim = {"worker_id": worker["worker_id"], "enforced_epoch": 0, "believes_stopped": False}
+        return lambda seq: server.call("POST", "/acks", worker["token"], json=claim | {"seq": seq})
+
+    with ThreadPoolExecutor(5) as pool:
+        pause = {"scope": scope, "state": "pause"}
+        pool.submit(burst, "epochs", lambda seq: server.call("POST", "/epochs", json=pause | {"reason": str(seq)}))
+        for worker in workers:
+            pool.submit(burst, worker["id"], acknowledging(worker))
+        try:
+            eventually(lambda: min(map(len, answered.values())) >= 10, timeout=90)
+        finally:
+            server.kill()
+    server.start()
+    assert {int(record["reason"]) for record in server.get("/epochs", limit=1000)["results"]} >= set(answered["epochs"])
+    for worker in workers:
+        assert {ack["seq"] for ack in server.get(f"/workers/{worker['id']}/acks", limit=1000)["results"]} >= set(
+            answered[worker["id"]]
+        )
+
+
+def test_killing_serve_alone_leaves_nothing_on_its_port(server):
+    children = server.processes()[1:]
+    server.process.send_signal(signal.SIGKILL)
+    eventually(lambda: all(not child.is_running() or child.status() == "zombie" for child in children))
+    with pytest.raises(httpx.ConnectError):
+        httpx.get(f"{server.url}/healthz", trust_env=False)
+
+
+def test_a_worker_that_starts_after_a_pause_on_another_process_is_never_told_to_run(server, tmp_path):
+    worker = server.enrol(scope := server.scope())
+    with Installation(tmp_path / "second", env=server.env, empty=True) as second:
+        for _ in range(10):
+            for decide, state in ((server.publish, "pause"), (server.resume, "run")):
+                decide(scope)
+                assert second.get("/feed", worker["token"])["state"] == state
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze"])
+def test_a_server_that_cannot_read_its_database_renews_no_lease_and_recovers(tmp_path, fault):
+    with Postgres() as postgres, Installation(tmp_path, postgres=postgres) as server:
+        worker = server.enrol(server.scope(lease_seconds=6))
+        assert server.get("/feed", worker["token"])["state"] == "run"
+        getattr(postgres, fault)()
+        for query in ("", "?after=0&wait=30"):
+            answer = server.call("GET", f"/feed{query}", worker["token"])
+            assert (answer.status_code, answer.headers["Retry-After"]) == (503, "1")
+        postgres.start() if fault == "kill" else postgres.thaw()
+        eventually(lambda: server.call("GET", "/feed", worker["token"]).status_code == 200)
+        assert server.publish(worker["scope"])["stop_epoch"] == 1
+
+
+@pytest.mark.parametrize("prefix", ["", "/fleet"], ids=["taken off by the proxy", "passed on"])
+def test_the_api_works_under_a_sub_path(tmp_path, prefix):
+    with Installation(tmp_path, env={"FLEETCONTROL_PUBLIC_URL": "https://ops.example:8443/fleet/"}) as server:
+        server.url += prefix
+        worker = server.enrol(server.scope())
+        assert server.get("/feed", worker["token"])["state"] == "run"
+        assert server.get("/scopes", limit=1)["next"].startswith("https://ops.example:8443/fleet/api/v1/scopes?")

@@ -1,0 +1,184 @@
+from datetime import timedelta
+
+import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+
+from fleetcontrol.models import Worker
+from fleetcontrol.reconciliation.tally import roster_under, tallies
+from fleetcontrol.reconciliation.verdicts import judge, judged, unaccounted, worst_first
+from fleetcontrol.refusals import Conflict
+from fleetcontrol.workers.deadlines import earliest_deadlines
+from fleetcontrol.workers.enrolment import declare
+from fleetcontrol.workers.feed import note_contact
+from fleetcontrol.workers.leaving import attest, retire, sign_off, withdraw
+
+
+def test_silence_is_not_stoppage(fleet, clock):
+    worker = fleet.enrol(scope="fleet/a")
+    fleet.pause()
+    clock.shift(299)
+    assert fleet.verdict(worker) == "waiting"
+    clock.shift(1)
+    assert fleet.verdict(worker) == "overdue"
+    for nothing_to_do_with_it in (
+        lambda: clock.shift(timedelta(days=400)),
+        fleet.stop,
+        lambda: fleet.resume("fleet/a"),
+        lambda: fleet.pause("*"),
+        fleet.resume,
+        lambda: fleet.ack(fleet.enrol(worker.worker_id, "fleet/a")),
+    ):
+        nothing_to_do_with_it()
+        assert fleet.verdict(worker) == "overdue"
+
+
+def test_a_monitor_that_repeats_its_pause_every_minute_postpones_no_deadline(fleet, clock):
+    monitor, silent, draining, obedient = fleet.person("responder"), *(fleet.enrol(name) for name in "sdo")
+    verdicts = []
+    for _ in range(7):
+        fleet.pause(actor=monitor)
+        fleet.ack(draining, stopped=False)
+        fleet.ack(obedient)
+        verdicts.append([fleet.verdict(worker) for worker in (silent, draining, obedient)])
+        clock.shift(60)
+    assert verdicts == [["waiting", "draining", "claimed"]] * 5 + [["overdue", "overdue", "claimed"]] * 2
+
+
+def test_a_claim_does_not_cover_a_later_stop_but_has_met_its_own_deadline(fleet, clock):
+    fleet.ack(worker := fleet.enrol(), fleet.pause().stop_epoch)
+    clock.shift(1000)
+    fleet.stop()
+    assert fleet.verdict(worker) == "waiting"
+
+
+def test_the_highest_epoch_then_seq_then_arrival_stands(fleet):
+    worker, _, _ = fleet.enrol(), fleet.pause(), fleet.pause()
+    for epoch, seq, stopped, verdict in [
+        (2, 5, False, "draining"),
+        (1, 9, True, "draining"),
+        (2, 4, True, "draining"),
+        (2, 5, True, "claimed"),
+        (2, 5, False, "draining"),
+        (2, 6, True, "claimed"),
+    ]:
+        fleet.ack(worker, epoch, stopped=stopped, seq=seq)
+        assert fleet.verdict(worker) == verdict
+
+
+def test_taking_a_claim_back_brings_back_its_deadline(fleet, clock):
+    fleet.ack(worker := fleet.enrol(), fleet.pause().stop_epoch)
+    clock.shift(300)
+    fleet.ack(worker, stopped=False)
+    assert fleet.verdict(worker) == "overdue"
+
+
+@pytest.mark.parametrize(
+    "claim", [lambda fleet, worker: fleet.ack(worker), lambda fleet, worker: sign_off(actor=worker)]
+)
+def test_a_late_claim_is_marked_for_the_rest_of_its_halt(fleet, clock, claim):
+    prompt, late, _ = fleet.enrol(), fleet.enrol(), fleet.pause()
+    claim(fleet, prompt)
+    clock.shift(300)
+    claim(fleet, late)
+    fleet.pause()
+    assert [judge(worker, timezone.now()).late for worker in (prompt, late)] == [False, True]
+
+
+def test_deadlines_count_from_enrolment_during_a_halt(fleet, clock):
+    fleet.pause(ack_within_seconds=10)
+    clock.shift(1000)
+    worker = fleet.enrol()
+    clock.shift(9)
+    fleet.pause()
+    roster = roster_under("fleet")
+    assert earliest_deadlines(roster, unaccounted(roster)).ack_required_by == timezone.now() + timedelta(seconds=1)
+    assert fleet.verdict(worker) == "waiting"
+    clock.shift(1)
+    assert fleet.verdict(worker) == "overdue"
+
+
+def test_nobody_leaves_during_a_halt_and_none_of_them_haunts_the_next(fleet):
+    before, during, retired = (fleet.enrol() for _ in range(3))
+    sign_off(actor=before)
+    fleet.pause()
+    sign_off(actor=during)
+    retire(actor=fleet.owner, worker=retired.pk, reason="host is gone")
+    assert [fleet.verdict(each) for each in (before, during, retired)] == [None, "claimed", "attested"]
+    fleet.resume()
+    fleet.pause()
+    assert [fleet.verdict(each) for each in (before, during, retired)] == [None, None, None]
+
+
+def test_a_declared_row_leaves_only_by_being_retired_and_never_quietly_in_a_halt(fleet):
+    row, admin = declare(actor=fleet.owner, worker_id="cron", scope="fleet").worker, fleet.person("admin")
+    sign_off(actor=row)
+    fleet.pause()
+    with pytest.raises(Conflict):
+        withdraw(actor=admin, worker=row.pk)
+    assert fleet.verdict(row) == "waiting"
+    fleet.resume()
+    withdraw(actor=admin, worker=row.pk)
+    assert fleet.verdict(row) is None
+
+
+def test_an_attestation_holds_for_the_halt_that_the_owner_saw(fleet):
+    worker = fleet.enrol()
+    with pytest.raises(Conflict, match="is running"):
+        attest(actor=fleet.owner, worker=worker.pk, reason="too early")
+    fleet.pause()
+    attest(actor=fleet.owner, worker=worker.pk, reason="checked the host", seen_halt=1)
+    fleet.stop()
+    assert fleet.verdict(worker) == "attested"
+    fleet.resume()
+    fleet.pause()
+    with pytest.raises(Conflict, match="halted again"):
+        attest(actor=fleet.owner, worker=worker.pk, reason="from an old page", seen_halt=1)
+    assert fleet.verdict(worker) == "waiting"
+
+
+def test_those_already_silent_before_the_halt_are_told_apart(fleet, clock):
+    silent, in_contact = fleet.enrol(), fleet.enrol()
+    never = declare(actor=fleet.owner, worker_id="cron", scope="fleet").worker
+    clock.shift(61)
+    note_contact([in_contact.pk], timezone.now())
+    fleet.pause()
+    rows = worst_first(judged(roster_under("fleet")))
+    assert [(row.pk, row.was_silent) for row in rows] == [(in_contact.pk, False), (silent.pk, True), (never.pk, True)]
+
+
+def test_a_running_scope_counts_the_unaccounted_below_it(fleet):
+    fleet.enrol(scope="fleet/a/eu"), fleet.enrol(scope="fleet/b"), fleet.pause("fleet/a")
+    tally = tallies(roster_under("fleet"))[fleet.standing().scope.pk]
+    assert (tally.total, tally.expected, tally.unaccounted) == (2, 1, 1)
+
+
+def test_fifty_redeploys_leave_no_stale_rows(fleet):
+    running = []
+    for deploy in range(50):
+        started = [fleet.enrol(name, instance=f"{name}{deploy}") for name in "ab"]
+        if deploy % 10 == 0:
+            fleet.resume() if fleet.standing().halt else fleet.pause()
+        for worker in running:
+            sign_off(actor=worker)
+        running = started
+    fleet.resume()
+    assert set(roster_under("*").workers()) == set(running)
+    assert Worker.objects.count() == 100
+
+
+def test_reconciliation_takes_the_same_queries_however_many_workers_and_halts(fleet, api):
+    secret = fleet.secret_of(fleet.owner)
+
+    def queries():
+        with CaptureQueriesContext(connection) as captured:
+            assert api("GET", "/reconciliation?scope=*", secret).status_code == 200
+        return len(captured)
+
+    fleet.ack(fleet.enrol(), fleet.pause().stop_epoch)
+    few = queries()
+    for number in range(10):
+        name = fleet.scope(f"more/{number}").name
+        fleet.ack(fleet.enrol(scope=name), fleet.pause(name).stop_epoch)
+    assert queries() == few
