@@ -8,11 +8,20 @@ import django_stubs_ext
 import environ
 import platformdirs
 from csp.constants import NONE, SELF
+from django.core.exceptions import ImproperlyConfigured
 
 from fleetcontrol.secret_key import read_or_create_secret_key
 
 django_stubs_ext.monkeypatch()
 env = environ.Env()
+
+
+def _seconds(name: str, default: int) -> int:
+    typed = env.str(name, "").strip() or str(default)
+    if not (typed.isdecimal() and 1 <= int(typed) <= 86_400):
+        raise ImproperlyConfigured(f"{name} must be a whole number of seconds, from 1 to 86400.")
+    return int(typed)
+
 
 DATA_DIR = Path(env.str("FLEETCONTROL_DATA_DIR", "").strip() or platformdirs.user_data_dir("fleetcontrol")).expanduser()
 DATA_DIR = DATA_DIR.resolve()
@@ -44,6 +53,18 @@ else:
 _database["OPTIONS"] = _options | _database.get("OPTIONS", {})
 DATABASES = {"default": {"CONN_MAX_AGE": 300, "CONN_HEALTH_CHECKS": True} | _database}
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+REDIS_URL = env.str("REDIS_URL", "").strip()
+PAGE_EVERY_SECONDS = _seconds("FLEETCONTROL_PAGE_EVERY_SECONDS", 300)
+TAKE_FOR_SECONDS = _seconds("FLEETCONTROL_TAKE_FOR_SECONDS", 1800)
+if EMAIL_URL := env.str("FLEETCONTROL_EMAIL_URL", "").strip():
+    if urlsplit(EMAIL_URL).scheme not in ("smtp", "smtp+tls", "smtp+ssl"):
+        raise ImproperlyConfigured("FLEETCONTROL_EMAIL_URL must start with smtp://, smtp+tls:// or smtp+ssl://.")
+    _email = env.email_url_config(EMAIL_URL)
+    _usual_port = 465 if _email.get("EMAIL_USE_SSL") else 587 if _email.get("EMAIL_USE_TLS") else 25
+    vars().update(_email, EMAIL_PORT=_email["EMAIL_PORT"] or _usual_port)
+EMAIL_TIMEOUT = 10
+DEFAULT_FROM_EMAIL = env.str("FLEETCONTROL_EMAIL_FROM", "").strip() or f"fleetcontrol@{_public.hostname or 'localhost'}"
 
 # Off, DRF serves the feed, acknowledgements and the gate by itself, at a thread for each waiting worker.
 FRONT = env.bool("FLEETCONTROL_FRONT", True)
@@ -149,7 +170,17 @@ LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "handlers": {
+        "stderr": {"class": "logging.StreamHandler", "formatter": "plain"},
+        "nowhere": {"class": "logging.NullHandler"},
+    },
     "root": {"handlers": ["stderr"], "level": "WARNING"},
-    "loggers": {"django": {"handlers": [], "level": "WARNING"}, "django.request": {"level": "ERROR"}},
+    "loggers": {
+        "django": {"handlers": [], "level": "WARNING"},
+        "django.request": {"level": "ERROR"},
+        # These quote the URLs that they call, and a channel's URL is a secret.
+        "apprise": {"handlers": ["nowhere"], "propagate": False},
+        "httpx": {"level": "WARNING"},
+        "urllib3": {"level": "ERROR"},
+    },
 }

@@ -11,6 +11,7 @@ from hypothesis import settings as hypothesis_settings
 from fleetcontrol.audit.triggers import history_tables
 from tests.fleet import Fleet
 from tests.installation import Installation
+from tests.services.receiver import Receiver
 
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -55,6 +56,12 @@ def clock():
 @pytest.fixture
 def fleet(db):
     return Fleet()
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as running:
+        yield running
 
 
 @pytest.fixture

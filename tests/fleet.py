@@ -4,6 +4,9 @@ from fleetcontrol.epochs.models import LOCAL
 from fleetcontrol.epochs.publishing import publish
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.models import Scope, Worker
+from fleetcontrol.outbox.carrying import carry_out
+from fleetcontrol.outbox.channels import add_channel
+from fleetcontrol.sweep.steps import sweep
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import judged, verdict_of
 from fleetcontrol.scopes.actors import SYSTEM, Actor
@@ -49,6 +52,12 @@ class Fleet:
         enrolled.worker.secret = enrolled.secret
         return enrolled.worker
 
+    def crowd(self, size, scope="fleet"):
+        """Many workers, quickly: copies of one that enrolled."""
+        columns = Worker.objects.values().get(pk=self.enrol("crowd-0", scope).pk) | {"id": None}
+        names = (f"crowd-{number}" for number in range(1, size))
+        Worker.objects.bulk_create(Worker(**columns | {"worker_id": n, "secret_hash": f"{scope}{n}"}) for n in names)
+
     def standing(self, scope="fleet"):
         return standing_of(Scope.objects.get(name=scope))
 
@@ -72,6 +81,13 @@ class Fleet:
         epoch = standing_of(worker.scope).stop_epoch if epoch is None else epoch
         if refusal := store_acks([(worker.pk, Claim(worker.worker_id, epoch, stopped, **fields))])[0]:
             raise refusal
+
+    def channel(self, url, scope="fleet", **options):
+        return add_channel(actor=self.owner, scope=scope, url=url, **options)
+
+    def sweep(self):
+        """One sweep, which waits for whatever it carries out."""
+        assert sweep(carry=carry_out) == []
 
     def verdict(self, worker):
         """None once it has left the roster."""

@@ -96,3 +96,37 @@ class Ahead(models.Model):
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="+")
     epoch = models.BigIntegerField()
     noticed_at = models.DateTimeField()
+
+
+class Schedule(models.Model):
+    """A standing order to halt. It is no record until its time comes."""
+
+    class Status(models.TextChoices):
+        PENDING = "pending"
+        PUBLISHED = "published"
+        SKIPPED = "skipped"
+        CANCELLED = "cancelled"
+
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="schedules")
+    state = models.CharField(max_length=5, choices=State)
+    reason = models.TextField()
+    decision_ref = models.TextField(blank=True)
+    masked = models.BooleanField(default=False)
+    ack_within_seconds = models.PositiveIntegerField(null=True)
+    escalate_after_seconds = models.PositiveIntegerField(null=True)
+    issued_at = models.DateTimeField()
+    effective_at = models.DateTimeField()
+    stop_owner = models.TextField()
+    authority_ref = models.TextField()
+    grant = models.ForeignKey(Grant, models.PROTECT, null=True, related_name="+")
+    idempotency_key = models.CharField(max_length=64, null=True, unique=True)  # noqa: DJ001
+    request_digest = models.CharField(max_length=64, blank=True)
+
+    status = models.CharField(max_length=10, choices=Status, default=Status.PENDING, db_index=True)
+    record = models.OneToOneField(Record, models.PROTECT, null=True, related_name="schedule")
+    # Why it was skipped, or who called it off.
+    note = models.TextField(blank=True)
+
+    @property
+    def deadlines(self) -> dict[str, int | None]:
+        return {"ack_within_seconds": self.ack_within_seconds, "escalate_after_seconds": self.escalate_after_seconds}

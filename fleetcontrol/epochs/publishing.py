@@ -7,6 +7,7 @@ from django.utils import timezone
 
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.announcing import announce
 from fleetcontrol.epochs.models import LOCAL, Ahead, Counter, InForce, Record, State, strictness
 from fleetcontrol.epochs.standing import Halt, Standing, standing_of
 from fleetcontrol.refusals import Conflict, Invalid, KeyReused
@@ -94,6 +95,7 @@ def put_in_force(
         supersedes=record.supersedes_id,
         halt_epoch=record.halt_epoch,
     )
+    announce(record)
     return record
 
 

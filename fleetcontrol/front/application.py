@@ -11,6 +11,7 @@ from fleetcontrol.front.handoff import Handoff
 from fleetcontrol.front.http import Answer, Call, Message, Receive, Send
 from fleetcontrol.front.routes import Routes
 from fleetcontrol.refusals import Refusal
+from fleetcontrol.tasks.embedded import keeping_deadlines
 
 Route = Callable[[Call], Awaitable[Answer | None]]
 
@@ -53,8 +54,9 @@ class Application:
         await receive()
         work = (self._routes.view.follow, self._routes.batches.commit) if settings.FRONT else ()
         tasks = [asyncio.create_task(each()) for each in work]
-        await send({"type": "lifespan.startup.complete"})
-        await receive()
+        with keeping_deadlines():
+            await send({"type": "lifespan.startup.complete"})
+            await receive()
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)

@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 from django.db.models import Count
 from django.utils import timezone
 
+from fleetcontrol.epochs.models import InForce, State
 from fleetcontrol.epochs.standing import standings_under
 from fleetcontrol.reconciliation.verdicts import BY_RANK, judged
+from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
 
@@ -45,3 +47,10 @@ def tallies(roster: Roster) -> defaultdict[int, Tally]:
         for scope in roster.standings[scope_id].chain:
             found[scope.pk].counts[BY_RANK[rank]] += count
     return found
+
+
+def halted_roster() -> Roster:
+    """The roster of every scope that is halted, now. With none, it costs one small query."""
+    halting = InForce.objects.exclude(record__state=State.RUN).exists()
+    standings = standings_under(ROOT) if halting else {}
+    return Roster({pk: standing for pk, standing in standings.items() if standing.halt}, timezone.now())

@@ -52,7 +52,7 @@ class Roster:
 
     def missed(self, deadline: Deadline) -> Q:
         """Rows with a deadline of this halt that has passed unmet, however many records have followed."""
-        due = self._by_halt(lambda standing, halt: self._newest_due(standing, halt, deadline), 0)
+        due = self._by_halt(lambda standing, halt: self.newest_due(standing, deadline), 0)
         return Q(deadlines_met__lt=due, enrolled_epoch__lt=due) | Q(
             self.owes_entry(), **{f"entry_{deadline}__lte": self.now}
         )
@@ -87,9 +87,10 @@ class Roster:
         }
         return {row["scope_id"]: row for row in self.halting_records().values("scope_id").annotate(**newest)}
 
-    def _newest_due(self, standing: Standing, halt: Halt, deadline: Deadline) -> int:
+    def newest_due(self, standing: Standing, deadline: Deadline) -> int:
+        """The newest record of the scope's halt that is past this deadline, or 0."""
         due: int = max((self._due[s.pk][f"past_{deadline}"] for s in standing.chain if s.pk in self._due), default=0)
-        return due if due >= halt.epoch else 0
+        return due if standing.halt and due >= standing.halt.epoch else 0
 
     def _by_halt(
         self, value: Callable[[Standing, Halt], Any], otherwise: Any, field: "Field[Any, Any] | None" = None

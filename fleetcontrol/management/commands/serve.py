@@ -6,6 +6,7 @@ from typing import Any
 from django.conf import settings
 
 from fleetcontrol.cli.arguments import port, positive
+from fleetcontrol.epochs.schedules import publish_schedules
 from fleetcontrol.links import board_link
 from fleetcontrol.management.database import DatabaseCommand
 from fleetcontrol.management.serving import address_of, serve
@@ -13,7 +14,7 @@ from fleetcontrol.scopes.invitations import invite_first_owner
 
 
 class Command(DatabaseCommand):
-    help = "Migrate the database, then serve the board and the API."
+    help = "Migrate the database, then serve the board and the API, and keep deadlines."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
@@ -30,4 +31,6 @@ class Command(DatabaseCommand):
             link = board_link("board:invitation", secret)
             self.stdout.write(f"Create the first owner with this link, which works once:\n\n  {link}\n")
         self.stdout.flush()
+        # Before any worker can be told to run.
+        publish_schedules()
         serve(address=address, port=port, processes=workers)

@@ -1,0 +1,46 @@
+"""The Celery application, for `celery -A fleetcontrol worker` and `beat`."""
+
+import os
+import sys
+from typing import Any
+
+import django
+from celery import Celery, signals
+from django.apps import apps
+from django.conf import settings
+
+TICK_SECONDS = 0.5
+
+os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleetcontrol.settings")
+if not apps.ready:
+    django.setup()
+
+# Without Celery's fix-up for Django, which would connect to the database anew for every tick.
+app = Celery(
+    "fleetcontrol", broker=settings.REDIS_URL or "memory://", include=["fleetcontrol.tasks.sweeping"], fixups=[]
+)
+app.conf.update(
+    task_default_queue="fleetcontrol",
+    task_ignore_result=True,
+    # A tick that is lost costs nothing, so nobody waits for a broker that does not answer.
+    task_publish_retry=False,
+    broker_transport_options={"socket_timeout": 2, "socket_connect_timeout": 1, "max_retries": 0},
+    broker_connection_retry_on_startup=True,
+    broker_connection_max_retries=None,
+    worker_pool="threads",
+    worker_concurrency=2,
+    worker_enable_remote_control=False,
+    worker_hijack_root_logger=False,
+    # It keeps no file, so any number of beats can run.
+    beat_scheduler="celery.beat:Scheduler",
+    beat_schedule={"sweep": {"task": "fleetcontrol.sweep", "schedule": TICK_SECONDS}},
+)
+
+
+def _need_a_broker(**_: Any) -> None:
+    if not settings.REDIS_URL:
+        sys.exit("Set REDIS_URL to run Celery. Without it, `fleetcontrol serve` runs the tasks itself.")
+
+
+signals.celeryd_init.connect(_need_a_broker)
+signals.beat_init.connect(_need_a_broker)

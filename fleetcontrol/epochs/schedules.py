@@ -1,0 +1,111 @@
+"""Standing orders to halt at a later time."""
+
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Q, QuerySet
+from django.utils import timezone
+
+from fleetcontrol.audit.chain import digest
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.models import Schedule, State
+from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
+from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.refusals import Conflict, Invalid, KeyReused
+from fleetcontrol.scopes.actors import SYSTEM, Actor
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.policy import check_settings
+
+
+def visible_schedules(authority: Authority) -> QuerySet[Schedule]:
+    """Those of its scopes, and those above that will halt them."""
+    seen = authority.within(Act.READ, "scope__name") | Q(scope__name__in=authority.above())
+    return Schedule.objects.filter(seen).select_related("scope")
+
+
+def add_schedule(
+    *,
+    actor: Actor,
+    scope: str,
+    state: str,
+    reason: str,
+    effective_at: datetime,
+    decision_ref: str = "",
+    ack_within_seconds: int | None = None,
+    escalate_after_seconds: int | None = None,
+    idempotency_key: str = "",
+) -> Schedule:
+    """If its `masked` is set, show the owner `MASKED_WARNING`."""
+    with write():
+        authority = Authority(actor)
+        found = authority.find(scope, Act.DECIDE)
+        if state not in (State.PAUSE, State.STOP):
+            raise Invalid("Only a pause or a stop can be scheduled. A resume needs an owner present.", field="state")
+        text = draft(state=state, reason=reason, decision_ref=decision_ref)
+        order = Schedule(scope=found, state=state, effective_at=effective_at, issued_at=timezone.now())
+        order.reason, order.decision_ref, order.masked = text.reason, text.decision_ref, text.masked
+        order.ack_within_seconds, order.escalate_after_seconds = ack_within_seconds, escalate_after_seconds
+        check_settings(order.deadlines)
+        if idempotency_key and (earlier := _ordered_before(order, digest([actor.name, idempotency_key]))):
+            return earlier
+        if effective_at <= order.issued_at:
+            raise Invalid("That time has passed. Choose a later one, or halt the scope now.", field="effective_at")
+        order.grant, order.stop_owner = authority.grant_for(Act.DECIDE, found.name), actor.name
+        order.authority_ref = order.grant.authority_ref if order.grant else actor.name
+        order.save()
+        actor.audit("schedule.added", found.name, f"schedule:{order.pk}", **_terms(order))
+        return order
+
+
+def cancel_schedule(*, actor: Actor, schedule_id: int) -> None:
+    with write():
+        order = Schedule.objects.filter(pk=schedule_id).first()
+        Authority(actor).require_on_row(Act.DECIDE, order.scope.name if order else None, f"schedule {schedule_id}")
+        assert order
+        if order.status != Schedule.Status.PENDING:
+            raise Conflict(f"Schedule {order.pk} has already been {order.status}.")
+        _end(actor, order, Schedule.Status.CANCELLED, f"Called off by {actor.name}.")
+
+
+def publish_schedules() -> None:
+    """Each that is due, once, in order. An order stands even if its owner has since lost the role."""
+    due = Schedule.objects.filter(status=Schedule.Status.PENDING, effective_at__lte=timezone.now())
+    for pk in list(due.order_by("effective_at", "pk").values_list("pk", flat=True)):
+        with write():
+            if order := due.filter(pk=pk).first():
+                _publish(order)
+
+
+def _publish(order: Schedule) -> None:
+    standing = standing_of(order.scope)
+    if order.scope.retired_at:
+        return _end(SYSTEM, order, Schedule.Status.SKIPPED, "The scope had been retired.")
+    if loosens(standing, order.state):
+        return _end(SYSTEM, order, Schedule.Status.SKIPPED, "The scope was stopped, and a pause would loosen that.")
+    record = draft(state=order.state, reason=order.reason, decision_ref=order.decision_ref)
+    record.stop_owner, record.authority_ref, record.grant = order.stop_owner, order.authority_ref, order.grant
+    policy = standing.policy.overridden(order.deadlines)
+    order.record = put_in_force(record, actor=SYSTEM, standing=standing, policy=policy, issued_at=order.issued_at)
+    return _end(SYSTEM, order, Schedule.Status.PUBLISHED)
+
+
+def _end(actor: Actor, order: Schedule, status: Schedule.Status, note: str = "") -> None:
+    order.status, order.note = status, note
+    order.save()
+    actor.audit(f"schedule.{status}", order.scope.name, f"schedule:{order.pk}", epoch=order.record_id, note=note)
+
+
+def _terms(order: Schedule) -> dict[str, Any]:
+    text = {"state": order.state, "reason": order.reason, "decision_ref": order.decision_ref}
+    return {**text, "effective_at": order.effective_at, **order.deadlines}
+
+
+def _ordered_before(order: Schedule, key: str) -> Schedule | None:
+    order.idempotency_key, order.request_digest = key, digest([order.scope.name, _terms(order)])
+    earlier = Schedule.objects.filter(idempotency_key=key).first()
+    if earlier and earlier.request_digest != order.request_digest:
+        raise KeyReused(
+            f"That key made schedule {earlier.pk}, with another body. Use a new key for a new order.",
+            field="Idempotency-Key",
+        )
+    return earlier

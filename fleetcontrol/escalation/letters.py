@@ -1,0 +1,37 @@
+"""Messages that a halt calls for, and what has been sent about it so far."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from fleetcontrol.escalation.situation import Situation
+from fleetcontrol.outbox.messages import Message, post
+from fleetcontrol.outbox.models import Delivery
+from fleetcontrol.outbox.recipients import Recipient
+from fleetcontrol.scopes.models import Scope
+
+
+@dataclass(frozen=True)
+class Letter:
+    recipient: Recipient
+    cause: str
+
+
+def unsent(letters: Iterable[Letter]) -> list[Letter]:
+    wanted = {(letter.cause, letter.recipient.lane): letter for letter in letters}
+    sent = set(Delivery.objects.filter(cause__in={cause for cause, _ in wanted}).values_list("cause", "lane"))
+    return [letter for key, letter in wanted.items() if key not in sent]
+
+
+def send(letters: Iterable[Letter], situation: Situation, compose: Callable[[Scope], Message]) -> None:
+    """Each recipient's message is composed for as much of the halt as it may see."""
+    composed = cache(compose)
+    for letter in letters:
+        view = letter.recipient.view(situation.scope)
+        post(letter.recipient, scope=view, cause=letter.cause, message=composed(view))
+
+
+def failing_lanes(situation: Situation) -> set[str]:
+    """The recipients whose alarms about this halt are failing."""
+    stuck = Delivery.objects.filter(thread=situation.thread, due_at__isnull=False, failures__gt=0)
+    return set(stuck.filter(tone="alarm").values_list("lane", flat=True))

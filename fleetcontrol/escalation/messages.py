@@ -1,0 +1,103 @@
+"""What people are told about a halt. Each message speaks only of `view` and the scopes below it."""
+
+from typing import Any
+
+from django.db.models import Q
+
+from fleetcontrol.epochs.announcing import decision
+from fleetcontrol.epochs.models import Record
+from fleetcontrol.escalation.fences import what_will_be_fenced
+from fleetcontrol.escalation.models import Escalation, Take
+from fleetcontrol.escalation.situation import Situation
+from fleetcontrol.links import board_link
+from fleetcontrol.outbox.messages import Message
+from fleetcontrol.outbox.models import Tone
+from fleetcontrol.outbox.wording import inert, when, workers
+from fleetcontrol.reconciliation.verdicts import BY_RANK, having, judged
+from fleetcontrol.scopes.models import Scope
+from fleetcontrol.scopes.names import chain, covers
+from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
+
+_NAMED_IN_TEXT = 10
+_NAMED_IN_DATA = 100
+
+
+def overdue(situation: Situation, view: Scope) -> Message:
+    count = situation.tally(view).counts[Verdict.OVERDUE]
+    line, named = _name(situation, view, having(Verdict.OVERDUE), count)
+    title = f"{workers(count)} overdue in {view.name}"
+    return _message(situation, view, "workers.overdue", title, [f"Overdue: {line}"], Tone.ALARM, workers=named)
+
+
+def late(situation: Situation, view: Scope) -> Message:
+    count = sum(part.late for part in situation.under(view))
+    line, named = _name(situation, view, Q(late=True), count)
+    title = f"{workers(count)} answered late in {view.name}"
+    return _message(situation, view, "workers.late", title, [f"Missed the deadline: {line}"], Tone.NEWS, workers=named)
+
+
+def page(situation: Situation, escalation: Escalation, view: Scope) -> Message:
+    count = situation.tally(view).unaccounted
+    line, named = _name(situation, view, having(*UNACCOUNTED), count)
+    lines = [inert(why, 300) for name, why in escalation.concerns.items() if covers(view.name, name)][:3]
+    lines += [f"May still act: {line}"] if count else []
+    lines += [*what_will_be_fenced(situation.roster(view)), "Take this escalation on the board to stop the paging."]
+    title = f"Escalation: {workers(count)} may still act in {view.name}" if count else f"Escalation in {view.name}"
+    return _message(situation, view, "escalation.paged", title, lines, Tone.ALARM, workers=named, id=escalation.pk)
+
+
+def taken(situation: Situation, take: Take, view: Scope) -> Message:
+    title = f"{inert(take.by)} took the escalation in {max(view, take.scope, key=_depth).name}"
+    lines = [f"That accounts for nobody. If it is still open, paging starts again at {when(take.until)}."]
+    return _message(situation, view, "escalation.taken", title, lines, Tone.NEWS, id=take.escalation_id, by=take.by)
+
+
+def closed(situation: Situation, view: Scope, *, paged: bool) -> Message:
+    """Never an all-clear while another halt has workers unaccounted for in the same scopes."""
+    elsewhere = situation.unaccounted_in_other_halts(view)
+    if not situation.under(view):
+        outcome = f"the halt of epoch {situation.halt_epoch} has ended in {view.name}"
+    else:
+        outcome = f"the workers halted by epoch {situation.halt_epoch} are accounted for in {view.name}"
+    lines = [] if situation.under(view) else ["It was resumed. That does not show that its workers had stopped."]
+    if elsewhere:
+        outcome += f", but {elsewhere:,} under another halt may still act"
+    event, lead = (
+        ("escalation.closed", "Escalation closed") if paged else ("workers.accounted_for", "No longer overdue")
+    )
+    return _message(situation, view, event, f"{lead}: {outcome}", lines, Tone.RESOLVED)
+
+
+def _message(
+    situation: Situation, view: Scope, event: str, title: str, lines: list[str], tone: Tone, **data: Any
+) -> Message:
+    tally, record = situation.tally(view), _ruling(situation, view)
+    counts = ", ".join(f"{verdict.label}: {count:,}" for verdict in Verdict if (count := tally.counts[verdict]))
+    summary = [f"{tally.unaccounted:,} of {tally.expected:,} unaccounted for ({counts})."] if counts else []
+    data |= {"halt_epoch": situation.halt_epoch, "record": record and record.as_published()}
+    data |= {"expected": tally.expected, "unaccounted": tally.unaccounted, "counts": tally.by_name()}
+    lines = [*([decision(record)] if record else []), *summary, *lines]
+    return Message(event, title, lines, board_link("board:scope", view.name), tone, data, situation.thread)
+
+
+def _ruling(situation: Situation, view: Scope) -> Record | None:
+    """The record that halts the highest scope with a worker unaccounted for."""
+    first = min(situation.under(view), key=lambda part: not part.tally.unaccounted, default=None)
+    return first.standing.ruling if first else None
+
+
+def _name(situation: Situation, view: Scope, which: Q, count: int) -> tuple[str, list[dict[str, Any]]]:
+    """The worst of these workers, for a reader and for a program."""
+    rows = judged(situation.roster(view)).filter(which).order_by("rank", "pk")
+    worst = list(rows.values_list("pk", "worker_id", "scope__name", "rank")[:_NAMED_IN_DATA])
+    names = [
+        inert(name, 60) + (f" ({Verdict.CONTRADICTED.label})" if BY_RANK[rank] == Verdict.CONTRADICTED else "")
+        for _, name, _, rank in worst[:_NAMED_IN_TEXT]
+    ]
+    more = f" and {count - len(names):,} more" if count > len(names) else ""
+    named = [{"id": pk, "worker_id": name, "scope": s, "verdict": BY_RANK[rank].value} for pk, name, s, rank in worst]
+    return f"{', '.join(names)}{more}.", named
+
+
+def _depth(scope: Scope) -> int:
+    return len(chain(scope.name))

@@ -1,0 +1,96 @@
+"""How each halt stands, counted by scope in one query."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from django.db.models import Case, Count, When
+
+from fleetcontrol.epochs.models import Record
+from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.reconciliation.tally import Tally, halted_roster, roster_under
+from fleetcontrol.reconciliation.verdicts import BY_RANK, judged
+from fleetcontrol.scopes.models import Scope
+from fleetcontrol.scopes.names import covers
+from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
+
+
+@dataclass
+class Part:
+    """The workers directly in one halted scope."""
+
+    standing: Standing
+    tally: Tally = field(default_factory=Tally)
+    # Those that are contradicted, or unaccounted for past `escalate_at`.
+    alarming: int = 0
+    late: int = 0
+
+    @property
+    def name(self) -> str:
+        return self.standing.scope.name
+
+
+@dataclass
+class Situation:
+    """One halt. It has no `parts` once it has ended everywhere."""
+
+    halt_epoch: int
+    whole: Roster
+    everywhere: dict[int, list[Part]]
+
+    @property
+    def parts(self) -> list[Part]:
+        return self.everywhere.get(self.halt_epoch, [])
+
+    @property
+    def thread(self) -> str:
+        return f"halt:{self.halt_epoch}"
+
+    @cached_property
+    def scope(self) -> Scope:
+        """Where the halt began."""
+        return Record.objects.select_related("scope").get(pk=self.halt_epoch).scope
+
+    def under(self, view: Scope) -> list[Part]:
+        return [part for part in self.parts if covers(view.name, part.name)]
+
+    def tally(self, view: Scope) -> Tally:
+        return total(self.under(view))
+
+    def roster(self, view: Scope) -> Roster:
+        return Roster({part.standing.scope.pk: part.standing for part in self.under(view)}, self.whole.now)
+
+    def unaccounted_in_other_halts(self, view: Scope) -> int:
+        others = (part for epoch, parts in self.everywhere.items() if epoch != self.halt_epoch for part in parts)
+        return total(part for part in others if covers(view.name, part.name)).unaccounted
+
+
+def total(parts: Iterable[Part]) -> Tally:
+    tally = Tally()
+    for part in parts:
+        tally.counts.update(part.tally.counts)
+    return tally
+
+
+def situations(also: Iterable[int] = (), roster: Roster | None = None) -> dict[int, Situation]:
+    """By halt: every halt of the roster, which by default is everyone's, and `also` these, which may have ended."""
+    roster = roster or halted_roster()
+    parts = {pk: Part(standing) for pk, standing in roster.standings.items()}
+    rows = judged(roster).annotate(past=Case(When(roster.missed("escalate_at"), then=True), default=False))
+    for scope_id, rank, past, late, count in rows.values_list("scope_id", "rank", "past", "late").annotate(Count("pk")):
+        part, verdict = parts[scope_id], BY_RANK[rank]
+        part.tally.counts[verdict] += count
+        part.alarming += count * (verdict == Verdict.CONTRADICTED or (past and verdict in UNACCOUNTED))
+        part.late += count * late
+    everywhere = defaultdict(list)
+    for part in parts.values():
+        if part.standing.halt:
+            everywhere[part.standing.halt.epoch].append(part)
+    return {epoch: Situation(epoch, roster, everywhere) for epoch in sorted({*everywhere, *also})}
+
+
+def situation_now(halt_epoch: int, scope: Scope) -> Situation:
+    """Read afresh, for a write that acts on it."""
+    return situations([halt_epoch], roster_under(scope.name))[halt_epoch]

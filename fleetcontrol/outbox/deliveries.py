@@ -1,0 +1,56 @@
+"""Sending recorded messages, and reading how that went."""
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.utils import timezone
+
+from fleetcontrol.outbox.errands import Errand, Outcome
+from fleetcontrol.outbox.kinds import KINDS
+from fleetcontrol.outbox.mail import send_mail
+from fleetcontrol.outbox.models import Attempt, Delivery, Tone
+from fleetcontrol.scopes.authority import Act, Authority
+
+TEST = "channel.test"
+_TEST_TRIES = 3
+# News that fails this often may be at fault itself, so later news stops waiting for it.
+_NEWS_TRIES_IN_ORDER = 5
+
+
+class Deliveries(Errand[Delivery]):
+    def rows(self) -> QuerySet[Delivery]:
+        """Within a thread, a recipient's last message must be the true one. An alarm never waits for a retry."""
+        earlier = Delivery.objects.filter(lane=OuterRef("lane"), thread=OuterRef("thread"), pk__lt=OuterRef("pk"))
+        unsent = earlier.filter(due_at__isnull=False)
+        return Delivery.objects.select_related("channel").filter(
+            Q(~Exists(earlier.filter(tone=Tone.RESOLVED, claimed_until__gt=timezone.now())), tone=Tone.ALARM)
+            | Q(~Exists(unsent.filter(failures__lt=_NEWS_TRIES_IN_ORDER)), tone=Tone.NEWS)
+            | Q(~Exists(unsent), tone=Tone.RESOLVED)
+        )
+
+    def begin(self, row: Delivery) -> None:
+        row.attempts.filter(ended_at=None).update(ended_at=timezone.now(), error="Its sender stopped in mid-send.")
+        Attempt.objects.create(delivery=row)
+
+    def attempt(self, row: Delivery) -> None:
+        if row.channel:
+            KINDS[row.channel.kind].send(row.channel, row)
+        else:
+            send_mail(row)
+
+    def settle(self, row: Delivery, outcome: Outcome) -> None:
+        row.attempts.filter(ended_at=None).update(ended_at=timezone.now(), error=outcome.error)
+        if not outcome.error:
+            row.delivered_at, row.due_at = timezone.now(), None
+        elif row.event == TEST and row.failures >= _TEST_TRIES:
+            row.due_at = None
+
+
+DELIVERIES = Deliveries()
+
+
+def visible_deliveries(authority: Authority) -> QuerySet[Delivery]:
+    rows = Delivery.objects.filter(authority.within(Act.READ, "scope__name"))
+    return rows.select_related("scope").prefetch_related("attempts")
+
+
+def failing(deliveries: QuerySet[Delivery]) -> QuerySet[Delivery]:
+    return deliveries.filter(due_at__isnull=False, failures__gt=0)

@@ -1,0 +1,72 @@
+"""Recording messages, which are sent afterwards."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from django.utils import timezone
+
+from fleetcontrol.audit.models import Head
+from fleetcontrol.audit.writing import write
+from fleetcontrol.outbox.models import Delivery, Tone
+from fleetcontrol.outbox.recipients import Directory, Recipient
+from fleetcontrol.scopes.models import Scope
+
+
+@dataclass(frozen=True)
+class Message:
+    """Pass people's and workers' text through `wording.inert` for `title` and `lines`. `data` is for programs."""
+
+    event: str
+    title: str
+    lines: Sequence[str]
+    link: str
+    tone: Tone = Tone.NEWS
+    data: Mapping[str, Any] = field(default_factory=dict)
+    # Messages about one matter share a thread, in which one that is `RESOLVED` calls off the alarms before it.
+    thread: str = ""
+
+
+def notify(*, scope: Scope, cause: str, message: Message) -> None:
+    """Tell all the scope's channels or, with none, its owners. Each hears once of a `cause`, like "fence:7:failed"."""
+    with write(bulk=True):
+        for recipient in Directory().of(scope.name, message.tone):
+            post(recipient, scope=scope, cause=cause, message=message)
+
+
+def post(recipient: Recipient, *, scope: Scope, cause: str, message: Message) -> Delivery:
+    """Record a message about `scope` for one recipient, once for each cause, inside a `write()`."""
+    if earlier := Delivery.objects.filter(cause=cause, lane=recipient.lane).first():
+        return earlier
+    thread = message.thread or cause
+    _bring_up_to_date(recipient.lane, thread, message.tone)
+    head = Head.objects.get()
+    message_id, checkpoint = f"msg-{uuid.uuid4().hex}", f"{head.entry}:{head.hash}"
+    return Delivery.objects.create(
+        lane=recipient.lane,
+        channel=recipient.channel,
+        address=recipient.address,
+        recipient=recipient.label,
+        scope=scope,
+        cause=cause,
+        thread=thread,
+        message_id=message_id,
+        event=message.event,
+        tone=message.tone,
+        title=message.title,
+        body="\n".join([*message.lines, message.link, f"Message {message_id}, audit checkpoint {checkpoint}"]),
+        data={"scope": scope.name, "link": message.link, **message.data},
+        checkpoint=checkpoint,
+        ringing=message.tone == Tone.ALARM and bool(message.thread),
+    )
+
+
+def _bring_up_to_date(lane: str, thread: str, tone: Tone) -> None:
+    earlier = Delivery.objects.filter(lane=lane, thread=thread)
+    if tone == Tone.ALARM:
+        # Arriving after this, it would be a false all-clear.
+        earlier.filter(tone=Tone.RESOLVED, due_at__isnull=False).update(due_at=None)
+    elif tone == Tone.RESOLVED:
+        earlier.filter(ringing=True).update(ringing=False)
+    earlier.filter(due_at__gt=timezone.now()).update(due_at=timezone.now())

@@ -1,0 +1,19 @@
+"""Reading the log of verdicts."""
+
+from collections.abc import Sequence
+
+from django.db.models import Case, OuterRef, Subquery
+
+from fleetcontrol.audit.chain import digest
+from fleetcontrol.reconciliation.models import VerdictChange
+
+
+def last_logged(halt_epoch: int | OuterRef, value: str | Case = "verdict") -> Subquery:
+    """An annotation for workers: the verdict last logged in this halt, or null."""
+    changes = VerdictChange.objects.filter(worker=OuterRef("pk"), halt_epoch=halt_epoch)
+    return Subquery(changes.order_by("-pk").values_list(value)[:1])
+
+
+def changes_digest(changes: Sequence[VerdictChange]) -> str:
+    """What a `verdicts.logged` entry holds, of its changes in the order of their ids."""
+    return digest([[change.worker_id, change.halt_epoch, change.verdict, change.at] for change in changes])

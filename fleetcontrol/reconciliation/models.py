@@ -1,0 +1,19 @@
+from django.db import models
+
+from fleetcontrol.audit.models import Entry, History
+from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.verdicts import Verdict
+
+
+class VerdictChange(History):
+    """The sweep saw a worker with a new verdict. A worker's last in a halt is how that halt ended for it."""
+
+    worker = models.ForeignKey(Worker, models.PROTECT, related_name="verdict_changes", db_index=False)
+    halt_epoch = models.BigIntegerField(db_index=True)
+    verdict = models.CharField(max_length=15, choices=Verdict)
+    at = models.DateTimeField()
+    # It holds the digest of the batch that this was logged in.
+    entry = models.ForeignKey(Entry, models.PROTECT, related_name="verdict_changes")
+
+    class Meta:
+        indexes = [models.Index(fields=["worker", "halt_epoch", "id", "verdict"], name="verdicts_of_a_worker")]

@@ -1,0 +1,22 @@
+from django.db import models
+
+
+class Pulse(models.Model):
+    """How the sweep is doing: one row."""
+
+    ran_at = models.DateTimeField(null=True)
+    ran_by = models.CharField(max_length=10, blank=True)
+    failed_steps = models.JSONField(default=list)
+    celery_at = models.DateTimeField(null=True)
+    # The verdict log has the endings of all halts up to this record, and of the next up to this worker.
+    logged_epoch = models.BigIntegerField(default=0)
+    logged_worker = models.BigIntegerField(default=0)
+
+
+class Uptime(models.Model):
+    """An unbroken time in which some `serve` was running and could write. Between two rows the server was down."""
+
+    started_at = models.DateTimeField()
+    last_at = models.DateTimeField()
+    # Where people reach it, for processes that serve nothing but must link to it.
+    address = models.TextField()

@@ -1,0 +1,111 @@
+"""Logging changes of verdict, in short batches. What one sweep has no time for, the next one does."""
+
+import time
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from typing import Any
+
+from django.db.models import BigIntegerField, Case, ExpressionWrapper, F, OuterRef, QuerySet, When
+from django.db.models.functions import Coalesce
+from django.utils import timezone
+
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.models import Record, State
+from fleetcontrol.epochs.standing import standings_of
+from fleetcontrol.reconciliation.changes import changes_digest, last_logged
+from fleetcontrol.reconciliation.endings import Ending, endings
+from fleetcontrol.reconciliation.models import VerdictChange
+from fleetcontrol.reconciliation.tally import halted_roster
+from fleetcontrol.reconciliation.verdicts import BY_RANK, judged
+from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.scopes.names import chain
+from fleetcontrol.sweep.health import pulse
+from fleetcontrol.sweep.models import Pulse
+from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdicts import Verdict
+
+BATCH = 250
+_SECONDS_PER_SWEEP = 0.25
+
+
+def log_verdicts() -> None:
+    for batches in (_log_endings(), _log_present()):
+        stop_at = time.monotonic() + _SECONDS_PER_SWEEP
+        for _ in batches:
+            if time.monotonic() > stop_at:
+                break
+
+
+def _log_present() -> Iterator[None]:
+    changed = list(_changed(halted_roster()).values_list("pk", "scope__name"))
+    for start in range(0, len(changed), BATCH):
+        batch = dict(changed[start : start + BATCH])
+        with write(bulk=True):
+            # Judged again, since another sweeper may have logged them, or the halt have ended.
+            roster = Roster(standings_of(batch.values()), timezone.now())
+            rows = list(_changed(roster).filter(roster.halted(), pk__in=batch).values_list("pk", "halt", "rank"))
+            changes = [_change(pk, halt, BY_RANK[rank], roster.now) for pk, halt, rank in rows]
+            _store(changes, batch.values())
+        yield
+
+
+def _changed(roster: Roster) -> QuerySet[Any]:
+    rank = Case(*(When(verdict=verdict, then=rank) for rank, verdict in enumerate(BY_RANK)))
+    rows = judged(roster).annotate(halt=ExpressionWrapper(roster.halt_epoch, BigIntegerField()))
+    return rows.alias(logged=Coalesce(last_logged(OuterRef("halt"), rank), -1)).exclude(rank=F("logged"))
+
+
+def _log_endings() -> Iterator[None]:
+    """A halt that has ended is judged once more, so the log ends right even if no sweep saw it."""
+    done = pulse()
+    resumes = Record.objects.filter(state=State.RUN, stop_epoch__gt=done.logged_epoch).order_by("stop_epoch")
+    for resume in resumes.select_related("scope")[:BATCH]:
+        ended = list(endings(resume))
+        left = sorted((pk, index) for index, ending in enumerate(ended) for pk in _after(ending, done.logged_worker))
+        for start in range(0, len(left), BATCH):
+            batch = left[start : start + BATCH]
+            final = [(each, each.verdicts([pk for pk, of in batch if of == index])) for index, each in enumerate(ended)]
+            with write(bulk=True):
+                if not _move_on(done, done.logged_epoch, batch[-1][0]):
+                    return
+                _store([change for each, verdicts in final for change in _last(each, verdicts)], [resume.scope.name])
+            yield
+        with write(bulk=True):
+            if not _move_on(done, resume.stop_epoch, 0):
+                return
+        yield
+
+
+def _after(ending: Ending, worker: int) -> Iterable[int]:
+    return ending.workers().filter(pk__gt=worker).values_list("pk", flat=True)
+
+
+def _last(ending: Ending, verdicts: dict[int, Verdict]) -> list[VerdictChange]:
+    logged = Worker.objects.filter(pk__in=verdicts).values_list("pk", last_logged(ending.halt_epoch))
+    at = ending.resume.effective_at
+    return [_change(pk, ending.halt_epoch, verdicts[pk], at) for pk, verdict in logged if verdict != verdicts[pk]]
+
+
+def _move_on(done: Pulse, epoch: int, worker: int) -> bool:
+    """False if another sweeper has got there first."""
+    stored = pulse()
+    if (stored.logged_epoch, stored.logged_worker) != (done.logged_epoch, done.logged_worker):
+        return False
+    stored.logged_epoch, stored.logged_worker = done.logged_epoch, done.logged_worker = epoch, worker
+    stored.save()
+    return True
+
+
+def _change(worker: int, halt_epoch: int, verdict: Verdict, at: datetime) -> VerdictChange:
+    return VerdictChange(worker_id=worker, halt_epoch=halt_epoch, verdict=verdict.value, at=at)
+
+
+def _store(changes: list[VerdictChange], scopes: Iterable[str]) -> None:
+    if not changes:
+        return
+    above_all = max(set.intersection(*(set(chain(name)) for name in set(scopes))), key=lambda name: len(chain(name)))
+    entry = SYSTEM.audit("verdicts.logged", above_all, count=len(changes), digest=changes_digest(changes))
+    for change in changes:
+        change.entry_id = entry.pk
+    VerdictChange.objects.bulk_create(changes)

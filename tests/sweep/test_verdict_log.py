@@ -1,0 +1,101 @@
+import random
+from contextlib import suppress
+
+import pytest
+from django.db import IntegrityError, transaction
+from django.utils import timezone
+
+from fleetcontrol.models import Entry, VerdictChange, Worker
+from fleetcontrol.reconciliation.changes import changes_digest
+from fleetcontrol.refusals import Refusal
+from fleetcontrol.sweep import verdict_log
+from fleetcontrol.workers.enrolment import Application, enrol_as_worker
+from fleetcontrol.workers.leaving import attest, sign_off
+
+
+def logged(worker):
+    return list(worker.verdict_changes.order_by("pk").values_list("halt_epoch", "verdict"))
+
+
+def test_each_change_is_logged_once(fleet, clock):
+    worker, running = fleet.enrol(scope="fleet/a"), fleet.enrol(scope="fleet/b")
+    for change in (
+        lambda: fleet.pause("fleet/a"),
+        lambda: fleet.ack(worker, stopped=False),
+        lambda: clock.shift(300),
+        lambda: fleet.ack(worker),
+        lambda: Worker.objects.update(contradicted_halt=1),
+        lambda: Worker.objects.filter(pk=worker.pk).update(contradicted_halt=0, fenced_at=timezone.now()),
+        lambda: fleet.resume("fleet/a"),
+    ):
+        change()
+        fleet.sweep(), fleet.sweep()
+    verdicts = ["waiting", "draining", "overdue", "claimed", "contradicted", "fenced"]
+    assert logged(worker) == [(1, verdict) for verdict in verdicts]
+    assert logged(running) == []
+
+
+def test_a_halt_that_no_sweep_saw_ends_right(fleet, clock):
+    obedient, silent = fleet.enrol("obedient"), fleet.enrol("silent")
+    fleet.pause()
+    fleet.ack(obedient)
+    fleet.resume()
+    fleet.ack(obedient, stopped=False)
+    fleet.ack(silent, 1)
+    newcomer = fleet.enrol("newcomer")
+    clock.shift(1000)
+    fleet.sweep()
+    assert [logged(each) for each in (obedient, silent, newcomer)] == [[(1, "claimed")], [(1, "waiting")], []]
+
+
+def test_each_batch_has_an_audit_entry_with_its_digest_and_cannot_be_changed(fleet, monkeypatch):
+    monkeypatch.setattr(verdict_log, "BATCH", 4)
+    monkeypatch.setattr(verdict_log, "_SECONDS_PER_SWEEP", 0)
+    fleet.crowd(10, "fleet/a")
+    fleet.pause(), fleet.resume(), fleet.pause()
+    for _ in range(4):
+        fleet.sweep()
+    entries = Entry.objects.filter(action="verdicts.logged")
+    assert sorted(entry.details["count"] for entry in entries) == [2, 2, 4, 4, 4, 4]
+    for entry in entries:
+        assert entry.details["digest"] == changes_digest(entry.verdict_changes.order_by("pk"))
+    with pytest.raises(IntegrityError), transaction.atomic():
+        VerdictChange.objects.update(verdict="claimed")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_log_ends_each_halt_with_the_verdict_that_the_board_last_showed(fleet, clock, seed):
+    chance, scopes = random.Random(seed), ["fleet", "fleet/a", "fleet/b"]
+    workers = [fleet.enrol(f"w{number}", scope, instance="first") for number, scope in enumerate(scopes)]
+    expected = {}
+
+    def resume(_):
+        before = {w: (halt.epoch, fleet.verdict(w)) for w in workers if (halt := fleet.standing(w.scope.name).halt)}
+        fleet.resume(chance.choice(scopes))
+        for worker, (halt, verdict) in before.items():
+            if verdict and not fleet.standing(worker.scope.name).halt:
+                expected[worker.pk, halt] = verdict
+
+    def restart(worker):
+        application = Application(worker.secret, worker.worker_id, worker.scope.name, "again")
+        enrol_as_worker(actor=fleet.row(worker), application=application)
+
+    acts = {
+        resume: 6,
+        lambda _: fleet.publish(chance.choice(["pause", "stop"]), chance.choice(scopes)): 2,
+        lambda worker: fleet.ack(worker, stopped=chance.random() < 0.6, seq=chance.randrange(3)): 8,
+        lambda _: clock.shift(160): 3,
+        lambda _: workers.append(fleet.enrol(f"w{len(workers)}", chance.choice(scopes), instance="first")): 0.5,
+        lambda worker: attest(actor=fleet.owner, worker=worker.pk, reason="saw it"): 1,
+        lambda worker: sign_off(actor=fleet.row(worker)): 1,
+        restart: 1,
+        lambda _: fleet.sweep(): 1,
+    }
+    for act in chance.choices(list(acts), list(acts.values()), k=70):
+        with suppress(Refusal):
+            act(chance.choice(workers))
+    for _ in range(3):
+        fleet.sweep()
+    last = {(c.worker_id, c.halt_epoch): c.verdict for c in VerdictChange.objects.order_by("pk")}
+    assert expected
+    assert {key: last.get(key) for key in expected} == expected
