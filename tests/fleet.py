@@ -6,7 +6,6 @@ from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.models import Scope, Worker
 from fleetcontrol.outbox.carrying import carry_out
 from fleetcontrol.outbox.channels import add_channel
-from fleetcontrol.sweep.steps import sweep
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import judged, verdict_of
 from fleetcontrol.scopes.actors import SYSTEM, Actor
@@ -14,6 +13,7 @@ from fleetcontrol.scopes.grants import grant_role
 from fleetcontrol.scopes.people import add_user
 from fleetcontrol.scopes.tokens import add_scope_token, add_user_token
 from fleetcontrol.scopes.tree import add_scope
+from fleetcontrol.sweep.steps import sweep
 from fleetcontrol.workers.acks import store_acks
 from fleetcontrol.workers.claims import Claim
 from fleetcontrol.workers.enrolment import Application, join

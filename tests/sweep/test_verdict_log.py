@@ -5,12 +5,15 @@ import pytest
 from django.db import IntegrityError, transaction
 from django.utils import timezone
 
+from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.models import Entry, VerdictChange, Worker
 from fleetcontrol.reconciliation.changes import changes_digest
 from fleetcontrol.refusals import Refusal
 from fleetcontrol.sweep import verdict_log
-from fleetcontrol.workers.enrolment import Application, enrol_as_worker
+from fleetcontrol.sweep.health import pulse
+from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import attest, sign_off
+from tests.needs import eventually
 
 
 def logged(worker):
@@ -69,20 +72,20 @@ def test_the_log_ends_each_halt_with_the_verdict_that_the_board_last_showed(flee
     workers = [fleet.enrol(f"w{number}", scope, instance="first") for number, scope in enumerate(scopes)]
     expected = {}
 
-    def resume(_):
+    def resume(scope):
         before = {w: (halt.epoch, fleet.verdict(w)) for w in workers if (halt := fleet.standing(w.scope.name).halt)}
-        fleet.resume(chance.choice(scopes))
+        fleet.resume(scope)
         for worker, (halt, verdict) in before.items():
             if verdict and not fleet.standing(worker.scope.name).halt:
                 expected[worker.pk, halt] = verdict
 
     def restart(worker):
         application = Application(worker.secret, worker.worker_id, worker.scope.name, "again")
-        enrol_as_worker(actor=fleet.row(worker), application=application)
+        enrol_from(actor=fleet.row(worker), application=application)
 
     acts = {
-        resume: 6,
-        lambda _: fleet.publish(chance.choice(["pause", "stop"]), chance.choice(scopes)): 2,
+        lambda _: resume(chance.choice(scopes)): 5,
+        lambda _: fleet.publish(chance.choice(["pause", "stop"]), chance.choice(scopes)): 3,
         lambda worker: fleet.ack(worker, stopped=chance.random() < 0.6, seq=chance.randrange(3)): 8,
         lambda _: clock.shift(160): 3,
         lambda _: workers.append(fleet.enrol(f"w{len(workers)}", chance.choice(scopes), instance="first")): 0.5,
@@ -94,8 +97,9 @@ def test_the_log_ends_each_halt_with_the_verdict_that_the_board_last_showed(flee
     for act in chance.choices(list(acts), list(acts.values()), k=70):
         with suppress(Refusal):
             act(chance.choice(workers))
-    for _ in range(3):
-        fleet.sweep()
+    for scope in scopes:
+        resume(scope)
+    eventually(lambda: fleet.sweep() or pulse().logged_epoch == last_epoch())
     last = {(c.worker_id, c.halt_epoch): c.verdict for c in VerdictChange.objects.order_by("pk")}
     assert expected
     assert {key: last.get(key) for key in expected} == expected

@@ -3,6 +3,7 @@
 import base64
 import json
 import secrets
+from functools import cache
 
 import httpx
 import standardwebhooks
@@ -13,6 +14,9 @@ from fleetcontrol.outbox.errands import Failed
 from fleetcontrol.outbox.kinds.kind import TIMEOUT_SECONDS, Kind
 from fleetcontrol.outbox.models import Channel, Delivery
 from fleetcontrol.refusals import Invalid
+
+# Loading the certificates costs more than a message does.
+_tls = cache(httpx.create_ssl_context)
 
 
 class Webhook(Kind):
@@ -42,7 +46,9 @@ class Webhook(Kind):
         }
         try:
             # Streamed, so that the answer's body is never read.
-            with httpx.stream("POST", channel.url, content=body, headers=headers, timeout=TIMEOUT_SECONDS) as answer:
+            with httpx.stream(
+                "POST", channel.url, content=body, headers=headers, timeout=TIMEOUT_SECONDS, verify=_tls()
+            ) as answer:
                 if not answer.is_success:
                     raise Failed(f"It answered with status {answer.status_code}.")
         except httpx.TimeoutException:
