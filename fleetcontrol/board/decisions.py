@@ -23,7 +23,7 @@ from fleetcontrol.refusals import Conflict, Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 
-_DONE = {"run": "resume", "pause": "pause", "stop": "stop"}
+_VERBS = {"run": "resume", "pause": "pause", "stop": "stop"}
 
 
 @form_page
@@ -45,7 +45,7 @@ def publish(request: HttpRequest, authority: Authority) -> HttpResponse:
         raise Conflict(f"'{scope.name}' is already stopped, which is stricter than a pause. Only an owner can ease it.")
     return form.page(
         request,
-        f"board/decisions/{'ease' if lifted and state == State.PAUSE else _DONE[state]}.html",
+        f"board/decisions/{'ease' if lifted and state == State.PAUSE else _VERBS[state]}.html",
         scope=scope,
         policy=standing.policy,
         lifted=lifted,
@@ -76,7 +76,7 @@ def pause_everything(request: HttpRequest, authority: Authority) -> HttpResponse
 
 def announce(request: HttpRequest, *records: Record) -> None:
     for record in records:
-        messages.info(request, f"Published epoch {record.stop_epoch}: {_DONE[record.state]} '{record.scope.name}'.")
+        messages.info(request, f"Published epoch {record.stop_epoch}: {_VERBS[record.state]} '{record.scope.name}'.")
     if any(record.masked for record in records):
         messages.warning(request, publishing.MASKED_WARNING)
 

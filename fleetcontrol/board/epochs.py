@@ -26,7 +26,7 @@ def epochs(request: HttpRequest, authority: Authority) -> HttpResponse:
     scope = request.GET.get("scope", "").strip().lower()
     records = visible_records(authority, scope).select_related("in_force").order_by("-stop_epoch")
     form = FilterForm(initial={"scope": scope})
-    form.offer_scopes(authority, Act.READ)
+    form.offer_scopes(authority, Act.READ, blank="All scopes")
     return form.page(request, "board/epochs/list.html", page=paged(request, records))
 
 

@@ -44,11 +44,11 @@ class Form(forms.Form):
         """Render a template that has this as `form`."""
         return render(request, template, {"form": self, **context}, status=self.status)
 
-    def offer_scopes(self, authority: Authority, act: Act, field: str = "scope") -> None:
-        """Fill a `scope_field` with the scopes where the visitor may do this."""
+    def offer_scopes(self, authority: Authority, act: Act, *, blank: str = "Choose a scope") -> None:
+        """Fill the field `scope`, a `scope_field`, with the scopes where the visitor may do this."""
         names = sorted(authority.scopes(act).values_list("name", flat=True), key=tree_order)
         choices = [(name, "* (everything)" if name == ROOT else name) for name in names]
-        self.fields[field].widget.choices = [("", "Choose a scope"), *choices]
+        self.fields["scope"].widget.choices = [("", blank), *choices]
 
 
 def name_field(label: str, help_text: str = "", *, required: bool = True) -> forms.CharField:

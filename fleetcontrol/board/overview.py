@@ -41,6 +41,12 @@ class Branch:
         return own is not None and own.halts
 
     @property
+    def inherits_state(self) -> bool:
+        standing = self.summary.standing
+        own = [record.state for record in standing.records if record.scope_id == self.scope.pk]
+        return standing.halt is not None and standing.state not in own
+
+    @property
     def indents(self) -> range:
         return range(self.depth)
 

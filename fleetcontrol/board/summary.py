@@ -19,6 +19,11 @@ class Segment:
     start: float
     width: float
 
+    @property
+    def words(self) -> str:
+        several = self.verdict == Verdict.CLAIMED and self.count > 1
+        return f"{self.count:,} {'say they stopped' if several else self.verdict.label}"
+
 
 @dataclass(frozen=True)
 class Summary:

@@ -18,7 +18,7 @@ from fleetcontrol.workers.verdicts import Verdict
 
 register = template.Library()
 _STATES = {"run": "Running", "pause": "Paused", "stop": "Stopped"}
-_DECISIONS = {"run": "Resume", "pause": "Pause", "stop": "Stop"}
+_DECISIONS = _STATES | {"run": "Resumed"}
 
 
 @register.simple_tag

@@ -1,7 +1,8 @@
-"""A scope's name has slashes, so it always comes last in a route. The API registers the `id` converter."""
+"""A scope's name has slashes, so it always comes last in a route."""
 
 from django.urls import path
 
+import fleetcontrol.api.urls  # noqa: F401 (it registers the `id` converter)
 from fleetcontrol.board import (
     account,
     attesting,

@@ -1,0 +1,177 @@
+"""Every route against every role."""
+
+import re
+
+import pytest
+from django.db import transaction
+from django.test import Client
+
+from fleetcontrol.board.urls import urlpatterns
+from fleetcontrol.models import Entry, Grant
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.people import add_user
+from fleetcontrol.workers.enrolment import declare
+from tests.board.reading import url, words
+
+READERS = {"auditor", "responder", "owner", "admin", "root"}
+ADMINS = {"admin", "root"}
+OWNERS = {"owner", "root"}
+PAUSERS = OWNERS | {"responder"}
+# `outsider` is owner and admin of another scope, and `nobody` has no role.
+ANYONE = READERS | {"outsider", "nobody"}
+PASSWORD = {"password": "a long new password", "again": "a long new password"}
+
+
+@pytest.fixture
+def routes(fleet):
+    """Each route's name, address, who may use it, and a body that it accepts if it takes a POST."""
+    fleet.scope("fleet/empty")
+    worker, token = fleet.enrol("w", "fleet/a"), fleet.join_token("fleet/a")[0]
+    declared = declare(actor=fleet.owner, worker_id="d", scope="fleet/b").worker
+    grant = Grant.objects.get(user=fleet.person("auditor", "fleet/a", "guest").user)
+    epoch = fleet.pause("fleet/a").stop_epoch
+    why, tick = {"reason": "why"}, {"worker": f"{worker.pk}:{epoch}"}
+
+    def route(name, *args, who, body=None, **query):
+        return name, url(name, *args, **query), who, body
+
+    return [
+        route("overview", who=ANYONE),
+        route("pulse", who=ANYONE),
+        route("scope", "fleet/a", who=READERS),
+        route("publish", scope="fleet/b", state="pause", who=PAUSERS, body=why),
+        route("publish", scope="fleet/b", state="stop", who=OWNERS, body=why),
+        route("publish", scope="fleet/a", state="run", who=OWNERS, body=why | {"seen_epoch": epoch}),
+        route("pause-everything", who=PAUSERS | {"outsider"}, body=why),
+        route("attest", "fleet/a", **tick, who=OWNERS, body=why | tick),
+        route("worker", worker.pk, who=READERS),
+        route("retire-worker", worker.pk, who=OWNERS, body=why | {"seen_halt": epoch}),
+        route("withdraw-worker", declared.pk, who=ADMINS, body={}),
+        route("epochs", scope="fleet/a", who=READERS),
+        route("epoch", epoch, who=READERS),
+        route("counter", who={"root"}, body=why | {"past": 50}),
+        route("start", who=ADMINS | {"outsider"}, body={"name": "{own}/first"}),
+        route("scopes", who=ADMINS | {"outsider"}),
+        route("add-scope", who=ADMINS | {"outsider"}, body={"name": "{own}/new"}),
+        route("scope-settings", "fleet/a", who=ADMINS, body={"lease_seconds": 9}),
+        route("retire-scope", "fleet/empty", who=ADMINS, body={}),
+        route("people", who={"root"}),
+        route("add-person", who={"root"}, body={"username": "new"}),
+        route("new-link", "guest", who={"root"}, body={}),
+        route("remove-person", "guest", who={"root"}, body={}),
+        route("roles", who=ADMINS | {"outsider"}),
+        route("grant-role", who=ADMINS | {"outsider"}, body={"user": "guest", "role": "owner", "scope": "{own}"}),
+        route("revoke-role", grant.pk, who=ADMINS, body={}),
+        route("tokens", who=ADMINS | {"outsider"}),
+        route("add-token", who=ADMINS | {"outsider"}, body={"kind": "join", "scope": "{own}"}),
+        route("token", token.pk, who=ADMINS),
+        route("revoke-token", token.pk, who=ADMINS, body={}),
+        route("declare-worker", who=ADMINS | {"outsider"}, body={"worker_id": "x", "scope": "{own}"}),
+        route("account", who=ANYONE),
+        route("own-email", who=ANYONE, body={"email": "me@example.com"}),
+        route("own-password", who=ANYONE, body=PASSWORD),
+        route("add-own-token", who=ANYONE, body={}),
+    ]
+
+
+def person(fleet, role):
+    if role == "outsider":
+        fleet.scope("other")
+        actor = fleet.person("owner", "other", "outsider")
+        Grant.objects.create(user=actor.user, role="admin", scope=fleet.standing("other").scope)
+        return actor
+    if role == "nobody":
+        return Actor.of_user(add_user(actor=fleet.owner, username="nobody"))
+    return fleet.owner if role == "root" else fleet.person(role)
+
+
+def posted(client, address, body, own="fleet"):
+    """The answer, and whether anything was written. All of it is then undone."""
+    before = Entry.objects.count()
+    with transaction.atomic():
+        response = client.post(address, {key: str(value).replace("{own}", own) for key, value in body.items()})
+        wrote = Entry.objects.count() > before
+        transaction.set_rollback(True)
+    return response, wrote
+
+
+def test_the_table_has_every_route_that_needs_a_login(routes):
+    assert {each.name for each in urlpatterns} - {"invitation", "reference"} == {name for name, *_ in routes}
+
+
+@pytest.mark.parametrize("role", sorted(ANYONE))
+def test_each_role_can_use_its_routes_and_no_others(fleet, board, routes, role):
+    actor = person(fleet, role)
+    for _, address, who, body in routes:
+        client = board(actor)
+        assert client.get(address).status_code in ((200,) if role in who else (403, 404)), address
+        response, wrote = posted(client, address, body or {}, "other" if role == "outsider" else "fleet")
+        expected = (405,) if body is None else (200, 302) if role in who else (403, 404)
+        assert response.status_code in expected, address
+        assert wrote == (body is not None and role in who), address
+
+
+def test_without_a_login_every_route_leads_to_the_login_page_and_a_refresh_gets_401(routes, client):
+    for _, address, _, body in routes:
+        assert client.get(address).url.startswith("/login?next="), address
+        assert client.get(address, headers={"HX-Request": "true"}).status_code == 401
+        assert not posted(client, address, body or {})[1]
+
+
+def test_no_form_is_taken_without_its_csrf_token(board, routes):
+    client = board(enforce_csrf_checks=True)
+    for _, address, _, body in routes:
+        response, wrote = posted(client, address, body or {})
+        assert (response.status_code, wrote) == (403, False)
+        assert "it was not carried out" in words(response)
+
+
+def test_an_api_token_is_no_login(fleet):
+    assert Client(headers={"Authorization": f"Bearer {fleet.secret_of(fleet.owner)}"}).get("/").status_code == 302
+
+
+def test_what_is_invisible_looks_like_what_is_not_there(fleet, board, routes):
+    client = board(person(fleet, "outsider"))
+    for name, address, _, _ in routes:
+        if name in ("scope", "publish", "attest", "worker", "retire-worker", "epoch", "scope-settings", "token"):
+            assert client.get(address).status_code == 404, address
+    for name in ("overview", "epochs", "scopes", "roles", "tokens", "add-token"):
+        assert "fleet/a" not in client.get(url(name)).text
+
+
+@pytest.mark.parametrize("role", sorted(READERS))
+def test_every_link_that_a_role_is_shown_opens(fleet, board, routes, role):
+    client, seen = board(person(fleet, role)), set()
+    fleet.pause("*")
+    for _, address, who, body in routes:
+        if role in who and body is None:
+            seen |= set(re.findall(r'<a [^>]*href="(/(?!login)[^"#]*)', client.get(address).text))
+    assert url("account") in seen
+    for link in seen:
+        assert client.get(link.replace("&amp;", "&")).status_code == 200, link
+
+
+def test_an_auditor_is_shown_nothing_to_press(fleet, board, routes):
+    client = board(fleet.person("auditor"))
+    for name, address, _, _ in routes:
+        if name in ("overview", "scope", "worker", "epoch", "epochs"):
+            main = client.get(address).text.partition("<main")[2]
+            assert set(re.findall(r'class="button[^>]*>(.*?)</[ab]', main)) <= {"Search", "Filter"}
+            assert 'type="checkbox"' not in main
+
+
+@pytest.mark.parametrize("junk", ["\x00", "9" * 5000, "9" * 30, "-1"], ids=lambda junk: ascii(junk[:6]))
+def test_junk_in_any_field_or_parameter_is_never_a_server_error(board, routes, junk):
+    everywhere = dict.fromkeys(("page", "acks", "children", "q", "user"), junk)
+    optional = ("ready", "key", "decision_ref", "ack_within_seconds", "escalate_after_seconds")
+    for name, address, _, body in routes:
+        # A new login, since changing the password ends the last.
+        client, joiner = board(), "&" if "?" in address else "?"
+        for query in (everywhere, dict.fromkeys(("scope", "verdict", "worker"), junk)):
+            assert client.get(address + joiner + url("pulse", **query).partition("?")[2]).status_code < 500
+        for field in (*(body or ()), *(optional if name == "pause-everything" else ())):
+            response, wrote = posted(client, address, body | {field: junk})
+            assert response.status_code < 400 or (response.status_code < 500 and not wrote), (address, field)
+    for name in ("scope", "scope-settings", "new-link", "invitation"):
+        assert client.get(url(name, junk)).status_code in (400, 404)
+    assert client.get("/workers/" + "9" * 30).status_code == 404
