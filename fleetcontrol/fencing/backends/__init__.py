@@ -1,0 +1,15 @@
+"""The systems in which a worker's credentials can be disabled. Imports neither Django nor the rest of fleetcontrol."""
+
+from ._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
+from ._registry import backend_names, get_backend
+
+__all__ = [
+    "Backend",
+    "BackendError",
+    "Prior",
+    "ReadBack",
+    "Refused",
+    "UnknownReference",
+    "backend_names",
+    "get_backend",
+]

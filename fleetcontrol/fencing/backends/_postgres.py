@@ -1,0 +1,137 @@
+"""A PostgreSQL role: no new logins, and its sessions ended."""
+
+import getpass
+import os
+import re
+import socket
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import psycopg
+from psycopg import sql
+from psycopg.conninfo import conninfo_to_dict
+from psycopg.rows import namedtuple_row
+
+from ._interface import TIMEOUT_SECONDS, Backend, Prior, ReadBack, Refused, UnknownReference, unless_remaining
+from ._own_login import logins_in, surely_apart
+
+Connection = psycopg.Connection[Any]
+
+# Sessions are matched by `usesysid` alone: to an unprivileged account, others' `state` and `backend_type` are NULL.
+ROLE = """
+    SELECT target.oid, target.rolcanlogin AS can_login,
+           (SELECT count(*) FROM pg_stat_activity WHERE usesysid = target.oid) AS sessions,
+           target.rolname IN (session_user, current_user) AS is_me,
+           me.rolsuper OR (
+               me.rolcreaterole AND NOT target.rolsuper AND NOT target.rolreplication
+               AND (current_setting('server_version_num')::int < 160000
+                    OR pg_has_role(target.oid, 'MEMBER WITH ADMIN OPTION'))
+           ) AS may_alter,
+           pg_has_role('pg_signal_backend', 'USAGE') OR pg_has_role(target.oid, 'USAGE') AS may_terminate,
+           pg_is_in_recovery() AS on_standby
+    FROM pg_roles target, pg_roles me WHERE target.rolname = %s AND me.rolname = current_user
+"""
+
+
+class Postgres(Backend):
+    ref_hint = "the role's name, such as crawler"
+    does_not_stop = "Sessions already open on a standby, and other logins that can SET ROLE to it."
+
+    def __init__(self, url: str) -> None:
+        conninfo_to_dict(url)
+        self._url = url
+
+    def canonical(self, ref: str) -> str:
+        name = ref[1:-1] if re.fullmatch(r'"[^" ]([^"]*[^" ])?"', ref) else ref
+        # PostgreSQL cuts a longer name to this length, which would make it a second spelling of another role.
+        if len(name.encode()) > 63:
+            raise Refused("A PostgreSQL role's name has at most 63 bytes. Give it as pg_roles lists it.")
+        return name
+
+    def check(self, ref: str) -> Prior:
+        with _connect(self._url) as connection:
+            role = _role(connection, ref)
+        if role.is_me:
+            raise Refused(f"'{ref}' is this back end's own role. Give the workers a role of their own.")
+        if _is_servers_own(ref, self._url):
+            raise Refused(f"'{ref}' is fleetcontrol's own role in DATABASE_URL. Give the workers a role of their own.")
+        if role.on_standby:
+            raise Refused("This PostgreSQL server is a read-only standby. Point the back end at the primary.")
+        if not role.may_alter:
+            raise Refused(
+                f"This back end's account may not alter '{ref}'. It needs CREATEROLE and, from PostgreSQL 16, ADMIN "
+                "OPTION on the role. Only a superuser can fence a superuser or a replication role."
+            )
+        if not role.may_terminate:
+            raise Refused(f"This back end's account may not end the sessions of '{ref}'. Grant it pg_signal_backend.")
+        return {"can_login": role.can_login}
+
+    def fence(self, ref: str, revocation_ref: str) -> None:
+        with _connect(self._url) as connection:
+            role = _role(connection, ref)
+            if role.can_login:
+                connection.execute(sql.SQL("ALTER ROLE {} NOLOGIN").format(sql.Identifier(ref)))
+            # A signalled session takes a moment to go, and a login that was under way may yet arrive.
+            terminate = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usesysid = %s"
+            deadline = time.monotonic() + 1
+            while connection.execute(terminate, [role.oid]).rowcount and time.monotonic() < deadline:
+                time.sleep(0.02)
+
+    def read_back(self, ref: str) -> ReadBack:
+        with _connect(self._url) as connection:
+            role = _role(connection, ref)
+        return ReadBack(False, "the role can log in") if role.can_login else unless_remaining(role.sessions, "session")
+
+    def lift(self, ref: str, prior: Prior, revocation_ref: str) -> None:
+        with _connect(self._url) as connection:
+            if not _role(connection, ref).can_login and prior["can_login"]:
+                connection.execute(sql.SQL("ALTER ROLE {} LOGIN").format(sql.Identifier(ref)))
+
+
+@contextmanager
+def _connect(url: str) -> Iterator[Connection]:
+    with (
+        psycopg.connect(
+            url, autocommit=True, connect_timeout=TIMEOUT_SECONDS, row_factory=namedtuple_row, prepare_threshold=None
+        ) as connection,
+        socket.socket(fileno=os.dup(connection.fileno())) as line,
+    ):
+        # libpq has no timeout for a server that accepts a query and then freezes.
+        watchdog = threading.Timer(TIMEOUT_SECONDS, line.shutdown, [socket.SHUT_RDWR])
+        began = time.monotonic()
+        watchdog.start()
+        try:
+            # Shorter than the watchdog, or a change that waits for a lock could take effect after it was given up.
+            connection.execute(f"SET statement_timeout = {int(TIMEOUT_SECONDS * 800)}")
+            yield connection
+        except psycopg.OperationalError:
+            if time.monotonic() - began >= TIMEOUT_SECONDS:
+                raise TimeoutError(f"PostgreSQL did not answer within {TIMEOUT_SECONDS} seconds") from None
+            raise
+        finally:
+            watchdog.cancel()
+            watchdog.join()
+
+
+def _role(connection: Connection, name: str) -> Any:
+    if role := connection.execute(ROLE, [name]).fetchone():
+        return role
+    raise UnknownReference(f"PostgreSQL has no role '{name}'. Give it as pg_roles lists it: letter case matters.")
+
+
+def _is_servers_own(name: str, url: str) -> bool:
+    own_url = os.environ.get("DATABASE_URL", "").strip()
+    if not own_url or own_url.lower().startswith("sqlite"):
+        return False
+    logins = logins_in(own_url, "user") or {os.environ.get("PGUSER") or getpass.getuser()}
+    # Some poolers take `role.tenant` or `role@server`.
+    logins |= {re.split(r"[.@]", login)[0] for login in logins}
+    return name in logins and not surely_apart(url, own_url, _identify)
+
+
+def _identify(url: str) -> object:
+    with _connect(url) as connection:
+        return connection.execute("SELECT system_identifier FROM pg_control_system()").fetchone()

@@ -1,0 +1,48 @@
+from io import BytesIO
+from urllib.parse import parse_qs, quote
+
+import boto3
+from moto.server import DomainDispatcherApplication, create_backend_app
+from werkzeug import Response
+
+from tests.services.stand_in import StandIn
+
+SIMULATED = """<SimulatePrincipalPolicyResponse><SimulatePrincipalPolicyResult><EvaluationResults><member>
+<EvalActionName>{}</EvalActionName><EvalDecision>{}</EvalDecision><MissingContextValues>{}</MissingContextValues>
+</member></EvaluationResults></SimulatePrincipalPolicyResult></SimulatePrincipalPolicyResponse>"""
+DENIED = "<ErrorResponse><Error><Code>AccessDenied</Code><Message>not authorized</Message></Error></ErrorResponse>"
+
+
+class Aws(StandIn):
+    """moto, behind a check that each action is `allowed`, and with a stand-in for the simulator that it lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.moto = DomainDispatcherApplication(create_backend_app)
+        self.allowed = set()
+        self.missing_context = ""
+
+    def __enter__(self):
+        super().__enter__()
+        session = boto3.Session("test-setup", "test-setup", region_name="us-east-1")
+        self.iam, self.sts = (session.client(service, endpoint_url=self.url) for service in ("iam", "sts"))
+        self.iam.create_user(UserName="fence")
+        self.key = self.iam.create_access_key(UserName="fence")["AccessKey"]
+        return self
+
+    def url_for(self, key_id, secret):
+        return f"aws-iam://{key_id}:{quote(secret, safe='')}@?endpoint={self.url}&region=us-east-1"
+
+    def answer(self, request):
+        body = request.get_data()
+        request.environ["wsgi.input"] = BytesIO(body)
+        form = {key: values[0] for key, values in parse_qs(body.decode()).items()}
+        if "test-setup" in request.headers["Authorization"] or form["Action"] == "GetCallerIdentity":
+            return self.moto
+        if f"iam:{form['Action']}" not in self.allowed:
+            return Response(DENIED, 403)
+        if form["Action"] == "SimulatePrincipalPolicy":
+            action = form["ActionNames.member.1"]
+            decision = "allowed" if action in self.allowed else "implicitDeny"
+            return Response(SIMULATED.format(action, decision, self.missing_context))
+        return self.moto

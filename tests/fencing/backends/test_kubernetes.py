@@ -1,0 +1,138 @@
+import socket
+
+import pytest
+
+from fleetcontrol.fencing.backends import BackendError, ReadBack, Refused
+from tests.fencing.backends.credentials import unique
+from tests.fencing.backends.workloads import CORE, KINDS, MARK, Workload, service_account
+from tests.needs import eventually
+
+
+@pytest.fixture
+def credential(cluster, request):
+    return Workload(cluster, getattr(request, "param", "Deployment"))
+
+
+def of_kind(*kinds):
+    return pytest.mark.parametrize("credential", kinds, indirect=True)
+
+
+def fence_until_terminating(backend, workload):
+    backend.fence(workload.started().ref, "stop-epoch-42")
+    eventually(lambda: len(workload.terminating()) == 2)
+
+
+@of_kind(*KINDS)
+def test_a_workload_is_not_disabled_while_its_pods_are_terminating(backend, credential):
+    fence_until_terminating(backend, credential)
+    assert backend.read_back(credential.ref) == ReadBack(False, "2 pods remain")
+    assert credential.state()[1] == "stop-epoch-42"
+
+
+@of_kind("Job")
+def test_a_pod_that_has_finished_does_not_count(backend, credential, cluster):
+    fence_until_terminating(backend, credential)
+    cluster.request("PATCH", f"{CORE}/pods/{credential.pods()[0]['name']}/status", {"status": {"phase": "Failed"}})
+    assert backend.read_back(credential.ref) == ReadBack(False, "1 pod remains")
+
+
+def test_the_pods_of_other_workloads_with_the_same_labels_do_not_count(backend, credential, cluster):
+    others = [Workload(cluster, kind, credential.labels | {"track": "canary"}) for kind in ("Deployment", "Job")]
+    eventually(lambda: all(other.works() for other in others))
+    fence_until_terminating(backend, credential)
+    credential.let_pods_end()
+    assert backend.read_back(credential.ref).disabled
+
+
+def test_pods_are_found_by_a_selector_of_expressions(backend, cluster):
+    app = unique()
+    rules = [
+        {"key": "app", "operator": "In", "values": [app, "other"]},
+        {"key": "app", "operator": "NotIn", "values": ["web"]},
+        {"key": "app", "operator": "Exists"},
+        {"key": "tier", "operator": "DoesNotExist"},
+    ]
+    workload = Workload(cluster, "Deployment", {"app": app}, selector={"matchExpressions": rules})
+    fence_until_terminating(backend, workload)
+    assert backend.read_back(workload.ref) == ReadBack(False, "2 pods remain")
+
+
+@of_kind("CronJob")
+def test_a_suspended_cronjob_is_not_disabled_while_a_job_of_it_runs(backend, credential):
+    credential.change(suspend=True)
+    assert backend.read_back(credential.ref) == ReadBack(False, "1 running Job remains")
+
+
+@of_kind("CronJob")
+def test_the_pods_of_a_job_that_its_cronjob_has_deleted_still_count(backend, credential, cluster):
+    credential.started().change(suspend=True)
+    cluster.request("DELETE", f"{credential.job}?propagationPolicy=Background")
+    assert backend.read_back(credential.ref) == ReadBack(False, "2 pods remain")
+
+
+@of_kind("CronJob")
+def test_lifting_a_cronjob_resumes_only_the_jobs_that_the_fence_suspended(backend, credential, cluster):
+    held = credential.start_job("held", suspend=True)
+    prior = backend.check(credential.ref)
+    late = credential.start_job("late")
+
+    def suspended():
+        return [cluster.request("GET", job)["spec"]["suspend"] for job in (credential.job, late, held)]
+
+    backend.fence(credential.ref, "stop-epoch-42")
+    assert suspended() == [True, True, True]
+    backend.lift(credential.ref, prior, "stop-epoch-42")
+    assert suspended() == [False, False, True]
+    assert MARK not in cluster.request("GET", late)["metadata"].get("annotations", {})
+
+
+def test_scaling_up_by_hand_undoes_the_fence_and_the_lift_keeps_that_number(backend, credential):
+    prior = backend.check(credential.ref)
+    backend.fence(credential.ref, "stop-epoch-42")
+    credential.change(replicas=1)
+    assert backend.read_back(credential.ref) == ReadBack(False, "it is scaled to 1")
+    backend.lift(credential.ref, prior, "stop-epoch-42")
+    assert credential.state()[0]["replicas"] == 1
+
+
+@of_kind("CronJob")
+def test_a_job_that_belongs_to_a_cronjob_is_refused(backend, credential):
+    with pytest.raises(Refused, match=credential.ref):
+        backend.check(f"agents/job/{credential.name}-29000000")
+
+
+def test_a_statefulset_that_would_lose_its_volumes_is_refused(backend, cluster):
+    workload = Workload(cluster, "StatefulSet", persistentVolumeClaimRetentionPolicy={"whenScaled": "Delete"})
+    with pytest.raises(Refused, match="delete its volumes"):
+        backend.fence(workload.ref, "stop-epoch-42")
+
+
+def test_the_workload_that_the_server_runs_in_is_refused(backend, credential, monkeypatch):
+    pod = credential.started().pods()[0]["name"]
+    monkeypatch.setattr(socket, "gethostname", lambda: pod)
+    with pytest.raises(Refused, match="own workload"):
+        backend.fence(credential.ref, "stop-epoch-42")
+
+
+@pytest.mark.parametrize(
+    ("credential", "resource"),
+    [("Deployment", "deployments"), ("Deployment", "pods"), ("CronJob", "jobs")],
+    indirect=["credential"],
+)
+def test_an_account_that_lacks_a_permission_is_refused(backend_at, credential, cluster, resource):
+    token = service_account(cluster, unique(), without=resource)
+    with pytest.raises(Refused, match=resource):
+        backend_at(credential.url.replace(credential.secret, token)).check(credential.ref)
+
+
+def test_a_server_whose_certificate_is_not_trusted_is_not_spoken_to(backend_at, credential):
+    with pytest.raises(BackendError, match="CERTIFICATE_VERIFY_FAILED"):
+        backend_at(credential.url.partition("?")[0]).check(credential.ref)
+
+
+def test_short_kinds_are_understood_and_other_kinds_refused(backend):
+    spelled = [backend.canonical(f"a / {kind} / b") for kind in ("deploy", "sts", "cj")]
+    assert spelled == ["a/deployment/b", "a/statefulset/b", "a/cronjob/b"]
+    for ref in "a/pod/b", "a/daemonset/b", "deployment/b", "a/deployment/..", "a/deployment/b/scale":
+        with pytest.raises(Refused, match="namespace/kind/name"):
+            backend.canonical(ref)

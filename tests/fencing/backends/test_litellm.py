@@ -1,0 +1,22 @@
+import pytest
+
+from fleetcontrol.fencing.backends import BackendError, Refused
+from tests.fencing.backends.credentials import LiteLLMKey
+
+
+@pytest.fixture
+def credential(litellm):
+    return LiteLLMKey(litellm)
+
+
+def test_a_raw_key_is_refused_with_the_way_to_its_hash_and_is_neither_sent_nor_repeated(backend, litellm):
+    with pytest.raises(Refused, match="sha256sum") as refusal:
+        backend.check("sk-worker")
+    assert "sk-worker" not in str(refusal.value)
+    assert litellm.requests == []
+
+
+def test_a_wrong_url_is_not_taken_for_a_deleted_key(backend_at, credential):
+    with pytest.raises(BackendError, match="Check the URL") as failure:
+        backend_at(credential.url + "v1").check(credential.ref)
+    assert failure.type is BackendError
