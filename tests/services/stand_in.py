@@ -33,6 +33,7 @@ class StandIn:
 
     def _serve(self, environ, start_response):
         request = Request(environ)
+        request.get_data()  # Closing with it unread would reset the connection under the answer.
         self.requests.append(request)
         answer = self.answer(request)
         if isinstance(answer, tuple):
