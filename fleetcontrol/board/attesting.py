@@ -11,7 +11,7 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.board.forms import Form, reason_field
 from fleetcontrol.board.pages import form_page
 from fleetcontrol.epochs.publishing import MASKED_WARNING
-from fleetcontrol.refusals import Invalid, NotFound
+from fleetcontrol.refusals import Conflict, Invalid, NotFound
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import at_or_below
 from fleetcontrol.text import mask_secrets
@@ -42,6 +42,7 @@ def attest(request: HttpRequest, authority: Authority, name: str) -> HttpRespons
             if not workers:
                 raise Invalid("No worker was ticked. Go back and tick those that you can vouch for.")
             with write():
+                _check_evidence_was_seen(ticks, request.POST.getlist("evidence"))
                 for row, halt in workers:
                     leaving.attest(actor=authority.actor, worker=row.pk, seen_halt=halt, **form.cleaned_data)
             messages.info(request, f"You vouched for {len(workers)} worker{pluralize(len(workers))}.")
@@ -53,6 +54,13 @@ def attest(request: HttpRequest, authority: Authority, name: str) -> HttpRespons
 def warn_if_masked(request: HttpRequest, typed: str) -> None:
     if mask_secrets(typed) != typed:
         messages.warning(request, MASKED_WARNING)
+
+
+def _check_evidence_was_seen(ticks: dict[int, int], seen: list[str]) -> None:
+    """Vouching settles a contradiction, so it takes a look at the confirmation page, which names each."""
+    for row in Worker.objects.filter(pk__in=ticks):
+        if row.contradicted_halt == ticks[row.pk] and str(row.pk) not in seen:
+            raise Conflict(f"There is evidence that {row.worker_id!r} acted after the halt. Nobody is vouched for yet.")
 
 
 def _ticks(values: list[str]) -> dict[int, int]:

@@ -3,7 +3,7 @@
 import { inUse, morph } from "./morph.js";
 import { setClock, showTimes } from "./time.js";
 
-const STALE_AFTER_MS = 4000;
+const STALE_AFTER_MS = 3500;
 const TROUBLE = { 401: "login", 403: "access", 404: "access" };
 const refresher = document.getElementById("refresher");
 // By the wall clock, which goes on while a laptop sleeps.

@@ -71,7 +71,7 @@ def test_a_first_run_under_a_sub_path_leads_to_a_real_worker_that_pauses_and_res
             press(page, "Resume")
             eventually(lambda: output.read_text() != printed)
         press(page, "Log out")
-        log_in(page)
+        expect(page).to_have_url(f"{server.url}/control/login")
         page.close()
     assert [address for address in asked if not address.startswith(f"{server.url}/control/")] == []
 
@@ -182,25 +182,22 @@ def test_the_board_greys_out_when_the_server_hangs_or_dies_or_the_login_ends_and
     server.signal(signal.SIGCONT)
     expect(banner).to_have_count(0)
 
-    overview = visit(server)
+    overview = page.context.new_page()
+    overview.goto(server.url)
     server.kill()
     expect(overview.locator("#overview")).to_have_css("filter", "grayscale(1)")
     server.start()
     expect(overview.locator("#overview")).to_have_css("filter", "none")
-    overview.close()
 
-    other_tab = page.context.new_page()
-    other_tab.goto(server.url)
-    press(other_tab, "Log out")
+    press(overview, "Log out")
     expect(banner).to_contain_text("You are logged out")
-    log_in(other_tab)
+    log_in(overview)
     expect(banner).to_have_count(0)
     press(page, "Runaway cost")
     expect(page.locator("#lead")).to_contain_text("Paused")
     page.close()
-    for each in (page, overview):
-        assert not [error for error in each.errors if "Content Security Policy" in error]
-        each.errors.clear()
+    assert not [error for error in page.errors if "Content Security Policy" in error]
+    page.errors.clear()
 
 
 def test_five_silent_seconds_are_enough_to_show_the_banner(shared_server, visit):

@@ -9,7 +9,7 @@ from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.workers.claims import Outcome
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import attest, sign_off
-from tests.board.reading import errors_beside, rows, url, words
+from tests.board.reading import errors_beside, hidden_fields, rows, url, words
 
 SCOPE = "/scopes/fleet"
 SILENT = "Unaccounted for, and out of contact since before the halt"
@@ -140,6 +140,15 @@ def test_nobody_is_vouched_for_if_one_was_ticked_in_an_earlier_halt(fleet, board
     response = board().post(url("attest", "fleet"), {"worker": ticks, "reason": "checked"})
     assert (response.status_code, Attestation.objects.count()) == (409, 0)
     assert "halted again since you looked" in words(response)
+
+
+def test_evidence_is_settled_only_by_someone_who_was_shown_it(halted, fleet, board):
+    address, body = url("attest", "fleet"), {"worker": f"{halted['liar'].pk}:1", "reason": "checked"}
+    response = board().post(address, body)
+    assert (response.status_code, fleet.verdict(halted["liar"])) == (409, "contradicted")
+    assert "liar in fleet/a acted after the halt" in words(response)
+    board().post(address, body | hidden_fields(response))
+    assert fleet.verdict(halted["liar"]) == "attested"
 
 
 def test_retiring_never_vouches_in_a_halt_that_began_under_its_confirmation(fleet, board):
