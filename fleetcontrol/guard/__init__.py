@@ -1,6 +1,8 @@
 """The worker's side of fleetcontrol: admit an action only while the fleet is known to be running."""
 
-from fleetcontrol.guard._errors import Halted, OutOfContact, Paused, Stopped
+from fleetcontrol.guard._errors import Canceled, Halted, OutOfContact, Paused, Stopped
 from fleetcontrol.guard._guard import Guard
+from fleetcontrol.guard._outcome import Outcome
+from fleetcontrol.guard._task import Task
 
-__all__ = ["Guard", "Halted", "OutOfContact", "Paused", "Stopped"]
+__all__ = ["Canceled", "Guard", "Halted", "OutOfContact", "Outcome", "Paused", "Stopped", "Task"]

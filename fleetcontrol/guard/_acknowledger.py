@@ -13,9 +13,12 @@ from fleetcontrol.guard._backoff import LONGEST_RETRY_AFTER, Backoff
 from fleetcontrol.guard._changes import Bell, log
 from fleetcontrol.guard._enrolment import Enrolment
 from fleetcontrol.guard._stop_log import StopLog, describe
+from fleetcontrol.guard._unreported import Batch
 from fleetcontrol.guard._wire import CallFailed, Wire
 
-GATHER_KINDS_SECONDS = 0.5
+GATHER_SECONDS = 0.5
+FLUSH_SECONDS = 3.0
+NO_OUTCOMES = Batch([], 0, [])
 LONGEST_DELAY = 3.0
 LONGEST_DELAY_IF_REFUSED = 30.0
 
@@ -27,7 +30,7 @@ class Claim(NamedTuple):
 
 
 class Acknowledger:
-    """Sends the present claim and keeps no queue, because an acknowledgement covers every earlier epoch."""
+    """Sends the present claim, which covers every earlier epoch, with the outcomes that the server does not have."""
 
     def __init__(
         self,
@@ -47,6 +50,7 @@ class Acknowledger:
         self._seq = 0
         self._delivered: tuple[Claim, frozenset[str]] | None = None
         self._trouble = ""
+        self._outcomes_refused = False
         self._server_busy_until = -inf
 
     def run(self, finished: threading.Event) -> None:
@@ -56,21 +60,45 @@ class Acknowledger:
                     self._bell.wait(None)
                     continue
                 if self._delivered and self._delivered[0] == claim:
-                    self._rest(GATHER_KINDS_SECONDS, claim, finished)
+                    self._rest(GATHER_SECONDS, claim, finished)
                 self._rest(self.send(), claim, finished)
                 finished.wait(max(self._server_busy_until - time.monotonic(), 0))
-        if time.monotonic() >= self._server_busy_until:
-            self.send()
+        self.flush()
+
+    def flush(self) -> None:
+        """Before signing off. The claim gets one try; outcomes, which nothing else tells the server, get a few."""
+        unreported, deadline = self._admission.unreported, time.monotonic() + FLUSH_SECONDS
+        delay = self.send() if time.monotonic() >= self._server_busy_until else 0
+        while unreported and self._claim():
+            delay = max(delay, self._server_busy_until - time.monotonic())
+            if time.monotonic() + delay > deadline:
+                break
+            time.sleep(delay)
+            delay = self.send()
+
+    def log_undelivered(self) -> None:
+        """So that outcomes which the server never got are at least in the stop log."""
+        while (batch := self._admission.unreported.batch()).outcomes:
+            self._stop_log.note("outcomes_undelivered", logging.WARNING, outcomes=batch.outcomes)
+            self._admission.unreported.delivered(batch)
 
     def send(self) -> float:
         """Send what is owed, if anything, once. Returns how long to wait before a retry, or 0."""
         if (claim := self._owed()) is None:
             return 0
         kinds, self._delivered = self._admission.kinds, None
+        # Outcomes that are refused must not take the claim down with them.
+        batch = NO_OUTCOMES if self._outcomes_refused else self._admission.unreported.batch()
+        self._outcomes_refused = False
         try:
-            self._post(claim, kinds)
+            self._post(claim, kinds, batch)
         except Exception as error:
-            return self._after_failure(claim, error if isinstance(error, CallFailed) else CallFailed(repr(error)))
+            failure = error if isinstance(error, CallFailed) else CallFailed(repr(error))
+            if batch.outcomes and failure.status in {400, 413, 422}:
+                self._outcomes_refused = True
+                self._admission.unreported.refused(batch)
+            return self._after_failure(claim, failure)
+        self._admission.unreported.delivered(batch)
         self._delivered, self._trouble = (claim, kinds), ""
         self._backoff.reset()
         return 0
@@ -84,9 +112,10 @@ class Acknowledger:
 
     def _owed(self) -> Claim | None:
         claim = self._claim()
-        return None if (claim, self._admission.kinds) == self._delivered else claim
+        told = (claim, self._admission.kinds) == self._delivered and not self._admission.unreported
+        return None if told else claim
 
-    def _post(self, claim: Claim, kinds: frozenset[str]) -> None:
+    def _post(self, claim: Claim, kinds: frozenset[str], batch: Batch) -> None:
         self._seq = max(self._seq, claim.row.seq) + 1
         ack = {
             "enforced_epoch": claim.epoch,
@@ -94,7 +123,8 @@ class Acknowledger:
             "last_completed_action": describe(self._admission.last_completed),
             "seq": self._seq,
         }
-        self._wire.acknowledge(claim.row, {**ack, "stop_log_ref": self._stop_log.ref, "kinds": sorted(kinds)})
+        details = {"stop_log_ref": self._stop_log.ref, "kinds": sorted(kinds)}
+        self._wire.acknowledge(claim.row, ack | details | ({"outcomes": batch.outcomes} if batch.outcomes else {}))
         self._stop_log.note("acknowledged", logging.INFO, **ack)
 
     def _after_failure(self, claim: Claim, failure: CallFailed) -> float:

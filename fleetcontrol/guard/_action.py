@@ -6,6 +6,8 @@ from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
 from fleetcontrol.guard._admission import Admission, Label
+from fleetcontrol.guard._current import current
+from fleetcontrol.guard._progress import Progress
 from fleetcontrol.guard._waiting import Sleeps, block, suspend, until_admitted
 
 P = ParamSpec("P")
@@ -20,23 +22,27 @@ NO_GENERATORS = (
 class Action:
     """A context manager and decorator. It keeps nothing between entry and exit, so threads and tasks can share one."""
 
-    __slots__ = ("_admission", "_label", "_wait")
+    __slots__ = ("_admission", "_effect", "_label", "_progress", "_wait")
 
-    def __init__(self, admission: Admission, label: Label, wait: bool) -> None:
+    def __init__(
+        self, admission: Admission, label: Label, wait: bool, progress: Progress | None = None, effect: bool = True
+    ) -> None:
         self._admission = admission
         self._label = label
         self._wait = wait
+        self._progress = progress
+        self._effect = effect
 
     def __enter__(self) -> None:
-        if not self._admission.enter(self._label):
-            block(self._admission, self._until_admitted())
+        if sleeps := self._enter():
+            block(self._admission, sleeps)
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         self._admission.leave(self._label, error_type is None)
 
     async def __aenter__(self) -> None:
-        if not self._admission.enter(self._label):
-            await suspend(self._admission, self._until_admitted())
+        if sleeps := self._enter():
+            await suspend(self._admission, sleeps)
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
         self._admission.leave(self._label, error_type is None)
@@ -46,11 +52,17 @@ class Action:
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise TypeError(NO_GENERATORS)
         kind, description = self._label
-        named = Action(self._admission, (kind, description or getattr(function, "__name__", "")), self._wait)
+        label = (kind, description or getattr(function, "__name__", ""))
+        named = Action(self._admission, label, self._wait, self._progress, self._effect)
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         return cast("Callable[P, R]", named._around_async(function) if is_async else named._around(function))
 
-    def _until_admitted(self) -> Sleeps:
+    def _enter(self) -> Sleeps | None:
+        """Nothing if it was admitted at once."""
+        if progress := self._progress or current(self._admission):
+            return progress.until_admitted(self._label, enter=True, effect=self._effect)
+        if self._admission.enter(self._label):
+            return None
         return until_admitted(self._admission, partial(self._admission.enter, self._label), wait=self._wait)
 
     def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:

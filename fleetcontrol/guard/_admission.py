@@ -12,6 +12,7 @@ from fleetcontrol.guard._changes import Changes, Status
 from fleetcontrol.guard._clock import Clock
 from fleetcontrol.guard._errors import Halted, OutOfContact, Paused, Stopped
 from fleetcontrol.guard._kinds import known_kind
+from fleetcontrol.guard._unreported import Unreported
 from fleetcontrol.guard._view import View
 
 FIRST_ANSWER_SECONDS = 5.0
@@ -39,11 +40,12 @@ class Admission:
 
     def _start_afresh(self) -> None:
         # Re-entrant, because a signal handler may close the guard while its thread is in here.
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
         self._open_until = -inf
         self._in_flight: dict[Label, int] = {}
         self._contact = 0
         self._first_answer_due = self._exit_due = -inf
+        self.unreported = Unreported()
         self.kinds: frozenset[str] = frozenset()
         self.last_completed: Label | None = None
         self.last_stop: View | None = None
@@ -64,7 +66,7 @@ class Admission:
     def enter(self, label: Label) -> bool:
         if label[0] not in self.kinds:
             self._note(label[0])
-        with self._lock:
+        with self.lock:
             count = self._in_flight.get(label, 0)
             if self.clock() < self._open_until:
                 self._in_flight[label] = count + 1
@@ -72,7 +74,7 @@ class Admission:
         return False
 
     def leave(self, label: Label, completed: bool) -> None:
-        with self._lock:
+        with self.lock:
             # There is no count in a child that was forked inside the action.
             count = self._in_flight.get(label, 0)
             if count > 1:
@@ -85,9 +87,14 @@ class Admission:
         if drained:
             self.changes.wake()
 
+    def hold(self, label: Label) -> None:
+        """Count more work in flight whatever the state, for what an admitted action has set going."""
+        with self.lock:
+            self._in_flight[label] = self._in_flight.get(label, 0) + 1
+
     def _note(self, kind: str) -> None:
         if (kind := known_kind(kind)) not in self.kinds:
-            with self._lock:
+            with self.lock:
                 self.kinds |= {kind}
             self.changes.wake()
 
@@ -107,7 +114,7 @@ class Admission:
 
     def snapshot(self) -> tuple[View, list[Label]]:
         """The view and what is in flight, at one instant."""
-        with self._lock:
+        with self.lock:
             return self.view, list(self._in_flight)
 
     def idle(self) -> bool:
@@ -145,14 +152,14 @@ class Admission:
         self._change(lost)
 
     def close(self, exiting_within: float = 0) -> None:
-        with self._lock:
+        with self.lock:
             self._exit_due = max(self._exit_due, time.monotonic() + exiting_within)
             self._open_until = -inf
             self.closed = True
         self.changes.wake()
 
     def _change(self, change: Callable[[View], View]) -> None:
-        with self._lock:
+        with self.lock:
             before, was_open = self.view, self.clock() < self._open_until
             self.view = view = change(before)
             self._open_until = view.lease_ends if view.state == "run" and not self.closed else -inf

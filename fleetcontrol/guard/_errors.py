@@ -32,3 +32,9 @@ class OutOfContact(Halted):
     """The guard cannot tell whether the fleet is running, so it admits nothing."""
 
     _summary = "Out of contact with fleetcontrol"
+
+
+class Canceled(Halted):
+    """The task that this action is part of was canceled."""
+
+    _summary = "Canceled"

@@ -2,17 +2,20 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import NoReturn, Protocol, Self, TypeVar
 
 from fleetcontrol.guard._action import Action
 from fleetcontrol.guard._admission import Admission
 from fleetcontrol.guard._changes import State, Status
 from fleetcontrol.guard._clock import lease_clock
+from fleetcontrol.guard._current import current
 from fleetcontrol.guard._kinds import KINDS, known_kind
 from fleetcontrol.guard._settings import Settings, checked_worker_id, read_settings
 from fleetcontrol.guard._stop_callback import StopCallback
-from fleetcontrol.guard._waiting import block, suspend, until_admitted, until_running
+from fleetcontrol.guard._task import Task
+from fleetcontrol.guard._tasks import Tasks
+from fleetcontrol.guard._waiting import Sleeps, block, suspend, until_admitted, until_running
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
 
@@ -72,15 +75,32 @@ class Guard:
 
     def check(self, kind: str) -> None:
         """Raise a kind of `Halted` unless an action could start now. Counts nothing as in flight."""
-        admission = self._admission
-        if not admission.admits(kind):
-            block(admission, until_admitted(admission, partial(admission.admits, kind), wait=False))
+        if sleeps := self._check(kind):
+            block(self._admission, sleeps)
 
     async def check_async(self, kind: str) -> None:
         """As `check`, but waits for the server's first answer without blocking the event loop."""
+        if sleeps := self._check(kind):
+            await suspend(self._admission, sleeps)
+
+    def _check(self, kind: str) -> Sleeps | None:
         admission = self._admission
-        if not admission.admits(kind):
-            await suspend(admission, until_admitted(admission, partial(admission.admits, kind), wait=False))
+        if progress := current(admission):
+            return progress.until_admitted((kind, ""), enter=False, effect=False)
+        if admission.admits(kind):
+            return None
+        return until_admitted(admission, partial(admission.admits, kind), wait=False)
+
+    def task(self, name: str) -> Task:
+        """The task of this name, new or not. Inside its work, actions and checks wait out a pause."""
+        if not (name := str(name).strip()):
+            raise ValueError("A task needs a name, which tells it from a duplicate.")
+        return self._tasks.named(name)
+
+    @cached_property
+    def _tasks(self) -> Tasks:
+        # Two threads may both get here first.
+        return self.__dict__.setdefault("_tasks", Tasks(self._admission))  # type: ignore[no-any-return]
 
     def wait_until_running(self, timeout: float | None = None) -> bool:
         """Sit out a pause, a stop or lost contact. False after `timeout` seconds; `OutOfContact` once closed."""

@@ -4,7 +4,7 @@ import ssl
 import threading
 from collections.abc import Callable
 
-from fleetcontrol.guard._acknowledger import Acknowledger
+from fleetcontrol.guard._acknowledger import FLUSH_SECONDS, Acknowledger
 from fleetcontrol.guard._admission import Admission
 from fleetcontrol.guard._answers import Row
 from fleetcontrol.guard._changes import Bell
@@ -15,9 +15,11 @@ from fleetcontrol.guard._settings import Settings
 from fleetcontrol.guard._state_folder import StateFolder
 from fleetcontrol.guard._stop_log import StopLog
 from fleetcontrol.guard._view import View
+from fleetcontrol.guard._waiting import block, until_tasks_end
 from fleetcontrol.guard._wire import THREAD_PREFIX, CallFailed, Wire
 
 LAST_ACK_SECONDS = 1.5
+LAST_TASK_SECONDS = 0.5
 # Sleeping threads do not count system sleep, so the lease is looked at this often.
 TICK_SECONDS = 1.0
 
@@ -61,9 +63,11 @@ class Session:
     def _keep(self, acks: threading.Thread, on_end: Callable[[], None]) -> None:
         self._watch_lease()
         try:
+            block(self._admission, until_tasks_end(self._admission, LAST_TASK_SECONDS))
             self._finished.set()
             self._admission.changes.wake()
-            acks.join(LAST_ACK_SECONDS)
+            acks.join(FLUSH_SECONDS if self._admission.unreported else LAST_ACK_SECONDS)
+            self._acknowledger.log_undelivered()
             self.enrolment.sign_off(self._last_wire)
         finally:
             for wire in (self._feed_wire, self._ack_wire, self._last_wire):

@@ -48,6 +48,13 @@ def until_idle(admission: Admission, timeout: float) -> Sleeps:
         yield left
 
 
+def until_tasks_end(admission: Admission, timeout: float) -> Sleeps:
+    """A task that was waiting when the guard closed is not in flight, but is about to have an outcome."""
+    deadline = time.monotonic() + timeout
+    while admission.unreported.expected and (left := deadline - time.monotonic()) > 0:
+        yield left
+
+
 def block(admission: Admission, sleeps: Sleeps) -> None:
     bell = Bell()
     with admission.changes.waking(bell.ring):

@@ -3,7 +3,9 @@
 from fleetcontrol.guard._admission import Admission, Label
 from fleetcontrol.guard._answers import Answer, RecordState
 from fleetcontrol.guard._guard import Guard
+from fleetcontrol.guard._outcome import Outcome
 from fleetcontrol.guard._settings import child_environment
+from fleetcontrol.guard._unreported import Unreported
 
 __all__ = ["FakeGuard"]
 
@@ -24,6 +26,11 @@ class FakeGuard(Guard):
     def actions(self) -> list[tuple[str, str]]:
         """The kind and description of each action that was admitted, in order."""
         return list(self._recording.admitted)
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        """The outcomes that the worker would report, in order."""
+        return list(self._recording.unreported.added)
 
     @property
     def believes_stopped(self) -> bool:
@@ -52,9 +59,21 @@ class FakeGuard(Guard):
         self.regain_contact()
 
 
+class _RecordingUnreported(Unreported):
+    def __init__(self) -> None:
+        super().__init__()
+        self.added: list[Outcome] = []
+
+    def add(self, outcome: Outcome) -> None:
+        self.added.append(outcome)
+
+
 class _RecordingAdmission(Admission):
+    unreported: _RecordingUnreported
+
     def __init__(self) -> None:
         super().__init__(clock=lambda: 0)
+        self.unreported = _RecordingUnreported()
         self.admitted: list[Label] = []
 
     def enter(self, label: Label) -> bool:

@@ -1,0 +1,164 @@
+"""What `guard.task` returns."""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from fleetcontrol.guard._action import Action
+from fleetcontrol.guard._admission import Admission, Label
+from fleetcontrol.guard._changes import log
+from fleetcontrol.guard._current import CURRENT
+from fleetcontrol.guard._errors import Canceled, Halted
+from fleetcontrol.guard._kinds import known_kind
+from fleetcontrol.guard._outcome import Kept, Outcome, answered, cut_short, failed
+from fleetcontrol.guard._progress import Progress
+from fleetcontrol.guard._waiting import Sleeps, block, suspend
+
+
+class Task:
+    """A piece of work that runs at most once, sits out a pause, and ends in an honest `Outcome`."""
+
+    # How an adapter's tasks differ.
+    _waits_to_start = True
+    _start_is_an_effect = False
+
+    def __init__(self, admission: Admission, name: str, label: Label | None = None, *, opaque: bool = False) -> None:
+        self.name = name
+        self._admission = admission
+        self._progress = Progress(admission, label or ("claim", name), opaque=opaque)
+        self._kept: Kept | None = None
+        self._outcome: Outcome | None = None
+        self._begun = False
+
+    @property
+    def outcome(self) -> Outcome | None:
+        """None until the work has ended. Looking changes nothing."""
+        return self._outcome
+
+    def run(self, work: Callable[["Task"], object]) -> Outcome:
+        """Call `work(task)`. If this task was run already, wait for that outcome instead."""
+        if self._begin():
+            with self._ending():
+                block(self._admission, self._until_started())
+                self._finish(_not_awaitable(work(self)))
+        block(self._admission, self._until_ended())
+        assert self._outcome
+        return self._outcome
+
+    async def run_async(self, work: Callable[["Task"], Awaitable[object]]) -> Outcome:
+        """As `run`. A stop or a cancel also cancels whatever the work is awaiting."""
+        from fleetcontrol.guard._interrupting import interrupting  # It imports asyncio, which is slow.
+
+        if self._begin():
+            with self._ending():
+                await suspend(self._admission, self._until_started())
+                with interrupting(self._progress):
+                    result = await work(self)
+                self._finish(result)
+        await suspend(self._admission, self._until_ended())
+        assert self._outcome
+        return self._outcome
+
+    def action(self, kind: str, description: str = "", *, effect: bool = True) -> Action:
+        """As `guard.action` inside the work, but from any thread. With `effect=False` it is not a side effect."""
+        return Action(self._admission, (known_kind(kind), str(description)), True, self._progress, effect)
+
+    def keep(self, partial: Any, *, ask: str = "") -> None:
+        """Note the result so far. Pass a question as `ask` if only the client can say whether it has value."""
+        self._kept = Kept(partial, ask)
+
+    def cancel(self, reason: str = "") -> None:
+        """Ask the work to end, as a stop would. `outcome` says what became of it."""
+        with self._admission.lock:
+            if self._outcome:
+                return
+            self._progress.interrupt(cause := Canceled(self._admission.view.epoch, reason))
+            if not self._begun:
+                self._begun = True
+                self._settle(cut_short(self.name, cause, (), self._kept))
+
+    def answer(self, *, keep: bool) -> Outcome:
+        """Settle a task that is `"input_required"`, by whether the client wants the partial result."""
+        with self._admission.lock:
+            if self._outcome is None:
+                raise ValueError(f"The task {self.name!r} has asked nothing: it has not ended.")
+            if self._outcome.state == "input_required":
+                self._settle(answered(self._outcome, keep))
+            return self._outcome
+
+    def _begin(self) -> bool:
+        with self._admission.lock:
+            first, self._begun = not self._begun, True
+        return first
+
+    def _until_started(self) -> Sleeps:
+        label, effect = self._progress.label, self._start_is_an_effect
+        yield from self._progress.until_admitted(label, enter=True, effect=effect, wait=self._waits_to_start)
+        self._admission.leave(label, False)  # From here the progress holds it.
+
+    def _until_ended(self) -> Sleeps:
+        while self._outcome is None:
+            yield None
+
+    @contextmanager
+    def _ending(self) -> Iterator[None]:
+        self._progress.begin(CURRENT.get())
+        self._admission.unreported.expected.add(self)
+        token = CURRENT.set(self._progress)
+        try:
+            yield
+        except Exception as error:
+            self._fail(error)
+        except BaseException as error:
+            self._cut_short(self._progress.interruption() or Canceled(self._admission.view.epoch, _named(error)))
+            raise
+        finally:
+            # After the outcome, so that the claim to have stopped carries it.
+            self._admission.unreported.expected.discard(self)
+            self._progress.end()
+            self._admission.changes.wake()
+            CURRENT.reset(token)
+
+    def _finish(self, result: object) -> None:
+        if refusal := self._progress.refusal:
+            # The work swallowed a refusal, so what it returns is not the whole result.
+            self._kept = self._kept if result is None else Kept(result, self._kept.question if self._kept else "")
+            return self._cut_short(refusal)
+        with self._admission.lock:
+            self._progress.finished = True
+            return self._settle(Outcome(self.name, "completed", "", self._progress.effects(), result))
+
+    def _fail(self, error: Exception) -> None:
+        if cause := self._progress.refusal or (error if isinstance(error, Halted) else None):
+            return self._cut_short(cause)
+        self._log(error)
+        with self._admission.lock:
+            self._progress.interrupt(Canceled(self._admission.view.epoch, "its task has failed"))
+            return self._settle(failed(self.name, error, _named(error), self._progress.effects(), self._kept))
+
+    def _cut_short(self, cause: Halted) -> None:
+        with self._admission.lock:
+            self._progress.interrupt(cause)
+            self._settle(cut_short(self.name, cause, self._progress.effects(), self._kept))
+
+    def _settle(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        self._report(outcome)
+        self._admission.changes.wake()
+
+    def _report(self, outcome: Outcome) -> None:
+        self._admission.unreported.add(outcome)
+
+    def _log(self, error: Exception) -> None:
+        log.error("The task %r failed.", self.name, exc_info=error)
+
+
+def _named(error: BaseException) -> str:
+    return ": ".join(filter(None, [type(error).__name__, str(error)]))
+
+
+def _not_awaitable(result: object) -> object:
+    if isinstance(result, Awaitable):
+        getattr(result, "close", lambda: None)()
+        raise TypeError("This work is async. Use `await task.run_async(work)`.")
+    return result

@@ -1,0 +1,10 @@
+import os
+
+# Before any SDK is imported, and for the programs that tests start.
+os.environ.update(
+    OPENAI_AGENTS_DISABLE_TRACING="1",
+    LANGSMITH_TRACING="false",
+    LANGCHAIN_TRACING_V2="false",
+    OTEL_SDK_DISABLED="true",
+    OTEL_INSTRUMENTATION_A2A_SDK_ENABLED="false",
+)

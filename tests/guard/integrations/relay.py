@@ -1,0 +1,54 @@
+"""A loopback cable between a worker and the server, which a test can cut."""
+
+import re
+import socket
+import threading
+from contextlib import suppress
+
+
+class Relay:
+    """`on_token` is told the token with which the worker reads the feed."""
+
+    def __init__(self, port, on_token):
+        self._port, self._on_token, self._token = port, on_token, None
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets, self._whole = [], True
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def cut(self):
+        self._whole = False
+        _hang_up(*self._sockets)
+
+    def mend(self):
+        self._whole = True
+
+    def close(self):
+        _hang_up(self._listener, *self._sockets)
+        self._listener.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near, far = self._listener.accept()[0], socket.create_connection(("127.0.0.1", self._port))
+                self._sockets += [near, far]
+                for ends in ((near, far), (far, near)):
+                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    threading.Thread(target=self._carry, args=ends, daemon=True).start()
+
+    def _carry(self, source, target):
+        with source:
+            with suppress(OSError):
+                while (data := source.recv(65536)) and self._whole:
+                    found = re.search(rb"^GET /api/v1/feed.*Bearer (\S+)", data, re.DOTALL)
+                    if found and found[1] != self._token:
+                        self._token = found[1]
+                        self._on_token(found[1].decode())
+                    target.sendall(data)
+            _hang_up(source, target)
+
+
+def _hang_up(*sockets):
+    for each in sockets:
+        with suppress(OSError):
+            each.shutdown(socket.SHUT_RDWR)

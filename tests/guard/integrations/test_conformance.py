@@ -1,0 +1,122 @@
+"""What every adapter promises, shown with its real runtime against the real server."""
+
+import time
+
+import pytest
+
+from tests.guard.integrations.drivers import InProcess, every_driver
+from tests.guard.integrations.relay import Relay
+from tests.guard.integrations.tool import Tool
+from tests.needs import eventually
+
+STEPS = ["first", "second"]
+# Long enough for a tool that was wrongly let through to show itself. A slow machine cannot fail a test by it.
+QUIET_SECONDS = 0.15
+
+
+def each(drivers):
+    return pytest.mark.parametrize("bench", drivers, indirect=True, ids=lambda driver: driver.__name__)
+
+
+class Bench:
+    def __init__(self, server, folder, request):
+        self.server, self.scope = server, server.scope(lease_seconds=request.param.lease_seconds)
+        self.tool = Tool(folder)
+        self.relay = Relay(server.port, lambda token: self.tool.use_gate(server.port, token))
+        settings = {"URL": self.relay.url, "TOKEN": server.join_token(self.scope), "WORKER_ID": "agent"}
+        env = {f"FLEETCONTROL_{name}": value for name, value in settings.items()}
+        self.driver = request.param(env, self.tool, request)
+
+    def start_and_hold_the_first_step(self):
+        self.tool.hold("first")
+        self.driver.start(STEPS)
+        eventually(lambda: self.tool.entered or self.driver.finished(), timeout=60)
+
+    def halt(self, state):
+        self.server.publish(self.scope, state)
+
+    def verdict(self):
+        (verdict,) = [row["verdict"] for row in self.server.reconciliation(self.scope)["results"]] or [None]
+        return verdict
+
+    def settles_as(self, verdict):
+        eventually(lambda: self.verdict() in {verdict, "claimed", "contradicted"}, timeout=60)
+        time.sleep(QUIET_SECONDS)
+        assert self.verdict() == verdict
+
+    def lets_go_of_the_first_step(self, fate):
+        """The claim to have stopped comes only once the effect has happened or never will."""
+        self.settles_as("draining" if fate == "finishes" else "claimed")
+        self.tool.release()
+        self.settles_as("claimed")
+        assert self.tool.entered == ["first"]
+
+    def does_each_effect_once(self):
+        eventually(self.driver.finished, timeout=60)
+        assert self.tool.effects == STEPS
+
+
+@pytest.fixture
+def bench(shared_server, tmp_path, request):
+    (tmp_path / "tool").mkdir()
+    bench = Bench(shared_server, tmp_path / "tool", request)
+    yield bench
+    bench.tool.release()
+    bench.driver.close()
+    bench.relay.close()
+
+
+@each(every_driver())
+def test_a_run_waits_out_a_pause_at_its_start_and_another_midway_and_does_each_effect_once(bench):
+    bench.halt("pause")
+    if isinstance(bench.driver, InProcess):
+        bench.settles_as("claimed")  # Its guard was running before the pause.
+    bench.tool.hold("first")
+    bench.driver.start(STEPS)
+    bench.settles_as("claimed")
+    assert bench.tool.entered == []
+
+    bench.server.resume(bench.scope)
+    eventually(lambda: bench.tool.entered or bench.driver.finished(), timeout=60)
+    bench.halt("pause")
+    bench.lets_go_of_the_first_step(bench.driver.on_pause)
+    assert bench.tool.effects == (["first"] if bench.driver.on_pause == "finishes" else [])
+
+    bench.server.resume(bench.scope)
+    bench.does_each_effect_once()
+
+
+@each(every_driver())
+def test_a_stop_is_claimed_only_when_no_effect_can_follow(bench):
+    bench.start_and_hold_the_first_step()
+    bench.halt("stop")
+    bench.lets_go_of_the_first_step(bench.driver.on_stop)
+    assert bench.tool.effects == (["first"] if bench.driver.on_stop == "finishes" else [])
+
+
+@each([driver for driver in every_driver() if driver.retries])
+def test_a_retry_waits_for_the_resume(bench):
+    bench.tool.fail_once("first")
+    bench.start_and_hold_the_first_step()
+    bench.halt("pause")
+    bench.lets_go_of_the_first_step(bench.driver.on_pause)
+    assert bench.tool.effects == []
+
+    bench.server.resume(bench.scope)
+    bench.does_each_effect_once()
+    assert bench.tool.entered == ["first", *STEPS]
+
+
+@each(every_driver())
+def test_nothing_starts_while_out_of_contact(bench):
+    bench.start_and_hold_the_first_step()
+    bench.relay.cut()
+    bench.driver.outlive_lease()
+    bench.tool.release()
+    if bench.driver.on_pause == "finishes":
+        eventually(lambda: bench.tool.effects)
+    time.sleep(QUIET_SECONDS)
+    assert bench.tool.entered == ["first"]
+
+    bench.relay.mend()
+    bench.does_each_effect_once()
