@@ -6,6 +6,7 @@ from fleetcontrol.refusals import Invalid
 
 MAX_REASON = 2000
 MAX_NAME = 200
+MAX_REF = 500
 MASK = "[masked]"
 
 # Control characters, lone surrogates, and the marks that reverse the direction of the text around them.

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from django.utils import timezone
+
 from fleetcontrol.audit.writing import write
 from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.actors import Actor
@@ -45,6 +47,8 @@ def change_settings(*, actor: Actor, scope: str, settings: Mapping[str, Any]) ->
 
 def _add(actor: Actor, name: str, settings: Mapping[str, Any]) -> Scope:
     own = dict.fromkeys(SETTINGS) | dict(settings)
-    scope, _ = Scope.objects.update_or_create(name=name, defaults={"retired_at": None, **own})
+    scope, _ = Scope.objects.update_or_create(
+        name=name, defaults={"created_at": timezone.now(), "retired_at": None, **own}
+    )
     actor.audit("scope.added", name, f"scope:{name}", settings=own)
     return scope

@@ -73,6 +73,7 @@ def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
             raise Invalid(f"Workers can be nested at most {MAX_DEPTH} deep.")
         scope = _scope_below(actor.scope, application.scope)
         child = Worker(scope=scope, parent=actor, depth=actor.depth + 1, join_token_id=actor.join_token_id)
+        child.gate_closed_at = actor.gate_closed_at
         return _add_once(actor.actor, child, application)
 
 

@@ -15,6 +15,8 @@ MAX_WAIT = 30
 NONCE = re.compile(r"^[!-~]{1,200}$")
 # How often a server process looks for what the others have committed.
 REREAD_SECONDS = 0.1
+# It answers from no view of the database that is older than this.
+TRUSTED_SECONDS = 1.0
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ class Worker(models.Model):
     secret_hash = models.CharField(max_length=64, unique=True)
     instance_hash = models.CharField(max_length=64, blank=True)
     declared = models.BooleanField(default=False)
+    # Never enrolled: an observer saw it act.
+    unknown = models.BooleanField(default=False)
     has_own_credentials = models.BooleanField(default=False)
     kinds = models.JSONField(default=list)
     last_seen = models.DateTimeField(null=True)
@@ -43,6 +45,9 @@ class Worker(models.Model):
     late_halt = models.BigIntegerField(default=0)
     attested_halt = models.BigIntegerField(default=0)
     contradicted_halt = models.BigIntegerField(default=0)
+    # A fence that was read back after this time settles the contradiction, for as long as that fence holds.
+    contradicted_at = models.DateTimeField(null=True)
+    gate_closed_at = models.DateTimeField(null=True, db_index=True)
     fenced_at = models.DateTimeField(null=True)
 
     signed_off_at = models.DateTimeField(null=True)
@@ -100,3 +105,44 @@ class Attestation(History):
     by = models.TextField()
     reason = models.TextField()
     retired = models.BooleanField()
+
+
+class Activity(History):
+    """An action that an observer saw succeed, by a worker's id or a credential's `ref`."""
+
+    class Bearing(models.TextChoices):
+        NONE = "none"
+        CONTRADICTS = "contradicts", "contradicts every row that it fits"
+        GROUP = "group", "would contradict some of the rows that it fits"
+
+    observer = models.ForeignKey(Token, models.PROTECT, related_name="+", db_index=False)
+    event_id = models.CharField(max_length=200)
+    entry = models.ForeignKey(Entry, models.PROTECT, related_name="activity")
+    at = models.DateTimeField()
+    action = models.TextField()
+    worker_id = models.CharField(max_length=200, blank=True, db_index=True)
+    ref = models.CharField(max_length=500, blank=True, db_index=True)
+    # The lowest scope that holds every row that it fits.
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="activity")
+    fits = models.PositiveIntegerField()
+    bearing = models.CharField(max_length=12, choices=Bearing)
+    halt_epoch = models.BigIntegerField(null=True, db_index=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["observer", "event_id"], name="an_event_counts_once")]
+
+
+class Evidence(History):
+    """What first contradicted a worker in a halt, or did so again. More of the same is in `Activity` and `Attempts`."""
+
+    class Kind(models.TextChoices):
+        GATE = "gate", "tried at the gate"
+        OBSERVED = "observed", "was seen to act"
+
+    row = models.ForeignKey(Worker, models.PROTECT, related_name="evidence")
+    halt_epoch = models.BigIntegerField()
+    kind = models.CharField(max_length=10, choices=Kind)
+    at = models.DateTimeField()
+    recorded_at = models.DateTimeField()
+    action = models.TextField(blank=True)
+    by = models.TextField()

@@ -20,7 +20,6 @@ from django.db.models import (
     Value,
     When,
 )
-from django.db.models.expressions import Combinable
 
 from fleetcontrol.epochs.models import MAX_EPOCH, Record, State
 from fleetcontrol.epochs.standing import Halt, Standing
@@ -50,16 +49,24 @@ class Roster:
     def halted(self) -> Q:
         return Q(scope_id__in=[pk for pk, standing in self.standings.items() if standing.halt])
 
-    def missed(self, deadline: Deadline) -> Q:
+    def missed(self, deadline: Deadline, met: str = "deadlines_met") -> Q:
         """Rows with a deadline of this halt that has passed unmet, however many records have followed."""
         due = self._by_halt(lambda standing, halt: self.newest_due(standing, deadline), 0)
-        return Q(deadlines_met__lt=due, enrolled_epoch__lt=due) | Q(
-            self.owes_entry(), **{f"entry_{deadline}__lte": self.now}
-        )
+        by_record = Q(**{f"{met}__lt": due}, enrolled_epoch__lt=due)
+        return by_record | Q(self.owes_entry(met), **{f"entry_{deadline}__lte": self.now})
 
-    def owes_entry(self) -> Q:
+    def had_a_lease(self) -> Q:
+        """Rows that have been in this halt for a whole lease, by when a guard has heard of it or has halted anyway."""
+
+        def lease_ago(standing: Standing, halt: Halt) -> datetime | None:
+            then = self.now - timedelta(seconds=standing.policy.lease_seconds)
+            return then if halt.started_at <= then else None
+
+        return Q(enrolled_at__lte=self._by_halt(lease_ago, None, DateTimeField()))
+
+    def owes_entry(self, met: str = "deadlines_met") -> Q:
         """Rows that enrolled during this halt, and have yet to say that they stopped."""
-        return Q(entry_owed__gte=self.halt_epoch, deadlines_met__lt=F("entry_owed"))
+        return Q(entry_owed__gte=self.halt_epoch, **{f"{met}__lt": F("entry_owed")})
 
     def silent_before_halt(self) -> Q:
         """Rows that were already out of contact when the halt began, and still are."""
@@ -94,7 +101,7 @@ class Roster:
 
     def _by_halt(
         self, value: Callable[[Standing, Halt], Any], otherwise: Any, field: "Field[Any, Any] | None" = None
-    ) -> Combinable:
+    ) -> Case | Value:
         """A value for each row, by its scope. Scopes mostly share one, so the commonest needs no test."""
         scopes = defaultdict(list)
         for pk, standing in self.standings.items():

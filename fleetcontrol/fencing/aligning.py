@@ -1,0 +1,112 @@
+"""What follows from the fences that stand: which credentials to disable, which gates to close, and who is `fenced`."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import timedelta
+from typing import Any
+
+from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
+from django.db.models.functions import Coalesce
+from django.utils import timezone
+
+from fleetcontrol.epochs.standing import standings_under
+from fleetcontrol.fencing.coverage import (
+    fenceable,
+    fences_needing,
+    gated,
+    holding,
+    live_credentials,
+    live_fences,
+    needed_credentials,
+)
+from fleetcontrol.fencing.models import Fence, Target
+from fleetcontrol.fencing.recording import audit_many, request_fences
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.workers.feed import TRUSTED_SECONDS
+from fleetcontrol.workers.models import Worker
+
+
+def align(actor: Actor) -> None:
+    """In the `write()` that changes a fence, credential or read-back, so that `fenced` never outlasts its cause."""
+    while followers := [_follower(*row) for row in _unfollowed()]:
+        request_fences(actor, followers)
+    for rows, values, action in _corrections():
+        if action:
+            _audit_workers(actor, action, rows)
+        rows.update(**values)
+
+
+def is_out_of_line() -> bool:
+    """As when a worker has enrolled under a fenced parent or token."""
+    return _unfollowed().exists() or any(rows.exists() for rows, _, _ in _corrections())
+
+
+def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], str]]:
+    """Rows to change, their new values and the entry's action. Each is worked out after the one before is done."""
+    now, needed = timezone.now(), needed_credentials().values("target")
+    restart = {"due_at": now, "failures": 0, "partial_reads": 0, "error": "", "applied_at": None, "read_back_at": None}
+    yield Target.objects.filter(wanted=True).exclude(pk__in=needed), {"wanted": False, **restart}, ""
+    under_fence = Q(Exists(live_fences().filter(worker=OuterRef("pk")))) | holding(target__wanted=True)
+    read_back = under_fence & fenceable() & ~holding(target__read_back_at=None)
+    if live_fences().exists():
+        wanted = {"wanted": True, "revocation_ref": _first_revocation_ref(), **restart}
+        yield Target.objects.filter(wanted=False, pk__in=needed), wanted, ""
+        present = Worker.objects.filter(Q(left_epoch=None) | Q(pk__in=live_fences().values("worker")))
+        yield present.filter(under_fence, gate_closed_at=None), {"gate_closed_at": now}, "fence.gate_closed"
+    closed = Worker.objects.filter(gate_closed_at__isnull=False)
+    if closed.exists():
+        yield closed.filter(~read_back, fenced_at__isnull=False), {"fenced_at": None}, "fence.lapsed"
+        yield closed.filter(~under_fence), {"gate_closed_at": None}, "fence.gate_opened"
+        yield (
+            closed.filter(read_back, ~gated() | _every_process_refuses(), fenced_at=None),
+            {"fenced_at": now},
+            "fence.completed",
+        )
+
+
+def _every_process_refuses() -> Q:
+    """The gate's read-back: no server process trusts a view of the database that is older than this."""
+    long_ago = timezone.now() - timedelta(seconds=TRUSTED_SECONDS)
+    halted = [pk for pk, each in standings_under(ROOT).items() if each.halt and each.halt.started_at <= long_ago]
+    return Q(gate_closed_at__lte=long_ago) | Q(scope_id__in=halted)
+
+
+def _first_revocation_ref() -> Subquery:
+    fences = fences_needing(OuterRef("target__reach"), OuterRef("worker"), OuterRef("token"))
+    first = Coalesce(*(Subquery(each.order_by("pk").values("revocation_ref")[:1]) for each in fences))
+    credentials = live_credentials().filter(target=OuterRef("pk")).annotate(first=first).filter(first__isnull=False)
+    return Subquery(credentials.values("first")[:1])
+
+
+def _unfollowed() -> QuerySet[Fence, Any]:
+    """Each fence, with each child of its worker that it does not cover yet."""
+    covered = Fence.objects.filter(origin=OuterRef("pk"), worker=OuterRef("child"))
+    pairs = live_fences().annotate(child=F("worker__children"), left=F("worker__children__left_epoch"))
+    return pairs.filter(~Exists(covered), child__isnull=False, left=None).values_list("pk", "child")
+
+
+def _follower(fence_id: int, child_id: int) -> Fence:
+    fence, child = Fence.objects.get(pk=fence_id), Worker.objects.get(pk=child_id)
+    return Fence(
+        worker=child,
+        token_id=child.join_token_id,
+        scope_id=child.scope_id,
+        reach=fence.reach,
+        origin=fence,
+        halt_epoch=fence.halt_epoch,
+        revocation_ref=fence.revocation_ref,
+        reason="Its parent is fenced.",
+    )
+
+
+def _audit_workers(actor: Actor, action: str, rows: QuerySet[Worker]) -> None:
+    own = Fence.objects.filter(worker=OuterRef("pk")).order_by("-pk").values("revocation_ref")[:1]
+    shared = live_credentials().filter(token=OuterRef("join_token")).values("target__revocation_ref")[:1]
+    groups = defaultdict(list)
+    for pk, scope, ref in rows.values_list("pk", "scope__name", Coalesce(Subquery(own), Subquery(shared))).order_by(
+        "pk"
+    ):
+        groups[scope, ref].append(f"worker:{pk}")
+    for (scope, ref), subjects in groups.items():
+        audit_many(actor, action, scope, subjects, revocation_ref=ref)

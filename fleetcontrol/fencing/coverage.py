@@ -1,0 +1,56 @@
+"""Which credentials workers hold and which fences need them, as filters."""
+
+from typing import Any
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
+
+from fleetcontrol.fencing.models import Credential, Fence, Reach
+from fleetcontrol.scopes.models import Token
+from fleetcontrol.workers.models import Worker
+
+
+def live_credentials() -> QuerySet[Credential]:
+    return Credential.objects.filter(removed_at=None)
+
+
+def live_fences() -> QuerySet[Fence]:
+    return Fence.objects.filter(lifted_at=None)
+
+
+def credentials_of(worker: Worker) -> QuerySet[Credential]:
+    shared = Q(token=worker.join_token_id) if worker.join_token_id else Q()
+    return live_credentials().filter(Q(worker=worker) | shared).select_related("target").order_by("pk")
+
+
+def holding(**credential: Any) -> Q:
+    """Workers that hold such a credential, of their own or through their join token."""
+    credentials = live_credentials().filter(**credential)
+    own, shared = credentials.filter(worker=OuterRef("pk")), credentials.filter(token=OuterRef("join_token"))
+    return Q(Exists(own)) | Q(Exists(shared))
+
+
+def holding_ref(ref: str) -> Q:
+    """`holding`, for a rare credential: it starts from that, and not from each worker."""
+    credentials = live_credentials().filter(target__ref=ref)
+    return Q(pk__in=credentials.values("worker")) | Q(join_token__in=credentials.values("token"))
+
+
+def gated() -> Q:
+    """Workers for which the gate counts as a credential."""
+    return Q(Exists(Token.objects.filter(pk=OuterRef("join_token"), gated=True)))
+
+
+def fenceable(reach: Reach = Reach.KILLING) -> Q:
+    """Workers from which a fence of this reach would take something. `~fenceable()` have nothing to take."""
+    return gated() | holding(target__reach__lte=reach)
+
+
+def fences_needing(reach: Any, worker: Any, token: Any) -> tuple[QuerySet[Fence], QuerySet[Fence]]:
+    """The fences that need a credential of a worker, and of a token. Kept apart so that each uses its index."""
+    far_enough = live_fences().filter(reach__gte=reach)
+    return far_enough.filter(worker=worker), far_enough.filter(token=token)
+
+
+def needed_credentials() -> QuerySet[Credential]:
+    own, shared = fences_needing(OuterRef("target__reach"), OuterRef("worker"), OuterRef("token"))
+    return live_credentials().filter(Exists(own) | Exists(shared))

@@ -1,0 +1,114 @@
+"""Attaching credentials to workers. Only admins do: a worker that named its own could get another's revoked."""
+
+from django.db.models import QuerySet
+from django.utils import timezone
+
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.fencing.aligning import align
+from fleetcontrol.fencing.assignments import usable_backends
+from fleetcontrol.fencing.backends import Backend, BackendError, get_backend
+from fleetcontrol.fencing.coverage import live_credentials
+from fleetcontrol.fencing.models import Credential, Reach, Target
+from fleetcontrol.refusals import Conflict, Forbidden, Invalid
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.models import TokenKind
+from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.scopes.tokens import live_tokens
+from fleetcontrol.text import MAX_REF, checked, clean
+from fleetcontrol.workers.lookup import find_worker, is_on_roster
+from fleetcontrol.workers.models import Worker
+
+
+def visible_credentials(authority: Authority) -> QuerySet[Credential]:
+    return live_credentials().filter(authority.within(Act.READ, "scope__name")).select_related("target", "scope")
+
+
+def attach_credential(
+    *, actor: Actor, backend: str, ref: str, worker: int | None = None, token: int | None = None
+) -> Credential:
+    """The back end is asked first, so that a mistyped reference is found now and not during an incident."""
+    name = clean(backend).lower()
+    _draft(Authority(actor), name, worker, token)
+    system, ref = _checked_with_backend(name, checked(ref, field="ref", limit=MAX_REF))
+    with write():
+        credential = _draft(Authority(actor), name, worker, token)
+        target, _ = Target.objects.get_or_create(backend=name, ref=ref, defaults={"lane": name, "due_at": None})
+        others = live_credentials().filter(target=target)
+        if same := others.filter(worker=credential.worker, token=credential.token).first():
+            return same
+        if target.wanted and target.reach == Reach.OWN:
+            raise Conflict(f"{target} is fenced as one worker's own. An owner must lift that first.", field="ref")
+        credential.target, credential.created_by = target, actor.name
+        credential.save()
+        _changed(actor, "credential.attached", credential, kills=system.kills_processes)
+        return credential
+
+
+def detach_credential(*, actor: Actor, credential_id: int) -> None:
+    with write():
+        credential = live_credentials().filter(pk=credential_id).first()
+        name = credential.scope.name if credential else None
+        Authority(actor).require_on_row(Act.ADMINISTER, name, f"credential {credential_id}")
+        assert credential
+        if credential.target.wanted:
+            raise Conflict(f"{credential.target} is being fenced. An owner must lift that first.")
+        credential.removed_at = timezone.now()
+        credential.save(update_fields=["removed_at"])
+        _changed(actor, "credential.detached", credential, kills=credential.target.reach == Reach.KILLING)
+
+
+def _draft(authority: Authority, backend: str, worker: int | None, token: int | None) -> Credential:
+    authority.require_somewhere(Act.ADMINISTER)
+    if (worker is None) == (token is None):
+        raise Invalid("Give the id of a worker or of a join token, and not both.", field="worker")
+    if worker is not None:
+        row = find_worker(authority, worker, Act.ADMINISTER)
+        if row.retired_at or not is_on_roster(row, standing_of(row.scope)):
+            raise Conflict(f"Worker {row.worker_id!r} has left the roster or was retired.", field="worker")
+        credential = Credential(worker=row, scope=row.scope)
+    else:
+        join = live_tokens().filter(pk=token or 0, kind=TokenKind.JOIN).first()
+        authority.require_on_row(
+            Act.ADMINISTER, join.scope.name if join and join.scope else None, f"join token {token}"
+        )
+        assert join
+        assert join.scope
+        credential = Credential(token=join, scope=join.scope)
+    if backend not in (usable := usable_backends(authority, credential.scope.name)):
+        known = f"Those that you can use there: {', '.join(usable) or 'none'}."
+        if authority.may(Act.ADMINISTER, ROOT):
+            raise Invalid(
+                f"No back end has that name. {known} FLEETCONTROL_BACKEND_<NAME> sets one up.", field="backend"
+            )
+        raise Forbidden(f"No back end of that name is assigned to '{credential.scope.name}'. {known}", field="backend")
+    return credential
+
+
+def _checked_with_backend(name: str, ref: str) -> tuple[Backend, str]:
+    try:
+        backend = get_backend(name)
+    except BackendError as error:
+        raise Invalid(str(error), field="backend") from None
+    try:
+        backend.check(ref := backend.canonical(ref))
+    except BackendError as error:
+        raise Invalid(str(error), field="ref") from None
+    return backend, checked(ref, field="ref", limit=MAX_REF)
+
+
+def _changed(actor: Actor, action: str, credential: Credential, *, kills: bool) -> None:
+    target, holders = credential.target, live_credentials().filter(target=credential.target)
+    shared = holders.filter(worker=None).exists() or holders.count() > 1
+    Target.objects.filter(pk=target.pk).update(reach=Reach.KILLING if kills else Reach.SHARED if shared else Reach.OWN)
+    if credential.worker_id:
+        row = Worker.objects.filter(pk=credential.worker_id)
+        row.update(has_own_credentials=(own := live_credentials().filter(worker=credential.worker_id).exists()))
+        if own:
+            # One that signed off during this halt would otherwise leave, with its credential, at the resume.
+            row.update(left_at=None, left_epoch=None)
+    details = {"credential": credential.pk, "backend": target.backend, "ref": target.ref}
+    actor.audit(action, credential.scope.name, credential.subject, **details)
+    align(actor)
+    target.refresh_from_db()
