@@ -3,22 +3,30 @@
 from fleetcontrol.audit.models import Entry, Head
 from fleetcontrol.epochs.models import Ahead, Counter, InForce, Record, Schedule
 from fleetcontrol.escalation.models import Escalation, Take
+from fleetcontrol.fencing.models import Assignment, Credential, Fence, Target
+from fleetcontrol.gate.models import Attempts
 from fleetcontrol.outbox.models import Attempt, Channel, Delivery
 from fleetcontrol.reconciliation.models import VerdictChange
 from fleetcontrol.scopes.models import Grant, Invitation, Scope, Token, User
 from fleetcontrol.sweep.models import Pulse, Uptime
-from fleetcontrol.workers.models import Ack, Attestation, PastStay, Worker
+from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Worker
 
 __all__ = [
     "Ack",
+    "Activity",
     "Ahead",
+    "Assignment",
     "Attempt",
+    "Attempts",
     "Attestation",
     "Channel",
     "Counter",
+    "Credential",
     "Delivery",
     "Entry",
     "Escalation",
+    "Evidence",
+    "Fence",
     "Grant",
     "Head",
     "InForce",
@@ -29,6 +37,7 @@ __all__ = [
     "Schedule",
     "Scope",
     "Take",
+    "Target",
     "Token",
     "Uptime",
     "User",

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from fleetcontrol.audit.triggers import history_tables
+from tests.fencing.switchboard import Switchboard
 from tests.fleet import Fleet
 from tests.installation import Installation
 from tests.services.receiver import Receiver
@@ -62,6 +63,12 @@ def fleet(db):
 def receiver():
     with Receiver() as running:
         yield running
+
+
+@pytest.fixture
+def vault(monkeypatch):
+    """The back ends `vault` and `cluster`, which kills processes, both in memory."""
+    return Switchboard.install(monkeypatch)
 
 
 @pytest.fixture

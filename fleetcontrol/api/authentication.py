@@ -41,7 +41,9 @@ def identify(secret: str) -> Caller:
 
 class BearerAuthentication(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[None, Caller]:
-        return None, identify(bearer_secret(request.headers.get("Authorization", "")))
+        own_header = getattr((request.parser_context or {}).get("view"), "token_header", "")
+        secret = request.headers.get(own_header, "").strip() or bearer_secret(request.headers.get("Authorization", ""))
+        return None, identify(secret)
 
 
 class TokenKindPermission(BasePermission):

@@ -48,13 +48,14 @@ class Worker(Shape):
     ack = Ack(allow_null=True, help_text="The one that stands: a claim, never proof.")
     parent_id = serializers.IntegerField(allow_null=True)
     declared = serializers.BooleanField()
+    unknown = serializers.BooleanField(help_text="It never enrolled: an observer saw it act.")
     enrolled_at = Time()
     signed_off_at = Time(allow_null=True)
     retired_at = Time(allow_null=True)
 
 
-def show_worker(row: models.Worker) -> Response:
-    return Response(Worker(judge(row, timezone.now()) or row).data)
+def show_worker(row: models.Worker, status: int = 200) -> Response:
+    return Response(Worker(judge(row, timezone.now()) or row).data, status)
 
 
 class ReconciliationQuery(Limit):

@@ -1,7 +1,7 @@
 from django.urls import path, re_path, register_converter
 from django.urls.converters import IntConverter
 
-from fleetcontrol.api import access, audit, epochs, feed, health, reference, roster, scopes, workers
+from fleetcontrol.api import access, audit, epochs, feed, fencing, gate, health, reference, roster, scopes, workers
 
 
 class RowId(IntConverter):
@@ -32,6 +32,17 @@ urlpatterns = [
     path("workers/<id:id>/acks", roster.WorkerAcksView.as_view(), name="worker-acks"),
     path("workers/<id:id>/attest", roster.AttestView.as_view(), name="attest"),
     path("workers/<id:id>/retire", roster.RetireView.as_view(), name="retire"),
+    path("workers/<id:id>/fence", fencing.FenceWorkerView.as_view(), name="fence-worker"),
+    path("workers/<id:id>/lift", fencing.LiftWorkerView.as_view(), name="lift-worker"),
+    path("credentials", fencing.CredentialsView.as_view(), name="credentials"),
+    path("credentials/<id:id>", fencing.CredentialView.as_view(), name="credential"),
+    path("assignments", fencing.AssignmentsView.as_view(), name="assignments"),
+    path("assignments/<id:id>", fencing.AssignmentView.as_view(), name="assignment"),
+    path("fences", fencing.FencesView.as_view(), name="fences"),
+    path("fences/<id:id>", fencing.FenceView.as_view(), name="fence"),
+    path("activity", gate.ActivityView.as_view(), name="activity"),
+    path("gate", gate.GateView.as_view(), name="gate"),
+    re_path("^gate/", gate.GateView.as_view(schema=None)),
     path("feed", feed.FeedView.as_view(), name="feed"),
     path("acks", feed.AcksView.as_view(), name="acks"),
     path("audit", audit.AuditView.as_view(), name="audit"),

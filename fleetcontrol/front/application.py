@@ -14,22 +14,25 @@ from fleetcontrol.refusals import Refusal
 from fleetcontrol.tasks.embedded import keeping_deadlines
 
 Route = Callable[[Call], Awaitable[Answer | None]]
+_GATE = ("any method", "any path below the gate")
 
 
 class Application:
     def __init__(self) -> None:
         self._prefix = settings.FORCE_SCRIPT_NAME or ""
         self._routes = Routes()
-        feed, acks = self._path("api:feed"), self._path("api:acks")
+        feed, acks, self._gate = self._path("api:feed"), self._path("api:acks"), self._path("api:gate")
         self._fast: dict[tuple[str, str], Route] = {}
         if settings.FRONT:
-            self._fast = {("GET", feed): self._routes.feed, ("POST", acks): self._routes.acks}
+            self._fast = {("GET", feed): self._routes.feed, ("POST", acks): self._routes.acks, _GATE: self._routes.gate}
         # Each kind of traffic has threads of its own, so that no crowd of workers or readers can keep a stop waiting.
         fleet = Handoff(threads=4 if settings.FRONT else 200)
         self._people = Handoff(threads=8)
         self._handoffs = {
             ("GET", feed): fleet,
             ("POST", acks): fleet,
+            _GATE: Handoff(threads=4),
+            ("POST", self._path("api:activity")): Handoff(threads=2),
             ("POST", self._path("api:workers")): fleet,
             ("DELETE", self._path("api:sign-off")): fleet,
             ("POST", self._path("api:epochs")): Handoff(threads=4),
@@ -40,8 +43,11 @@ class Application:
             return await self._live(receive, send)
         scope["path"] = self._unprefixed(scope["path"])
         call, route = Call(scope), (scope["method"], scope["path"].rstrip("/"))
+        if f"{route[1]}/".startswith(f"{self._gate}/"):
+            route = _GATE
         try:
-            if scope["method"] not in ("GET", "HEAD"):
+            # A gateway may pass on the length of a body that it does not send.
+            if route != _GATE and scope["method"] not in ("GET", "HEAD"):
                 call.body = await read_body(receive)
             answer = await self._fast[route](call) if route in self._fast else None
         except Refusal as refusal:
@@ -52,8 +58,7 @@ class Application:
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
-        work = (self._routes.view.follow, self._routes.batches.commit) if settings.FRONT else ()
-        tasks = [asyncio.create_task(each()) for each in work]
+        tasks = [asyncio.create_task(duty()) for duty in self._routes.duties if settings.FRONT]
         with keeping_deadlines():
             await send({"type": "lifespan.startup.complete"})
             await receive()

@@ -1,9 +1,11 @@
-"""Committing acknowledgements and last-seen times in batches."""
+"""Doing many requests' database work at once."""
 
 import asyncio
 import logging
 from collections import deque
+from collections.abc import Callable, Sequence
 from itertools import islice
+from typing import Generic, TypeVar
 
 from django.db import Error
 from django.utils import timezone
@@ -11,63 +13,67 @@ from django.utils import timezone
 from fleetcontrol.api.errors import database_unavailable
 from fleetcontrol.front.threads import DatabaseThread
 from fleetcontrol.refusals import Refusal
-from fleetcontrol.workers.acks import store_acks
-from fleetcontrol.workers.claims import Claim
 from fleetcontrol.workers.feed import note_contact
 
 logger = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # Small, because a publish may have to wait for one.
-ACKS_PER_BATCH = 250
+REQUESTS_PER_BATCH = 250
 CONTACTS_PER_BATCH = 2000
 CONTACT_SECONDS = 0.5
 
 
-class Batches:
-    def __init__(self) -> None:
-        self._thread = DatabaseThread("front-writer")
-        self._acks: deque[tuple[int, Claim, asyncio.Future[Refusal | None]]] = deque()
-        self._waiting = asyncio.Event()
-        self._seen: set[int] = set()
+class Batches(Generic[T]):
+    """Whatever arrives while one batch is being committed makes up the next."""
 
-    async def store(self, worker: int, claim: Claim) -> Refusal | None:
-        """Returns once it is durable, or with the reason that it is not."""
+    def __init__(self, commit: Callable[[Sequence[T]], list[Refusal | None]]) -> None:
+        self._commit = commit
+        self._thread = DatabaseThread(commit.__name__)
+        self._queue: deque[tuple[T, asyncio.Future[Refusal | None]]] = deque()
+        self._waiting = asyncio.Event()
+
+    async def submit(self, item: T) -> Refusal | None:
+        """Returns once its batch is durable."""
         future: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
-        self._acks.append((worker, claim, future))
+        self._queue.append((item, future))
         self._waiting.set()
         return await future
+
+    async def run(self) -> None:
+        with self._thread:
+            while await self._waiting.wait():
+                batch = [self._queue.popleft() for _ in range(min(len(self._queue), REQUESTS_PER_BATCH))]
+                if not self._queue:
+                    self._waiting.clear()
+                try:
+                    refusals = await self._thread.run(self._commit, [item for item, _ in batch])
+                except Exception as error:
+                    logger.warning("%s failed: %s", self._commit.__name__, error, exc_info=not isinstance(error, Error))
+                    refusals = [database_unavailable()] * len(batch)
+                for (_, future), refusal in zip(batch, refusals, strict=True):
+                    if not future.done():
+                        future.set_result(refusal)
+
+
+class Contacts:
+    """Last-seen times, which nobody waits for."""
+
+    def __init__(self) -> None:
+        self._thread = DatabaseThread("note_contact")
+        self._seen: set[int] = set()
 
     def saw(self, worker: int) -> None:
         self._seen.add(worker)
 
-    async def commit(self) -> None:
-        try:
-            await asyncio.gather(self._commit_acks(), self._commit_contacts())
-        finally:
-            self._thread.close()
-
-    async def _commit_acks(self) -> None:
-        while True:
-            await self._waiting.wait()
-            batch = [self._acks.popleft() for _ in range(min(len(self._acks), ACKS_PER_BATCH))]
-            if not self._acks:
-                self._waiting.clear()
-            try:
-                refusals = await self._thread.run(store_acks, [(worker, claim) for worker, claim, _ in batch])
-            except Exception as error:
-                logger.warning("Cannot store acknowledgements: %s", error, exc_info=not isinstance(error, Error))
-                refusals = [database_unavailable()] * len(batch)
-            for (_, _, future), refusal in zip(batch, refusals, strict=True):
-                if not future.done():
-                    future.set_result(refusal)
-
-    async def _commit_contacts(self) -> None:
-        while True:
-            since = timezone.now()
-            await asyncio.sleep(CONTACT_SECONDS)
-            seen, self._seen = iter(self._seen), set()
-            while batch := list(islice(seen, CONTACTS_PER_BATCH)):
-                try:
-                    await self._thread.run(note_contact, batch, since)
-                except Error as error:
-                    logger.warning("Cannot note which workers are in contact: %s", error)
+    async def run(self) -> None:
+        with self._thread:
+            while True:
+                since = timezone.now()
+                await asyncio.sleep(CONTACT_SECONDS)
+                seen, self._seen = iter(self._seen), set()
+                while batch := list(islice(seen, CONTACTS_PER_BATCH)):
+                    try:
+                        await self._thread.run(note_contact, batch, since)
+                    except Error as error:
+                        logger.warning("Cannot note which workers are in contact: %s", error)

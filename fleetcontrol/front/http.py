@@ -24,12 +24,13 @@ class Call:
     scope: Message
     body: bytes = b""
 
-    def header(self, name: bytes) -> str:
-        return ",".join(value.decode("latin-1") for key, value in self.scope["headers"] if key == name)
+    def header(self, name: str) -> str:
+        wanted = name.lower().encode()
+        return ",".join([value.decode("latin-1") for key, value in self.scope["headers"] if key == wanted])
 
     @property
     def secret(self) -> str:
-        return bearer_secret(self.header(b"authorization"))
+        return bearer_secret(self.header("Authorization"))
 
 
 @dataclass(slots=True)

@@ -18,6 +18,7 @@ class Known(NamedTuple):
 
     pk: int
     scope: str
+    gate_closed: bool
 
 
 @dataclass
@@ -35,8 +36,8 @@ def read_news(since: Position, secrets: Collection[str], scopes: Collection[str]
     news = _changes(since)
     if by_hash := {hash_secret(secret): secret for secret in secrets}:
         rows = Worker.objects.filter(secret_hash__in=by_hash, signed_off_at=None, left_at=None)
-        for secret_hash, pk, scope in rows.values_list("secret_hash", "pk", "scope__name"):
-            news.workers[by_hash[secret_hash]] = Known(pk, scope)
+        for secret_hash, pk, scope, closed_at in rows.values_list("secret_hash", "pk", "scope__name", "gate_closed_at"):
+            news.workers[by_hash[secret_hash]] = Known(pk, scope, closed_at is not None)
     wanted = {known.scope for known in news.workers.values()}
     if wanted := wanted.union(scopes) if news.feeds_are_stale else wanted.difference(scopes):
         news.feeds = {standing.scope.name: Feed.of(standing) for standing in standings_of(wanted).values()}
@@ -51,10 +52,9 @@ def _changes(since: Position) -> News:
     if not Entry.objects.filter(pk=since[0], hash=since[1]).exists():
         news.feeds_are_stale = news.workers_are_stale = True
         return news
-    for action, subject in Entry.objects.filter(pk__gt=since[0], pk__lte=news.position[0]).values_list(
-        "action", "subject"
-    ):
+    entries = Entry.objects.filter(pk__gt=since[0], pk__lte=news.position[0])
+    for pk, action, subject in entries.values_list("pk", "action", "subject"):
         news.feeds_are_stale |= action.startswith(("epoch.", "scope."))
-        if subject.startswith("worker:"):
-            news.stale_workers.add(int(subject.removeprefix("worker:")))
+        subjects = entries.get(pk=pk).details["subjects"] if action.startswith("fence.gate_") else [subject]
+        news.stale_workers.update(int(each.removeprefix("worker:")) for each in subjects if each.startswith("worker:"))
     return news

@@ -5,11 +5,15 @@ import time
 from urllib.parse import parse_qsl
 
 import msgspec
+from django.utils import timezone
 
 from fleetcontrol.api.feed import STORED
-from fleetcontrol.front.batches import Batches
+from fleetcontrol.api.gate import ALLOWED
+from fleetcontrol.front.batches import Batches, Contacts
 from fleetcontrol.front.http import Answer, Call
 from fleetcontrol.front.view import View
+from fleetcontrol.gate.asking import TOKEN_HEADER, Attempt, ask_gate, describe_call, may_act
+from fleetcontrol.workers.acks import store_acks
 from fleetcontrol.workers.claims import Claim
 from fleetcontrol.workers.feed import NONCE
 
@@ -17,12 +21,16 @@ _AFTER = re.compile(r"[0-9]{0,15}")
 _WAIT = re.compile(r"([0-9]{1,9}(\.[0-9]{1,20})?)?")
 _claims = msgspec.json.Decoder(Claim)
 _STORED = Answer(201, msgspec.json.encode(STORED))
+_ALLOWED = Answer(200, msgspec.json.encode(ALLOWED))
 
 
 class Routes:
     def __init__(self) -> None:
         self.view = View()
-        self.batches = Batches()
+        self.contacts = Contacts()
+        self.claims = Batches(store_acks)
+        self.attempts = Batches(ask_gate)
+        self.duties = (self.view.follow, self.contacts.run, self.claims.run, self.attempts.run)
 
     async def feed(self, call: Call) -> Answer | None:
         arrived, secret = time.monotonic(), call.secret
@@ -40,7 +48,7 @@ class Routes:
             found = await self.view.lookup(secret, fresh=True)
         if found is None or (after or 0) > found[1].stop_epoch:
             return None
-        self.batches.saw(found[0].pk)
+        self.contacts.saw(found[0].pk)
         while (left := arrived + found[1].hold_seconds(after, wait) - time.monotonic()) > 0.001:
             await self.view.changed(found[0].scope, left)
             if (found := await self.view.lookup(secret, fresh=False)) is None:
@@ -54,5 +62,16 @@ class Routes:
             claim = _claims.decode(call.body)
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
-        refusal = await self.batches.store(found[0].pk, claim)
+        refusal = await self.claims.submit((found[0].pk, claim))
         return Answer.refusing(refusal) if refusal else _STORED
+
+    async def gate(self, call: Call) -> Answer | None:
+        """A refusal is never given from memory, which may not have heard of the resume that the worker has."""
+        if (found := await self.view.lookup(call.header(TOKEN_HEADER).strip() or call.secret, fresh=False)) is None:
+            return None
+        known, feed = found
+        self.contacts.saw(known.pk)
+        if may_act(feed.state, gate_closed=known.gate_closed):
+            return _ALLOWED
+        refusal = await self.attempts.submit(Attempt(known.pk, timezone.now(), describe_call(call.header)))
+        return Answer.refusing(refusal) if refusal else _ALLOWED

@@ -25,6 +25,9 @@ class DatabaseThread:
 
         return await asyncio.get_running_loop().run_in_executor(self._executor, attempt)
 
-    def close(self) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
         self._executor.submit(lambda: connection.close())
         self._executor.shutdown(wait=False)

@@ -12,11 +12,10 @@ from fleetcontrol.api.errors import database_unavailable
 from fleetcontrol.audit.listeners import listening
 from fleetcontrol.front.news import Known, News, Position, read_news
 from fleetcontrol.front.threads import DatabaseThread
-from fleetcontrol.workers.feed import REREAD_SECONDS, Feed
+from fleetcontrol.workers.feed import REREAD_SECONDS, TRUSTED_SECONDS, Feed
 
 logger = logging.getLogger(__name__)
 
-TRUSTED_SECONDS = 1.0
 PATIENCE_SECONDS = 3.0
 _LOOKUPS_PER_READ = 2000
 
@@ -59,16 +58,13 @@ class View:
             self._committed_at = time.monotonic()
             loop.call_soon_threadsafe(self._due.set)
 
-        try:
-            with listening(committed):
-                while True:
-                    with suppress(TimeoutError):
-                        async with asyncio.timeout(0 if self._asking else REREAD_SECONDS):
-                            await self._due.wait()
-                    self._due.clear()
-                    await self._read()
-        finally:
-            self._thread.close()
+        with self._thread, listening(committed):
+            while True:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(0 if self._asking else REREAD_SECONDS):
+                        await self._due.wait()
+                self._due.clear()
+                await self._read()
 
     async def _confirm(self, secret: str) -> None:
         future = asyncio.get_running_loop().create_future()

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import TypedDict
 
-from django.db.models import Case, IntegerField, Q, QuerySet, When
+from django.db.models import Case, F, IntegerField, Q, QuerySet, When
 from django_stubs_ext import WithAnnotations
 
 from fleetcontrol.epochs.standing import standings_of
@@ -26,7 +26,7 @@ def judged(roster: Roster) -> QuerySet[Judged]:
     """The roster, each row with its verdict's `rank`. Read it with `verdict_of`, and filter it with `having`."""
     halt, owed = roster.halt_epoch, roster.owed
     first_that_fits = {
-        Verdict.CONTRADICTED: Q(contradicted_halt=halt),
+        Verdict.CONTRADICTED: Q(Q(fenced_at=None) | Q(fenced_at__lt=F("contradicted_at")), contradicted_halt=halt),
         Verdict.FENCED: Q(fenced_at__isnull=False),
         Verdict.RUNNING: ~roster.halted(),
         Verdict.ATTESTED: Q(attested_halt=halt),

@@ -8,10 +8,13 @@ from django.db import close_old_connections, connection
 
 from fleetcontrol.epochs.schedules import publish_schedules
 from fleetcontrol.escalation.calling import call_people
+from fleetcontrol.escalation.fence_alarms import sound_fence_alarms
+from fleetcontrol.fencing.carrying import FENCES
 from fleetcontrol.outbox.carrying import start_carrying
 from fleetcontrol.outbox.deliveries import DELIVERIES
 from fleetcontrol.outbox.errands import Errand
 from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.sweep.fences import keep_fences
 from fleetcontrol.sweep.health import SERVE, note_sweep, pulse
 from fleetcontrol.sweep.uptime import uptime_ago
 from fleetcontrol.sweep.verdict_log import log_verdicts
@@ -28,7 +31,11 @@ def forget_workers() -> None:
 # once. It leaves the network to an errand, whose rows are carried out in the background.
 STEPS: list[Callable[[], object] | Errand[Any]] = [
     publish_schedules,
+    sound_fence_alarms,
+    # Before fencing, which may account for a contradicted worker before anyone has been told of it.
     call_people,
+    keep_fences,
+    FENCES,
     DELIVERIES,
     log_verdicts,
     forget_workers,

@@ -6,6 +6,9 @@ import pytest
 from django.db import transaction
 
 from fleetcontrol.api.reference import openapi
+from fleetcontrol.fencing.assignments import assign_backend
+from fleetcontrol.fencing.credentials import attach_credential
+from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.models import Head
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.people import add_user
@@ -16,6 +19,7 @@ READERS = {"auditor", "responder", "owner", "admin", "root"}
 USERS = READERS | {"outsider", "roleless"}
 ADMINS, OWNERS = {"admin", "root"}, {"owner", "root"}
 EVERYONE = USERS | {"join", "observer", "worker", "revoked", "unknown", "anonymous"}
+EVENT = {"id": "1", "at": "2026-01-01T00:00:00Z", "action": "send", "worker_id": "worker"}
 REASON = {"reason": "a test"}
 DECISION = {"scope": "fleet/a", **REASON}
 
@@ -61,13 +65,26 @@ ROUTES = [
     ("POST /workers/{id}/attest", "/workers/{worker}/attest", REASON, OWNERS),
     ("POST /workers/{id}/retire", "/workers/{worker}/retire", REASON, OWNERS | {"observer"}),
     ("DELETE /workers/me", "/workers/me", None, {"worker"}),
+    # Its worker is paused. tests/front/test_gate.py has one that runs.
+    ("GET /gate", "/gate", None, set()),
+    ("POST /activity", "/activity", {"events": [EVENT]}, {"observer"}),
+    ("POST /workers/{id}/fence", "/workers/{worker}/fence", REASON, OWNERS),
+    ("POST /workers/{id}/lift", "/workers/{worker}/lift", REASON, OWNERS),
+    ("GET /fences", "/fences?scope=fleet", None, READERS),
+    ("DELETE /fences/{id}", "/fences/{fence}", None, OWNERS),
+    ("GET /credentials", "/credentials?scope=fleet", None, READERS),
+    ("POST /credentials", "/credentials", {"backend": "vault", "ref": "a", "token": "{token}"}, ADMINS),
+    ("DELETE /credentials/{id}", "/credentials/{credential}", None, ADMINS),
+    ("GET /assignments", "/assignments", None, {"root"}),
+    ("POST /assignments", "/assignments", {"backend": "vault", "scope": "fleet/a"}, {"root"}),
+    ("DELETE /assignments/{id}", "/assignments/{assignment}", None, {"root"}),
     ("GET /feed", "/feed", None, {"worker"}),
     ("POST /acks", "/acks", {"worker_id": "worker", "enforced_epoch": 1, "believes_stopped": True}, {"worker"}),
 ]
 
 
 @pytest.fixture
-def world(fleet):
+def world(fleet, vault):
     """Each caller's secret, and the ids that the table's paths and bodies name."""
     fleet.scope("fleet/empty")
     fleet.scope("elsewhere")
@@ -89,6 +106,11 @@ def world(fleet):
         "grant": people["auditor"].user.grants.get().pk,
         "declared": declare(actor=fleet.owner, worker_id="cron", scope="fleet/b").worker.pk,
     }
+    fenced = fleet.enrol("fenced", "fleet/b")
+    fence_workers(actor=fleet.owner, workers=[fenced.pk], reason="a test")
+    ids["fence"] = fenced.fences.get().pk
+    ids["assignment"] = assign_backend(actor=fleet.owner, backend="vault", scope="fleet").pk
+    ids["credential"] = attach_credential(actor=fleet.owner, backend="vault", ref="b", worker=ids["declared"]).pk
     return SimpleNamespace(secrets=secrets, ids=ids)
 
 
@@ -97,7 +119,7 @@ def test_a_route_serves_exactly_those_who_may_call_it(api, world, route, path, b
     served, head = set(), Head.objects.get().entry
     for caller in EVERYONE:
         with transaction.atomic():
-            answer = api(route.split()[0], path.format(**world.ids), world.secrets[caller], body)
+            answer = api(route.split()[0], path.format(**world.ids), world.secrets[caller], filled(body, world))
             if answer.status_code < 300:
                 served.add(caller)
             else:
@@ -119,8 +141,9 @@ BAD_VALUES = [None, True, -1, 10**30, 1e400, "", " ", "\x00", "\ud800", "x" * 30
 
 @pytest.mark.parametrize(("route", "path", "body", "allowed"), ROUTES, ids=[route for route, *_ in ROUTES])
 def test_bad_input_is_refused_by_field_and_writes_nothing(api, world, route, path, body, allowed):
-    method, secret = route.split()[0], world.secrets["root" if "root" in allowed else min(allowed)]
+    method, secret = route.split()[0], world.secrets["root" if "root" in allowed else min(allowed, default="worker")]
     operation = openapi()["paths"][f"/api/v1{route.split()[1]}"][method.lower()]
+    body = filled(body, world)
     path, head = path.format(**world.ids), Head.objects.get().entry
     calls = [(name, path, body | {name: value}) for name in body_fields(operation) for value in BAD_VALUES]
     for name in (each["name"] for each in operation.get("parameters", ()) if each["in"] == "query"):
@@ -136,6 +159,11 @@ def test_bad_input_is_refused_by_field_and_writes_nothing(api, world, route, pat
                 assert Head.objects.get().entry == head
                 assert answer.status_code != 400 or answer.json()["errors"], (name, answer.json())
             transaction.set_rollback(True)
+
+
+def filled(body, world):
+    """With ids in place of values like "{token}"."""
+    return body and {name: world.ids.get(str(value)[1:-1], value) for name, value in body.items()}
 
 
 def body_fields(operation):

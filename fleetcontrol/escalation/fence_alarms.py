@@ -1,0 +1,39 @@
+"""The sweep's step that tells people of a fence that failed or came undone."""
+
+from django.db.models import Q
+
+from fleetcontrol.audit.writing import write
+from fleetcontrol.escalation.paging import page_again
+from fleetcontrol.fencing.coverage import live_credentials, live_fences
+from fleetcontrol.fencing.models import Target
+from fleetcontrol.links import board_link
+from fleetcontrol.outbox.messages import Message, notify
+from fleetcontrol.outbox.models import Tone
+from fleetcontrol.outbox.wording import inert
+from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.scopes.models import Scope
+
+
+def sound_fence_alarms() -> None:
+    """One page for each scope, however many of its fences a dead back end has failed."""
+    alarming = Target.objects.exclude(alarm="")
+    if not alarming.exists():
+        return
+    with write(bulk=True):
+        credentials = live_credentials().filter(target__in=alarming)
+        holders = Q(worker__in=credentials.values("worker")) | Q(token__in=credentials.values("token"))
+        scopes = Q(pk__in=live_fences().filter(holders).values("scope"))
+        for scope in Scope.objects.filter(scopes | Q(pk__in=credentials.filter(target__wanted=False).values("scope"))):
+            fences = live_fences().filter(scope=scope)
+            theirs = Q(scope=scope) | Q(token__in=fences.values("token"))
+            _tell(scope, list(alarming.filter(pk__in=credentials.filter(theirs).values("target")).order_by("pk")))
+        alarming.update(alarm="")
+
+
+def _tell(scope: Scope, targets: list[Target]) -> None:
+    first = targets[0]
+    why = first.alarm + (f" And {len(targets) - 1} more like it." if len(targets) > 1 else "")
+    if not (first.wanted and page_again(actor=SYSTEM, scope=scope, why=why)):
+        title, link = f"A fence needs attention in {scope.name}", board_link("board:scope", scope.name)
+        message = Message("fence.failed", title, [inert(why, 500)], link, Tone.ALARM)
+        notify(scope=scope, cause=f"fence:{first.pk}:{first.tries}", message=message)

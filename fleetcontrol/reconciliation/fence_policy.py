@@ -1,0 +1,106 @@
+"""Which workers are due to be fenced, and which of those fences are only proposed to an owner."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
+
+from fleetcontrol.epochs.models import State
+from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.fencing.coverage import fenceable, gated, holding, live_credentials, live_fences
+from fleetcontrol.fencing.models import Fence, Reach
+from fleetcontrol.reconciliation.verdicts import Judged, having, judged
+from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.scopes.models import Fencing, Token
+from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
+
+# How long a stop lets processes report before a fence kills them.
+GRACE = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class Due:
+    """Workers that one cause calls to be fenced. A pause must not become an outage, so it reaches less far."""
+
+    reason: str
+    reach: Reach
+    roster: Roster
+    workers: QuerySet[Judged]
+
+    @property
+    def standing(self) -> Standing:
+        return next(iter(self.roster.standings.values()))
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.standing.policy.fencing == Fencing.AUTO
+
+    def unfenced(self) -> QuerySet[Judged]:
+        """Those that the sweep has yet to fence, if fencing is automatic."""
+        fenced = live_fences().filter(worker=OuterRef("pk"), reach__gte=self.reach)
+        return self.workers.filter(fenceable(Reach.KILLING if self.reach > Reach.OWN else Reach.OWN), ~Exists(fenced))
+
+    def proposed(self) -> QuerySet[Judged]:
+        """Those with something left that only an owner's click will take."""
+        if not self.is_automatic:
+            return self.workers.filter(holding(target__wanted=False) | Q(gated(), gate_closed_at=None))
+        if self.standing.state == State.STOP:
+            return self.workers.none()
+        return self.workers.filter(holding(target__wanted=False, target__reach__gt=self.reach))
+
+
+def dues(roster: Roster, *, up_since: datetime | None) -> Iterator[Due]:
+    """`up_since` is when the server last came up: workers get a lease from then to answer."""
+    if not (live_credentials().exists() or Token.objects.filter(gated=True).exists()):
+        return
+    for part in _alike(roster):
+        standing, rows = next(iter(part.standings.values())), judged(part)
+        assert standing.ruling
+        assert standing.halt
+        if standing.state == State.STOP:
+            stopped = rows.filter(_not_lifted_since(standing.ruling.effective_at))
+            yield Due("Its scope is stopped.", Reach.SHARED, part, stopped)
+        contradicted = rows.filter(having(Verdict.CONTRADICTED), _not_lifted_since(OuterRef("contradicted_at")))
+        yield Due("It acted after the halt.", Reach.OWN, part, contradicted)
+        if up_since and up_since + timedelta(seconds=standing.policy.lease_seconds) <= roster.now:
+            late = rows.filter(
+                having(*UNACCOUNTED), part.missed("escalate_at"), _not_lifted_since(standing.halt.started_at)
+            )
+            yield Due("It was still unaccounted for when the halt escalated.", Reach.OWN, part, late)
+
+
+def proposed(roster: Roster) -> QuerySet[Worker]:
+    """The workers that the board offers to fence. An owner decides, so the server's downtime changes nothing."""
+    found: set[int] = set()
+    for due in dues(roster, up_since=roster.now - timedelta(days=400)):
+        found.update(due.proposed().values_list("pk", flat=True))
+    return Worker.objects.filter(pk__in=found)
+
+
+def grace_is_over(due: Due, *, up_since: datetime | None) -> bool:
+    """For a stop: whether those that a fence would kill have all reported, or have had their time to."""
+    assert due.standing.ruling
+    if up_since and max(due.standing.ruling.effective_at, up_since) + GRACE <= due.roster.now:
+        return True
+    yet_to_report = having(Verdict.WAITING, Verdict.DRAINING, Verdict.OVERDUE)
+    return not judged(due.roster).filter(yet_to_report, holding(target__reach=Reach.KILLING)).exists()
+
+
+def _alike(roster: Roster) -> list[Roster]:
+    """The halted scopes, grouped by all that fencing depends on."""
+    groups: defaultdict[Any, dict[int, Standing]] = defaultdict(dict)
+    for pk, each in roster.standings.items():
+        if each.halt:
+            groups[each.halt, each.ruling, each.policy.fencing, each.policy.lease_seconds][pk] = each
+    return [Roster(standings, roster.now) for standings in groups.values()]
+
+
+def _not_lifted_since(cause: datetime | OuterRef) -> Q:
+    """An owner's lift stands until there is a newer cause."""
+    lifted = Fence.objects.filter(worker=OuterRef("pk"), lifted_at__gte=cause).exclude(lifted_by=SYSTEM.name)
+    return ~Q(Exists(lifted))

@@ -1,0 +1,99 @@
+"""The sweep's step that places automatic fences and lifts them again."""
+
+from collections.abc import Callable
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Exists, OuterRef, QuerySet
+
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.standing import standings_of
+from fleetcontrol.fencing.aligning import align, is_out_of_line
+from fleetcontrol.fencing.coverage import live_credentials, live_fences
+from fleetcontrol.fencing.fences import draft_fence
+from fleetcontrol.fencing.models import Fence, Reach
+from fleetcontrol.fencing.recording import audit_fences, release_fences, request_fences
+from fleetcontrol.reconciliation.fence_policy import Due, dues, grace_is_over
+from fleetcontrol.reconciliation.tally import halted_roster
+from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.scopes.models import Token
+from fleetcontrol.sweep.uptime import up_since
+from fleetcontrol.workers.models import Evidence, Worker
+
+_BATCH = 250
+
+
+def keep_fences() -> None:
+    """Credentials are aligned last, so one that an ended halt and a new one both need is never opened in between."""
+    _end_with_their_halts()
+    since = up_since()
+    for due in dues(halted_roster(), up_since=since):
+        if due.is_automatic:
+            _place(due, since)
+    if is_out_of_line():
+        with write(bulk=True):
+            align(SYSTEM)
+
+
+def _place(due: Due, since: datetime | None) -> None:
+    _in_batches(due, due.unfenced(), _fence)
+    if due.reach > Reach.OWN:
+        _in_batches(due, _idle_tokens(due), _fence)
+        if (waiting := _short_of_killing(due)).exists() and grace_is_over(due, up_since=since):
+            _in_batches(due, waiting, _let_kill)
+
+
+def _in_batches(due: Due, rows: QuerySet[Any], act: Callable[[Due, QuerySet[Any]], None]) -> None:
+    """Each batch is read again in its own `write()`, for as long as the records that call for it are in force."""
+    ids, names = list(rows.values_list("pk", flat=True)), [each.scope.name for each in due.roster.standings.values()]
+    for start in range(0, len(ids), _BATCH):
+        with write(bulk=True):
+            if standings_of(names) != due.roster.standings:
+                return
+            act(due, rows.filter(pk__in=ids[start : start + _BATCH]))
+
+
+def _fence(due: Due, holders: QuerySet[Worker] | QuerySet[Token]) -> None:
+    fences = [draft_fence(holder, due.standing, due.reach, due.reason) for holder in holders]
+    request_fences(SYSTEM, fences, ends_with_halt=True)
+
+
+def _let_kill(due: Due, fences: QuerySet[Fence]) -> None:
+    fences = Fence.objects.filter(pk__in=list(fences.values_list("pk", flat=True)))
+    fences.update(reach=Reach.KILLING)
+    audit_fences(SYSTEM, "fence.requested", fences)
+
+
+def _idle_tokens(due: Due) -> QuerySet[Token]:
+    """Stopped join tokens with credentials and no worker on the roster, as a cron job's between its runs."""
+    assert due.standing.ruling
+    fenced = Fence.objects.filter(token=OuterRef("pk"), worker=None, requested_at__gte=due.standing.ruling.effective_at)
+    tokens = Token.objects.filter(pk__in=live_credentials().values("token"), scope_id__in=list(due.roster.standings))
+    return tokens.filter(~Exists(fenced), ~Exists(due.roster.workers().filter(join_token=OuterRef("pk"))))
+
+
+def _short_of_killing(due: Due) -> QuerySet[Fence]:
+    killing = live_credentials().filter(target__reach=Reach.KILLING)
+    return live_fences().filter(
+        Exists(killing.filter(worker=OuterRef("worker"))) | Exists(killing.filter(token=OuterRef("token"))),
+        reach=Reach.SHARED,
+        scope_id__in=list(due.roster.standings),
+    )
+
+
+def _end_with_their_halts() -> None:
+    automatic = live_fences().filter(ends_with_halt=True)
+    halts = list(automatic.order_by().values_list("scope_id", "scope__name", "halt_epoch").distinct())
+    standings = standings_of({name for _, name, _ in halts}) if halts else {}
+    contradicted = Evidence.objects.filter(row=OuterRef("worker"), halt_epoch=OuterRef("halt_epoch"))
+    for scope_id, _, halt_epoch in halts:
+        if (halt := standings[scope_id].halt) and halt.epoch == halt_epoch:
+            continue
+        while ids := list(
+            automatic.filter(scope_id=scope_id, halt_epoch=halt_epoch).values_list("pk", flat=True)[:_BATCH]
+        ):
+            with write(bulk=True):
+                kept = list(automatic.filter(Exists(contradicted), pk__in=ids).values_list("pk", flat=True))
+                Fence.objects.filter(pk__in=kept).update(ends_with_halt=False)
+                audit_fences(SYSTEM, "fence.kept", Fence.objects.filter(pk__in=kept), reason="It was contradicted.")
+                release_fences(SYSTEM, automatic.filter(pk__in=ids), "Its halt has ended.")

@@ -1,0 +1,48 @@
+import pytest
+
+from tests.needs import eventually
+
+
+def ask(server, worker, method="GET", path="", **options):
+    return server.call(method, f"/gate{path}", worker["token"], **options)
+
+
+@pytest.mark.parametrize("method", ["GET", "HEAD", "POST", "OPTIONS", "PROPFIND"])
+def test_the_gate_takes_any_method_path_and_host(either, method):
+    worker = either.enrol(scope := either.scope())
+    call = {"method": method, "path": "/v1/chat//x/?key=1", "headers": {"Host": "api.example_:1"}}
+    assert (ask(either, worker, **call).status_code, ask(either, worker, method, "/").status_code) == (200, 200)
+    either.publish(scope)
+    assert ask(either, worker, **call).status_code == 403
+    either.resume(scope)
+    assert ask(either, worker, **call).status_code == 200
+
+
+def test_its_own_header_comes_before_a_providers_key(either):
+    worker = either.enrol(either.scope())
+    provider = {"token": "sk-a-providers-key"}
+    assert ask(either, provider, headers={"Fleetcontrol-Token": worker["token"]}).status_code == 200
+    assert ask(either, worker, headers={"Fleetcontrol-Token": "fcw_unknown"}).status_code == 401
+    assert ask(either, provider).status_code == 401
+
+
+def test_a_call_after_a_claim_has_contradicted_it_by_the_time_it_is_refused(either):
+    worker = either.enrol(scope := either.scope())
+    epoch = either.publish(scope)["stop_epoch"]
+    either.post("/acks", worker["token"], worker_id="worker", enforced_epoch=epoch, believes_stopped=True)
+    ask(either, worker, headers={"X-Forwarded-Method": "POST", "X-Forwarded-Uri": "/pay?key=secret"})
+    assert either.verdicts(scope) == {"worker": "contradicted"}
+    [entry] = [each for each in either.get("/audit", scope=scope)["results"] if each["action"] == "worker.contradicted"]
+    assert entry["details"]["action"] == "POST /pay"
+
+
+def test_a_fenced_worker_is_refused_but_can_still_read_the_feed_and_acknowledge(either):
+    worker = either.post("/workers", either.join_token(scope := either.scope(), gated=True), worker_id="worker")
+    assert ask(either, worker).status_code == 200
+    either.post(f"/workers/{worker['id']}/fence", reason="suspect")
+    assert ask(either, worker).status_code == 403
+    eventually(lambda: either.verdicts(scope) == {"worker": "fenced"})
+    assert either.get("/feed", worker["token"])["state"] == "run"
+    either.post("/acks", worker["token"], worker_id="worker", enforced_epoch=0, believes_stopped=False)
+    either.post(f"/workers/{worker['id']}/lift", reason="cleared")
+    assert ask(either, worker).status_code == 200
