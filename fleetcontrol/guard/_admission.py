@@ -125,6 +125,10 @@ class Admission:
         due = self._exit_due if self.closed or self.view.heard else self._first_answer_due
         return max(due - time.monotonic(), 0)
 
+    def nap(self, seconds: float | None) -> float | None:
+        """How much of a wait to sleep through. All of it, where a thread follows the feed and wakes the waiter."""
+        return seconds
+
     # Changing.
 
     def expect_first_answer(self) -> None:

@@ -25,6 +25,8 @@ class Link(Protocol):
 
     def child_env(self, worker_id: str) -> dict[str, str]: ...
 
+    def token(self) -> str: ...
+
     def close(self) -> None: ...
 
 
@@ -149,6 +151,10 @@ class Guard:
 
         self._admission.close()
         await asyncio.to_thread(self._link.close)
+
+    def _token(self) -> str:
+        """For adapters: the token that the gate knows this worker by, or nothing while it is not on the roster."""
+        return self._link.token()
 
     def _listen(self, listener: Callable[[Status], None]) -> Callable[[], object]:
         """For adapters: hear each change of state or epoch, a lost lease too. Returns the way to stop listening."""

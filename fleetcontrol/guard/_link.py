@@ -48,6 +48,9 @@ class ServerLink:
         epoch = self.admission.view.epoch
         return child_environment(url=self._settings.url, token=child.token, worker_id=child.worker_id, epoch=epoch)
 
+    def token(self) -> str:
+        return hold.token if self._session and (hold := self._session.memory.hold) else ""
+
     def close(self) -> None:
         """Once admission is closed, wait for the sign-off, unless that must itself wait for work in flight."""
         with self._starting:

@@ -59,7 +59,7 @@ def block(admission: Admission, sleeps: Sleeps) -> None:
     bell = Bell()
     with admission.changes.waking(bell.ring):
         for seconds in sleeps:
-            bell.wait(seconds)
+            bell.wait(admission.nap(seconds))
 
 
 async def suspend(admission: Admission, sleeps: Sleeps) -> None:
@@ -74,6 +74,6 @@ async def suspend(admission: Admission, sleeps: Sleeps) -> None:
     with admission.changes.waking(wake):
         for seconds in sleeps:
             with suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
+                async with asyncio.timeout(admission.nap(seconds)):
                     await woken.wait()
             woken.clear()

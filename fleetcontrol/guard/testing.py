@@ -90,5 +90,8 @@ class _NoServer:
         # Blank, so that a child which a test really starts cannot join a fleet named in the environment.
         return child_environment(url="", token="", worker_id=worker_id, epoch=self._admission.view.epoch)
 
+    def token(self) -> str:
+        return ""
+
     def close(self) -> None:
         self._admission.changes.announce()
