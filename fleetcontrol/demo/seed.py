@@ -1,0 +1,43 @@
+"""The demo's database: an owner, the scopes, and a row for each worker."""
+
+import secrets
+from dataclasses import dataclass
+
+from fleetcontrol.demo.cast import CAST, OWNER, SETTINGS, TOP
+from fleetcontrol.links import board_link
+from fleetcontrol.management.database import migrate
+from fleetcontrol.scopes.actors import COMMAND_LINE, Actor
+from fleetcontrol.scopes.invitations import Purpose, invite
+from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.scopes.people import add_user, hash_password
+from fleetcontrol.scopes.tokens import add_scope_token, add_user_token
+from fleetcontrol.scopes.tree import add_scope, change_settings
+from fleetcontrol.workers.enrolment import Application, join
+
+
+@dataclass(frozen=True)
+class Keys:
+    link: str
+    password: str
+    token: str
+    workers: dict[str, str]
+
+
+def seed() -> Keys:
+    migrate()
+    password = secrets.token_urlsafe(12)
+    owner = Actor.of_user(
+        add_user(actor=COMMAND_LINE, username=OWNER, password_hash=hash_password(password), admin=True)
+    )
+    change_settings(actor=owner, scope=ROOT, settings=SETTINGS)
+    for scope in sorted({part.scope for part in CAST}):
+        add_scope(actor=owner, name=scope)
+    token, secret = add_scope_token(actor=owner, kind="join", scope=TOP, gated=True, name="demo fleet")
+    applications = [Application(secret, part.worker_id, part.scope) for part in CAST]
+    assert owner.user
+    return Keys(
+        link=board_link("board:invitation", invite(actor=owner, username=OWNER, purpose=Purpose.LOG_IN)),
+        password=password,
+        token=add_user_token(actor=owner, user=owner.user, name="demo")[1],
+        workers={each.worker_id: join(actor=Actor.of_token(token), application=each).secret for each in applications},
+    )
