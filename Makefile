@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := dev
 
-.PHONY: demo test lint pins
+.PHONY: demo stack test lint pins
 
 demo: .venv/installed
 	@exec $(BIN)/fleetcontrol demo $(ARGS)
+
+stack: .venv/installed
+	@exec $(BIN)/fleetcontrol stack $(ARGS)
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)

@@ -110,6 +110,7 @@ TEMPLATES = [
         "APP_DIRS": True,
         "OPTIONS": {
             "builtins": ["fleetcontrol.board.tags", "django.contrib.humanize.templatetags.humanize"],
+            "libraries": {"calls": "fleetcontrol.board.calls", "schedules": "fleetcontrol.board.schedules"},
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",

@@ -1,7 +1,12 @@
 """A fleet in the test's own database, driven through the functions that every way in calls."""
 
+from datetime import timedelta
+
+from django.utils import timezone
+
 from fleetcontrol.epochs.models import LOCAL
 from fleetcontrol.epochs.publishing import publish
+from fleetcontrol.epochs.schedules import add_schedule
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.models import Scope, Worker
 from fleetcontrol.outbox.carrying import carry_out
@@ -84,6 +89,14 @@ class Fleet:
 
     def channel(self, url, scope="fleet", **options):
         return add_channel(actor=self.owner, scope=scope, url=url, **options)
+
+    def schedule(self, seconds, state="pause", scope="fleet", **options):
+        defaults = {
+            "actor": self.owner,
+            "reason": "a test",
+            "effective_at": timezone.now() + timedelta(seconds=seconds),
+        }
+        return add_schedule(scope=scope, state=state, **defaults | options)
 
     def sweep(self):
         """One sweep, which waits for whatever it carries out."""

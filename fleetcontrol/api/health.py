@@ -4,8 +4,9 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from fleetcontrol.api.endpoint import Endpoint
-from fleetcontrol.api.fields import Shape
+from fleetcontrol.api.fields import Shape, Time
 from fleetcontrol.epochs.counter import last_epoch
+from fleetcontrol.sweep.health import sweep_health
 
 
 class Open(Endpoint):
@@ -13,8 +14,16 @@ class Open(Endpoint):
     permission_classes = ()
 
 
+class Sweep(Shape):
+    healthy = serializers.BooleanField(help_text="It ran in the last 10 seconds, and every step worked.")
+    last_ran_at = Time(allow_null=True)
+    ran_by = serializers.CharField(allow_blank=True, help_text="`serve` or `celery`.")
+    failed_steps = serializers.ListField(child=serializers.CharField())
+
+
 class Health(Shape):
     status = serializers.CharField()
+    sweep = Sweep(help_text="It does not change the status: a stop goes out without it.")
 
 
 class HealthView(Open):
@@ -22,4 +31,4 @@ class HealthView(Open):
     def get(self, request: Request) -> Response:
         """No token. 200 once the server can publish, and 503 while it cannot reach its database. Also at `/healthz`."""
         last_epoch()
-        return Response({"status": "ok"})
+        return Response(Health({"status": "ok", "sweep": sweep_health()}).data)

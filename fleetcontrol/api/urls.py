@@ -1,7 +1,22 @@
 from django.urls import path, re_path, register_converter
 from django.urls.converters import IntConverter
 
-from fleetcontrol.api import access, audit, epochs, feed, fencing, gate, health, reference, roster, scopes, workers
+from fleetcontrol.api import (
+    access,
+    audit,
+    channels,
+    epochs,
+    escalations,
+    feed,
+    fencing,
+    gate,
+    health,
+    reference,
+    roster,
+    schedules,
+    scopes,
+    workers,
+)
 
 
 class RowId(IntConverter):
@@ -45,6 +60,14 @@ urlpatterns = [
     re_path("^gate/", gate.GateView.as_view(schema=None)),
     path("feed", feed.FeedView.as_view(), name="feed"),
     path("acks", feed.AcksView.as_view(), name="acks"),
+    path("schedules", schedules.SchedulesView.as_view(), name="schedules"),
+    path("schedules/<id:id>", schedules.ScheduleView.as_view(), name="schedule"),
+    path("escalations", escalations.EscalationsView.as_view(), name="escalations"),
+    path("escalations/<id:id>/take", escalations.TakeView.as_view(), name="take"),
+    path("channels", channels.ChannelsView.as_view(), name="channels"),
+    path("channels/<id:id>", channels.ChannelView.as_view(), name="channel"),
+    path("channels/<id:id>/test", channels.ChannelTestView.as_view(), name="test-channel"),
+    path("deliveries", channels.DeliveriesView.as_view(), name="deliveries"),
     path("audit", audit.AuditView.as_view(), name="audit"),
     path("healthz", health.HealthView.as_view(), name="healthz"),
     path("openapi.json", reference.SchemaView.as_view(), name="schema"),

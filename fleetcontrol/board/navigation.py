@@ -29,6 +29,8 @@ class Entry:
 ENTRIES = [
     Entry("Fleet", "Overview", "board:overview", "tree", act=None),
     Entry("Fleet", "Epochs", "board:epochs", "history"),
+    Entry("Fleet", "Schedules", "board:schedules", "waiting"),
+    Entry("Fleet", "Channels", "board:channels", "bell"),
     Entry("Manage", "Scopes", "board:scopes", "folder", Act.ADMINISTER),
     Entry("Manage", "People", "board:people", "person", Act.ADMINISTER, on_root=True),
     Entry("Manage", "Roles", "board:roles", "shield", Act.ADMINISTER),

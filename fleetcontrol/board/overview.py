@@ -75,6 +75,7 @@ def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
     halted = sum(1 for branch in branches if branch.summary.standing.halt)
     is_new = len(branches) == 1 and not tally.total and authority.may(Act.ADMINISTER, ROOT)
     context = {
+        "roster": roster,
         "branches": branches,
         "summary": Summary(Standing(), tally, halted),
         "all_halted": halted == len(branches),

@@ -31,6 +31,7 @@ def scope(request: HttpRequest, authority: Authority, name: str) -> HttpResponse
         "halts_below": [record for record in halting_records(roster) if record not in in_force],
         "branches": [branch for branch in below if branch.depth == 1],
         "deadlines": earliest_deadlines(roster, unaccounted(roster)) if top.summary.tally.unaccounted else None,
+        "roster": roster,
         "now": roster.now,
         "table": worker_table(request, roster),
         "attest_form": AttestForm(),

@@ -8,6 +8,7 @@ from typing import NoReturn
 # Each command's module, which has `main(command, arguments) -> int`. None is a Django command.
 _COMMANDS: dict[str, tuple[str | None, str]] = {
     "serve": (None, "migrate, then serve the board and the API"),
+    "stack": (None, "serve with PostgreSQL, Redis and Celery, all on this machine"),
     "demo": ("fleetcontrol.demo.launch", "try it on a throwaway fleet of real worker processes"),
     "pause": ("fleetcontrol.cli.decisions", "let work in flight finish, and start no more"),
     "stop": ("fleetcontrol.cli.decisions", "cancel work in flight too, and fence credentials"),

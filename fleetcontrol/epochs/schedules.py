@@ -3,11 +3,12 @@
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.history import bearing_on
 from fleetcontrol.epochs.models import Schedule, State
 from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
 from fleetcontrol.epochs.standing import standing_of
@@ -17,10 +18,16 @@ from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.policy import check_settings
 
 
-def visible_schedules(authority: Authority) -> QuerySet[Schedule]:
-    """Those of its scopes, and those above that will halt them."""
-    seen = authority.within(Act.READ, "scope__name") | Q(scope__name__in=authority.above())
-    return Schedule.objects.filter(seen).select_related("scope")
+def visible_schedules(authority: Authority, scope: str = "") -> QuerySet[Schedule]:
+    return Schedule.objects.filter(bearing_on(authority, scope)).select_related("scope")
+
+
+def find_schedule(authority: Authority, schedule_id: int) -> Schedule:
+    """One that it may call off."""
+    order = Schedule.objects.filter(pk=schedule_id).first()
+    authority.require_on_row(Act.DECIDE, order.scope.name if order else None, f"schedule {schedule_id}")
+    assert order
+    return order
 
 
 def add_schedule(
@@ -59,9 +66,7 @@ def add_schedule(
 
 def cancel_schedule(*, actor: Actor, schedule_id: int) -> None:
     with write():
-        order = Schedule.objects.filter(pk=schedule_id).first()
-        Authority(actor).require_on_row(Act.DECIDE, order.scope.name if order else None, f"schedule {schedule_id}")
-        assert order
+        order = find_schedule(Authority(actor), schedule_id)
         if order.status != Schedule.Status.PENDING:
             raise Conflict(f"Schedule {order.pk} has already been {order.status}.")
         _end(actor, order, Schedule.Status.CANCELLED, f"Called off by {actor.name}.")

@@ -22,8 +22,8 @@ MAX_URL = 2000
 MAX_STEP = 100
 
 
-def visible_channels(authority: Authority, act: Act = Act.READ) -> QuerySet[Channel]:
-    return live_channels().filter(authority.within(act, "scope__name"))
+def visible_channels(authority: Authority) -> QuerySet[Channel]:
+    return live_channels().filter(authority.within(Act.READ, "scope__name"))
 
 
 def add_channel(*, actor: Actor, scope: str, url: str, step: int = 1, name: str = "") -> Channel:
@@ -46,7 +46,7 @@ def add_channel(*, actor: Actor, scope: str, url: str, step: int = 1, name: str 
 def remove_channel(*, actor: Actor, channel_id: int) -> None:
     """Its URL is erased, and what it has not yet been sent is dropped."""
     with write():
-        channel = _find(actor, channel_id)
+        channel = find_channel(Authority(actor), channel_id)
         channel.removed_at, channel.url, channel.secret = timezone.now(), "", ""
         channel.save()
         channel.deliveries.filter(due_at__isnull=False).update(due_at=None)
@@ -56,7 +56,7 @@ def remove_channel(*, actor: Actor, channel_id: int) -> None:
 def send_test(*, actor: Actor, channel_id: int) -> Delivery:
     """Record a message that goes the way of any other."""
     with write():
-        channel = _find(actor, channel_id)
+        channel = find_channel(Authority(actor), channel_id)
         _audit(actor, "channel.tested", channel)
         message = Message(
             event=TEST,
@@ -77,9 +77,10 @@ def _draft(url: str) -> Channel:
     raise Invalid("Start with https:// for a webhook, or with an Apprise scheme such as slack://.", field="url")
 
 
-def _find(actor: Actor, channel_id: int) -> Channel:
+def find_channel(authority: Authority, channel_id: int) -> Channel:
+    """One that it may administer."""
     channel = live_channels().filter(pk=channel_id).first()
-    Authority(actor).require_on_row(Act.ADMINISTER, channel.scope.name if channel else None, f"channel {channel_id}")
+    authority.require_on_row(Act.ADMINISTER, channel.scope.name if channel else None, f"channel {channel_id}")
     assert channel
     return channel
 

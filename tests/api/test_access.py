@@ -6,6 +6,7 @@ import pytest
 from django.db import transaction
 
 from fleetcontrol.api.reference import openapi
+from fleetcontrol.escalation.paging import page_again
 from fleetcontrol.fencing.assignments import assign_backend
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.fencing.fences import fence_workers
@@ -56,6 +57,16 @@ ROUTES = [
     ("POST /counter", "/counter", REASON | {"past": 9}, {"root"}),
     ("GET /reconciliation", "/reconciliation?scope=fleet", None, READERS),
     ("GET /reconciliation", "/reconciliation?scope=*", None, {"root"}),
+    ("GET /schedules", "/schedules?scope=fleet", None, READERS),
+    ("POST /schedules", "/schedules", DECISION | {"state": "pause", "effective_at": "2999-01-01T00:00:00Z"}, OWNERS),
+    ("DELETE /schedules/{id}", "/schedules/{schedule}", None, OWNERS),
+    ("GET /escalations", "/escalations?scope=fleet", None, READERS),
+    ("POST /escalations/{id}/take", "/escalations/{escalation}/take", None, OWNERS | {"responder"}),
+    ("GET /channels", "/channels?scope=fleet", None, READERS),
+    ("POST /channels", "/channels", {"scope": "fleet", "url": "http://127.0.0.1/hook"}, ADMINS),
+    ("DELETE /channels/{id}", "/channels/{channel}", None, ADMINS),
+    ("POST /channels/{id}/test", "/channels/{channel}/test", None, ADMINS),
+    ("GET /deliveries", "/deliveries?scope=fleet", None, READERS),
     ("GET /audit", "/audit?scope=fleet", None, READERS),
     ("GET /workers", "/workers?scope=fleet", None, READERS),
     ("POST /workers", "/workers", {"worker_id": "new", "scope": "fleet/a"}, ADMINS | {"join", "worker"}),
@@ -103,6 +114,9 @@ def world(fleet, vault):
     ids = {
         "worker": worker.pk,
         "token": join.pk,
+        "schedule": fleet.schedule(60).pk,
+        "escalation": page_again(actor=fleet.owner, scope=worker.scope, why="a test").pk,
+        "channel": fleet.channel("http://127.0.0.1/hook").pk,
         "grant": people["auditor"].user.grants.get().pk,
         "declared": declare(actor=fleet.owner, worker_id="cron", scope="fleet/b").worker.pk,
     }
