@@ -11,8 +11,8 @@ from django.conf import settings
 
 TICK_SECONDS = 0.5
 
-os.environ.setdefault("DJANGO_SETTINGS_MODULE", "fleetcontrol.settings")
 if not apps.ready:
+    os.environ["DJANGO_SETTINGS_MODULE"] = "fleetcontrol.settings"
     django.setup()
 
 # Without Celery's fix-up for Django, which would connect to the database anew for every tick.

@@ -36,7 +36,7 @@ class ScheduleForm(DecisionForm):
         label="Time zone",
         initial="UTC",
         help_text="The time above is read on this zone's clocks.",
-        widget=forms.Select({"data-own-zone": True}),
+        widget=forms.Select,
     )
 
 
@@ -64,6 +64,7 @@ def add(request: HttpRequest, authority: Authority) -> HttpResponse:
     form = ScheduleForm.of(request, initial={"scope": request.GET.get("scope")})
     form.offer_scopes(authority, Act.DECIDE)
     form.fields["zone"].widget.choices = [(name, name) for name in zone_names()]
+    form.fields["zone"].widget.attrs["data-own-zone"] = not form.is_bound
     if form.is_valid():
         with form.catching_refusals():
             terms = form.decision()

@@ -69,7 +69,7 @@ class Stack:
             return
         home.mkdir(mode=0o700, exist_ok=True)
         if self._unprivileged:
-            self._folder.chmod(self._folder.stat().st_mode | 0o001)
+            self._folder.chmod(self._folder.stat().st_mode | 0o011)
             for path in (home, self._folder / "password"):
                 shutil.chown(path, "nobody")
         options = ["--encoding=UTF8", "--locale=C", "--username=fleetcontrol", "--auth=scram-sha-256"]

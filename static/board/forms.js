@@ -17,10 +17,10 @@ document.addEventListener("change", ({ target }) => {
   for (const box of boxes) box.checked = target.checked;
 });
 
-// A new form offers the reader's own time zone. One that comes back with errors keeps what was chosen.
+// A new form offers the reader's own time zone.
 for (const select of document.querySelectorAll("[data-own-zone]")) {
   const own = Intl.DateTimeFormat().resolvedOptions().timeZone;
-  if (!select.form.querySelector(".error") && [...select.options].some(({ value }) => value === own)) select.value = own;
+  if ([...select.options].some(({ value }) => value === own)) select.value = own;
 }
 
 // Reloading a page that shows a new secret would send its form again, and make another.

@@ -7,6 +7,7 @@ from django.db import transaction
 from django.test import Client
 
 from fleetcontrol.board.urls import urlpatterns
+from fleetcontrol.escalation.paging import page_again
 from fleetcontrol.models import Entry, Grant
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.people import add_user
@@ -31,6 +32,11 @@ def routes(fleet):
     grant = Grant.objects.get(user=fleet.person("auditor", "fleet/a", "guest").user)
     epoch = fleet.pause("fleet/a").stop_epoch
     why, tick = {"reason": "why"}, {"worker": f"{worker.pk}:{epoch}"}
+    later = {"scope": "{own}", "state": "pause", "effective_at": "2999-01-01T18:00", "zone": "UTC"}
+    escalation, channel = (
+        page_again(actor=fleet.owner, scope=worker.scope, why="why"),
+        fleet.channel("http://127.0.0.1/h"),
+    )
 
     def route(name, *args, who, body=None, **query):
         return name, url(name, *args, **query), who, body
@@ -49,6 +55,14 @@ def routes(fleet):
         route("withdraw-worker", declared.pk, who=ADMINS, body={}),
         route("epochs", scope="fleet/a", who=READERS),
         route("epoch", epoch, who=READERS),
+        route("take-escalation", escalation.pk, who=PAUSERS, body={}),
+        route("schedules", who=READERS | {"outsider"}),
+        route("add-schedule", who=OWNERS | {"outsider"}, body=why | later),
+        route("cancel-schedule", fleet.schedule(60).pk, who=OWNERS, body={}),
+        route("channels", who=READERS | {"outsider"}),
+        route("add-channel", who=ADMINS | {"outsider"}, body={"scope": "{own}", "url": channel.url, "step": 1}),
+        route("test-channel", channel.pk, who=ADMINS, body={}),
+        route("remove-channel", channel.pk, who=ADMINS, body={}),
         route("counter", who={"root"}, body=why | {"past": 50}),
         route("start", who=ADMINS | {"outsider"}, body={"name": "{own}/first"}),
         route("scopes", who=ADMINS | {"outsider"}),

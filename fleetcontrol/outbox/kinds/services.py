@@ -1,5 +1,6 @@
 """Slack, Teams, e-mail, PagerDuty and the rest, through Apprise, which is slow to load and so is imported late."""
 
+import logging
 import re
 import threading
 from typing import TYPE_CHECKING, Any
@@ -37,11 +38,14 @@ class Service(Kind):
             service = _service(channel.url, _options(channel.url) | self._overrides(delivery))
         except Invalid as refusal:
             raise Failed(refusal.message) from None
-        result = apprise.Apprise(service).notify(
-            delivery.body, delivery.title, _TYPES[Tone(delivery.tone)], body_format="text"
-        )
-        if not result:
-            raise Failed(_cause(" ".join(entry.message for each in result for entry in each.logs())))
+        tone = _TYPES[Tone(delivery.tone)]
+        with apprise.Apprise(service).notify(delivery.body, delivery.title, tone, body_format="text") as result:
+            # Read to its end: a half-read log keeps a lock, on which any thread that collects it would wait for ever.
+            causes = [entry.message for each in result for entry in each.logs()]
+            if not result:
+                raise Failed(
+                    causes[0] if causes else "The service did not take it. Check the URL's tokens and targets."
+                )
 
     def _overrides(self, delivery: Delivery) -> dict[str, Any]:
         return {}
@@ -85,7 +89,9 @@ def _service(url: str, options: dict[str, Any]) -> "NotifyBase":
             raise Invalid("Leave out templates, attachments and key files: they are read from the server.", field="url")
     if options.get("optional"):
         raise Invalid("Leave out 'optional': it reports a failed message as delivered.", field="url")
-    service = apprise.Apprise.instantiate(options, apprise.AppriseAsset(app_id="fleetcontrol")) if options else None
+    # On the caller's thread: a few services that hang would fill the small pool that Apprise shares between all.
+    asset = apprise.AppriseAsset(app_id="fleetcontrol", async_mode=False, service_timeout=0)
+    service = apprise.Apprise.instantiate(options, asset) if options else None
     if service is None or not service.enabled:
         raise Invalid(
             "Apprise cannot use this URL: its scheme is unknown, a part is missing or malformed, or the service needs "
@@ -95,10 +101,17 @@ def _service(url: str, options: dict[str, Any]) -> "NotifyBase":
     return service
 
 
-def _cause(log: str) -> str:
-    """Apprise's own words may quote the URL, so only their gist is kept."""
-    if status := re.search(r"error=([1-5]\d\d)\b", log):
-        return f"It answered with status {status[1]}."
-    if "connection" in log.lower():
-        return "Cannot connect, log in or get an answer. Check its host, port and password."
-    return "The service did not take the message. Check the URL's tokens and targets."
+def _keep_only_the_gist(record: logging.LogRecord) -> bool:
+    """Apprise's log quotes URLs, so no handler may see its own words."""
+    words = record.getMessage()
+    record.args, record.exc_info = (), None
+    if status := re.search(r"error=([1-5]\d\d)\b", words):
+        record.msg = f"It answered with status {status[1]}."
+    elif "connection" in words.lower():
+        record.msg = "Cannot connect, log in or get an answer. Check its host, port and password."
+    else:
+        return False
+    return record.levelno >= logging.WARNING
+
+
+logging.getLogger("apprise").addFilter(_keep_only_the_gist)

@@ -1,0 +1,199 @@
+import json
+import logging
+from urllib.parse import urlsplit
+
+import pytest
+import requests
+from standardwebhooks import Webhook
+
+from fleetcontrol.models import Attempt, Channel, Delivery, Entry
+from fleetcontrol.outbox.channels import remove_channel, send_test
+from fleetcontrol.outbox.messages import Message, notify
+from fleetcontrol.outbox.models import Tone
+from fleetcontrol.outbox.wording import inert
+from fleetcontrol.refusals import Invalid
+from tests.needs import free_port
+from tests.services.mailbox import Mailbox
+
+SLACK = "slack://T1JJ3T3L2/A1BRTD4JD/TIiajkdnlazkcOXrIdevi7FQ"
+DISCORD = f"discord://{'1' * 18}/{'t' * 64}"
+
+
+@pytest.fixture
+def services(monkeypatch, receiver):
+    """Apprise's requests go to the receiver, under the name of the host that they were for."""
+    send = requests.adapters.HTTPAdapter.send
+
+    def to_the_receiver(adapter, request, **options):
+        request.url = receiver.url(urlsplit(request.url).hostname)
+        return send(adapter, request, **options | {"proxies": {}})
+
+    monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", to_the_receiver)
+    return receiver.received
+
+
+@pytest.mark.parametrize(
+    ("url", "cause"),
+    [
+        ("hooks.example.com/secret", "Start with https://"),
+        ("https:///secret", "needs a host"),
+        ("https://example.com:99999/secret", "valid port"),
+        ("https://example.com/a\nsecret", "one line"),
+        ("https://example.com/" + "secret" * 400, "at most 2,000"),
+        ("nonsense://secret", "Apprise cannot use"),
+        ("slack://secret", "Apprise cannot use"),
+        ("pagerduty://", "Apprise cannot use"),
+        ("SYSLOG://", "own machine"),
+        ("dbus://", "own machine"),
+        (f"{SLACK}?Template=/tmp/secret", "read from the server"),
+        ("mailto://me:secret@example.com?pgppub=/tmp/key", "read from the server"),
+        ("fcm://project/device?keyfile=/tmp/secret", "read from the server"),
+        (f"{SLACK}?optional=YES", "optional"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_bad_url_is_refused_without_being_quoted(fleet, url, cause):
+    with pytest.raises(Invalid, match=cause) as refused:
+        fleet.channel(url)
+    assert (refused.value.field, "secret" in refused.value.message, Channel.objects.count()) == ("url", False, 0)
+
+
+@pytest.mark.parametrize(
+    ("url", "kind", "service"),
+    [
+        (" HTTPS://example.com/notify/token\n", "webhook", "Webhook"),
+        (SLACK, "apprise", "Slack"),
+        (SLACK.replace("slack://", "https://hooks.slack.com/services/"), "apprise", "Slack"),
+        ("workflow://example.com:443/workflow1/signature", "apprise", "Power Automate / Workflows (for MSTeams)"),
+        ("pagerduty://integration@apikey", "pagerduty", "Pager Duty"),
+    ],
+)
+def test_a_url_is_known_by_its_kind(fleet, url, kind, service):
+    channel = fleet.channel(url)
+    assert (channel.kind, channel.service, bool(channel.secret)) == (kind, service, kind == "webhook")
+
+
+def test_a_retry_has_the_same_id_and_text_and_a_fresh_signature(fleet, clock, receiver):
+    channel = fleet.channel(receiver.url())
+    receiver.answers["hook"] = 503
+    fleet.pause()
+    waits = []
+    for _ in range(9):
+        fleet.sweep(), fleet.sweep()
+        delivery = Delivery.objects.get()
+        waits.append((delivery.due_at - delivery.attempts.last().ended_at).total_seconds())
+        clock.shift(waits[-1])
+    receiver.answers.clear()
+    fleet.sweep()
+    assert waits == [3, 6, 12, 24, 48, 96, 192, 300, 300]
+    tries = receiver.received["hook"]
+    assert len({(each.headers["webhook-id"], each.body) for each in tries}) == 1
+    assert Webhook(channel.secret).verify(tries[-1].body, tries[-1].headers)["type"] == "epoch.published"
+    assert [each.error for each in delivery.attempts.all()] == ["It answered with status 503."] * 9 + [""]
+    assert Delivery.objects.get().status == "delivered"
+
+
+def test_a_test_message_takes_the_real_path_to_an_apprise_service(fleet):
+    with Mailbox() as mailbox:
+        channel = fleet.channel(f"mailto://127.0.0.1:{mailbox.port}?from=fc@example.com&to=me@example.com", name="mail")
+        delivery = send_test(actor=fleet.owner, channel_id=channel.pk)
+        fleet.sweep()
+    [mail] = mailbox.to("me@example.com", "Test of mail")
+    assert delivery.message_id in mail.get_body(("plain",)).get_content()
+
+
+def test_a_test_that_fails_is_given_up(fleet, clock, receiver):
+    receiver.answers["hook"] = 302
+    send_test(actor=fleet.owner, channel_id=fleet.channel(receiver.url()).pk)
+    for _ in range(4):
+        fleet.sweep(), clock.shift(60)
+    assert (Delivery.objects.get().status, Attempt.objects.count()) == ("dropped", 3)
+
+
+def test_urls_and_signing_secrets_are_never_shown_logged_or_audited(fleet, api, client, caplog, receiver):
+    caplog.set_level(logging.DEBUG)
+    secret, port, hidden = fleet.secret_of(fleet.owner), free_port(), ["hunter2"]
+    receiver.answers["hunter2"] = 500
+    for url in (
+        receiver.url("hunter2"),
+        f"http://me:hunter2@127.0.0.1:{port}/hunter2",
+        f"json://127.0.0.1:{port}/hunter2",
+        f"json://127.0.0.1:{receiver.port}/hunter2",
+    ):
+        added = api("POST", "/channels", secret, {"scope": "fleet", "url": url}).json()
+        assert "hunter2" not in json.dumps(added)
+        hidden += filter(None, [added["secret"]])
+    fleet.pause()
+    fleet.sweep()
+    assert [each.error[:14] for each in Delivery.objects.order_by("pk")] == [
+        *("It answered wi", "Cannot connect", "Cannot connect", "It answered wi")
+    ]
+    client.force_login(fleet.owner.user)
+    shown = [api("GET", path, secret).text for path in ("/channels", "/deliveries", "/audit")]
+    shown += [client.get("/channels").text, caplog.text, str(list(Entry.objects.values()))]
+    shown += [client.post("/channels/add", {"scope": "fleet", "url": "nonsense://hunter2"}).text]
+    assert [(text[:60], each) for text in shown for each in hidden if each in text] == []
+    remove_channel(actor=fleet.owner, channel_id=Channel.objects.first().pk)
+    assert Channel.objects.values_list("url", "secret").first() == ("", "")
+
+
+def test_a_worker_id_or_reason_cannot_ping_a_room_or_inject_markup(fleet, clock, services, receiver):
+    marks = ["<!channel>", "@everyone", "<b>", "[click](", "**bold**", "`code`", "&#64;here", " _it_", "\nMessage x"]
+    for url in (SLACK, DISCORD, receiver.url()):
+        fleet.channel(url)
+    fleet.enrol("<!channel> @everyone <b> [click](x) **bold** `code`")
+    fleet.pause(reason=" ".join(marks), ack_within_seconds=600)
+    clock.shift(600)
+    fleet.sweep()
+    texts = [each["attachments"][0]["text"] for each in services["hooks.slack.com"]]
+    texts += [each["content"] for each in services["discord.com"]] + [each["text"] for each in receiver.taken()]
+    assert len(texts) == 9
+    assert all("everyone" in text for text in texts)
+    assert [mark for text in texts for mark in marks if mark in text] == []
+
+
+def test_ordinary_names_are_left_as_they_are():
+    assert inert("crawler_eu-1.prod:7 (R&D) #4") == "crawler_eu-1.prod:7 (R&D) #4"
+
+
+def test_pagerduty_gets_one_incident_for_a_halt_and_then_its_resolve(fleet, clock, services):
+    fleet.channel("pagerduty://integration@apikey")
+    worker = fleet.enrol()
+    fleet.pause()
+    for seconds in (0, 300, 300):
+        clock.shift(seconds), fleet.sweep()
+    fleet.ack(worker)
+    fleet.sweep(), fleet.resume(), fleet.sweep()
+    events = services["events.pagerduty.com"]
+    assert [each["event_action"] for each in events] == ["trigger", "trigger", "resolve"]
+    assert len({each["dedup_key"] for each in events}) == 1
+
+
+def test_channels_above_and_below_hear_of_each_record_in_order(fleet, receiver):
+    for scope in ("*", "fleet/a/eu", "fleet/b"):
+        fleet.channel(receiver.url(scope), scope, step=2)
+    fleet.pause("fleet/a/eu"), fleet.stop("fleet/a"), fleet.resume("fleet/a")
+    fleet.sweep()
+    for name in ("*", "fleet/a/eu"):
+        about_a = [each for each in receiver.taken(name) if each["data"]["record"]["scope"] == "fleet/a"]
+        assert [each["title"] for each in about_a] == [f"fleet/a was {x} by ops-lead" for x in ("stopped", "resumed")]
+    assert "fleet/a/eu stays paused, under epoch 1." in about_a[1]["text"]
+    assert not receiver.taken("fleet/b")
+
+
+def test_a_scopes_channels_hear_once_of_each_cause(fleet, receiver):
+    scope = fleet.channel(receiver.url()).scope
+    for cause in ("fence:1", "fence:1", "fence:2"):
+        notify(scope=scope, cause=cause, message=Message("fence.failed", cause, [], "link", Tone.ALARM))
+    fleet.sweep()
+    assert sorted(each["title"] for each in receiver.taken()) == ["fence:1", "fence:2"]
+
+
+def test_a_fault_in_building_a_message_does_not_keep_a_stop_from_going_out(fleet, monkeypatch, caplog, receiver):
+    fleet.channel(receiver.url())
+    monkeypatch.setattr(
+        "fleetcontrol.epochs.announcing.decision", lambda _: list(Channel.objects.raw("SELECT nonsense"))
+    )
+    fleet.stop()
+    assert fleet.standing().state == "stop"
+    assert "cannot be told" in caplog.text
