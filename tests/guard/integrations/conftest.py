@@ -1,5 +1,9 @@
 import os
 
+import pytest
+
+from tests.services.redis import Redis
+
 # Before any SDK is imported, and for the programs that tests start.
 os.environ.update(
     OPENAI_AGENTS_DISABLE_TRACING="1",
@@ -8,3 +12,9 @@ os.environ.update(
     OTEL_SDK_DISABLED="true",
     OTEL_INSTRUMENTATION_A2A_SDK_ENABLED="false",
 )
+
+
+@pytest.fixture(scope="session")
+def broker():
+    with Redis() as redis:
+        yield redis

@@ -1,0 +1,130 @@
+"""Celery workers that stop consuming in a halt, and put back what they had fetched."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from celery import Celery, Task, bootsteps, signals
+from celery.exceptions import Reject
+
+from fleetcontrol.guard._call import Call
+from fleetcontrol.guard._errors import Halted, OutOfContact
+from fleetcontrol.guard._guard import Guard
+from fleetcontrol.guard._outcome import Outcome
+
+__all__ = ["GuardedWorkers"]
+
+_LOOK_EVERY_SECONDS = 0.1
+_SLOW_DOWN_SECONDS = 1.0
+
+_log = logging.getLogger("fleetcontrol.guard")
+
+
+class GuardedWorkers:
+    """Guards every task in the workers of `app`. A process that only sends tasks makes no guard.
+
+    It turns on late acknowledgement, which putting a task back needs. `make_guard` is called as a worker starts.
+    """
+
+    def __init__(self, app: Celery, make_guard: Callable[[], Guard] = Guard) -> None:
+        self._make_guard = make_guard
+        self._guard: Guard | None = None
+        # Steps, because Celery swallows what a signal's receiver raises, and would start unguarded.
+        app.steps["worker"].add(type("Gate", (_Gate,), {"workers": self}))
+        app.steps["consumer"].add(type("Valve", (_Valve,), {"workers": self}))
+
+    @property
+    def guard(self) -> Guard:
+        """For the boundaries inside a task."""
+        if self._guard is None:
+            raise RuntimeError("Only a Celery worker has this guard. Elsewhere, make a Guard of your own.")
+        return self._guard
+
+    def _start(self, worker: Any) -> None:
+        if getattr(worker, "pool_start_method", "fork") != "fork":
+            raise ValueError("fleetcontrol needs worker_pool_start_method = 'fork'. Spawned processes have no guard.")
+        self._guard = self._make_guard()
+        worker.prefetch_multiplier = 1
+        for task in worker.app.tasks.values():
+            _gate(task, self._guard)
+        # The processes of the pool skip `atexit`.
+        signals.worker_process_shutdown.connect(self._sign_off, weak=False)
+
+    def _sign_off(self, **_: object) -> None:
+        self.guard.close()
+
+
+class _Gate(bootsteps.Step):  # type: ignore[misc]
+    workers: GuardedWorkers
+
+    def __init__(self, worker: Any, **_: object) -> None:
+        self.workers._start(worker)
+
+
+class _Valve(bootsteps.StartStopStep):  # type: ignore[misc]
+    """Consumes only while the fleet runs, so that a task which is put back stays in its queue."""
+
+    requires = ("celery.worker.consumer.tasks:Tasks",)
+    workers: GuardedWorkers
+    _timer: Any = None
+    _shut = False
+
+    def start(self, consumer: Any) -> None:
+        # Through call_soon, since with some pools the timer has a thread of its own.
+        self._timer = consumer.timer.call_repeatedly(_LOOK_EVERY_SECONDS, consumer.call_soon, (self._set, consumer))
+
+    def stop(self, consumer: Any) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._shut = None, False
+
+    shutdown = stop
+
+    def _set(self, consumer: Any) -> None:
+        if self._timer is None or consumer.task_consumer is None:
+            return
+        if shut := self.workers.guard.state != "run":
+            consumer.task_consumer.cancel()  # Each time, because `add_consumer` opens it again.
+        elif self._shut:
+            consumer.task_consumer.consume()
+        self._shut = shut
+
+
+class _Preparation(Call):
+    def _report(self, outcome: Outcome) -> None:
+        """That `before_start` completed says nothing of the task, which may yet be put back."""
+
+
+def _gate(task: Task, guard: Guard) -> None:
+    task.acks_late = True
+    before_start, call = task.before_start, task.__call__
+
+    def gated_before_start(self: Task, *args: Any, **kwargs: Any) -> None:
+        _admitted(self, guard, _Preparation, lambda: before_start(*args, **kwargs))
+
+    def gated_call(self: Task, /, *args: Any, **kwargs: Any) -> Any:
+        return _admitted(self, guard, Call, lambda: call(*args, **kwargs))
+
+    # A class of its own, because Celery looks for these on the class, and tasks may share one.
+    methods = {"before_start": gated_before_start, "__call__": gated_call, "__module__": type(task).__module__}
+    task.__class__ = type(type(task).__name__, (type(task),), methods)
+
+
+def _admitted(task: Task, guard: Guard, step: type[Call], work: Callable[[], Any]) -> Any:
+    request = task.request
+    # Called from within another task, it is part of that one, which has begun and must not be put back.
+    if request.called_directly or request.is_eager or getattr(request, "fleetcontrol_admitted", False):
+        return work()
+    call = step(guard, "claim", f"{task.name}[{request.id}]", wait=False)
+    request.fleetcontrol_admitted = True
+    try:
+        return call.result(work)
+    except Halted as refusal:
+        if call.started:
+            raise
+        _log.info("Putting %s back. %s", call.name, refusal)
+        # The consumer is another process, with its own lease, and may hand the task straight back.
+        guard.wait_until_running(_SLOW_DOWN_SECONDS if isinstance(refusal, OutOfContact) else _SLOW_DOWN_SECONDS / 4)
+        raise Reject(str(refusal), requeue=True) from None
+    finally:
+        request.fleetcontrol_admitted = False
