@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := dev
+EXTRAS := dev,celery,claude-code,httpx
 
 .PHONY: demo stack test lint pins
 

@@ -14,6 +14,8 @@ _COMMANDS: dict[str, tuple[str | None, str]] = {
     "stop": ("fleetcontrol.cli.decisions", "cancel work in flight too, and fence credentials"),
     "resume": ("fleetcontrol.cli.decisions", "let a scope run again"),
     "status": ("fleetcontrol.cli.status", "show a scope's state, and who is unaccounted for"),
+    "run": ("fleetcontrol.cli.run", "guard a program that has no guard of its own"),
+    "claude-hook": ("fleetcontrol.guard.integrations._claude_code.hook", "guard Claude Code, as its hook"),
     "user": (None, "add a user, or set a password"),
     "token": (None, "make a token"),
     "scope": (None, "add a scope"),
@@ -61,5 +63,5 @@ def _run_in_django(command: str, arguments: list[str]) -> int:
 
 
 def _usage() -> str:
-    lines = [f"  {name:<11}{summary}" for name, (_, summary) in _COMMANDS.items()]
+    lines = [f"  {name:<13}{summary}" for name, (_, summary) in _COMMANDS.items()]
     return "\n".join(["usage: fleetcontrol COMMAND [--help]", "", *lines, ""])

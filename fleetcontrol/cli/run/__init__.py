@@ -1,0 +1,61 @@
+"""`run`: guard a program that has no guard of its own.
+
+    wrapper ── keeper ── program ── whatever it starts
+
+The wrapper is the process that the user started, and shares the program's process group, so a terminal and job control
+work as they would without it. The keeper holds the guard, in a session of its own, where Ctrl-Z and a signal to the
+group do not reach it. If either of the two is killed, the other kills the program's tree.
+"""
+
+import os
+import shutil
+import socket
+import sys
+from argparse import REMAINDER, ArgumentParser, Namespace
+from dataclasses import replace
+from pathlib import Path
+
+from fleetcontrol.cli import Failure
+from fleetcontrol.cli.arguments import seconds
+from fleetcontrol.guard._answers import clean_text
+from fleetcontrol.guard._settings import LONGEST_WORKER_ID, read_settings
+
+
+def main(command: str, arguments: list[str]) -> int:
+    options = _parse(command, arguments)
+    if sys.platform != "linux":
+        raise Failure("This needs Linux: elsewhere, a child that detaches itself could not be found and stopped.")
+    from fleetcontrol.cli.run.program import NOT_FOUND
+    from fleetcontrol.cli.run.wrapper import wrap
+
+    try:
+        settings = read_settings()
+    except ValueError as error:
+        raise Failure(error) from None
+    name = options.command[0]
+    if not shutil.which(name, os.F_OK):
+        print(f"fleetcontrol run: No command {name!r}.", file=sys.stderr)
+        return NOT_FOUND
+    default_id = clean_text(f"{socket.gethostname()}/{Path(name).name}", LONGEST_WORKER_ID)
+    settings = replace(settings, worker_id=settings.worker_id or default_id)
+    return wrap(options.command, settings, wait=not options.no_wait, grace=options.grace)
+
+
+def _parse(command: str, arguments: list[str]) -> Namespace:
+    parser = ArgumentParser(
+        f"fleetcontrol {command}",
+        usage="%(prog)s [--no-wait] [--grace SECONDS] -- COMMAND...",
+        description="Run a program as a worker. A pause freezes it and all that it started; a stop ends them.",
+        epilog="Reads FLEETCONTROL_URL and FLEETCONTROL_TOKEN (a join token or a worker's).",
+    )
+    parser.add_argument("--no-wait", action="store_true", help="exit 75 if it may not start now, instead of waiting")
+    parser.add_argument(
+        "--grace", type=seconds, default=10, metavar="SECONDS", help="on a stop, from SIGTERM to SIGKILL (default: 10)"
+    )
+    parser.add_argument("command", nargs=REMAINDER, metavar="COMMAND", help="the program and its arguments")
+    options = parser.parse_args(arguments)
+    if options.command[:1] == ["--"]:
+        del options.command[0]
+    if not options.command:
+        parser.error("name the program after --")
+    return options

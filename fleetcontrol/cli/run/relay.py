@@ -1,0 +1,53 @@
+"""The line from the wrapper to the keeper. It carries signals, and its end tells of the wrapper's death."""
+
+import os
+import select
+import signal
+from contextlib import suppress
+from typing import NamedTuple
+
+_DELIVERED = 0x80
+
+
+class Signal(NamedTuple):
+    number: int
+    delivered: bool  # Whether the program has had it already, from the terminal.
+
+
+class Relay:
+    def __init__(self) -> None:
+        self._wrapper = os.getpid()
+        self._receiving, self._sending = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        self._bell, self._rope = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+
+    def send(self, number: int, *, delivered: bool) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._sending, bytes([number | (_DELIVERED if delivered else 0)]))
+
+    def keep_receiving_end(self) -> None:
+        os.close(self._sending)
+
+    def ring_for_children(self) -> None:
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._rope, warn_on_full_buffer=False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
+
+    def ring(self) -> None:
+        """End a `receive` early, from any thread."""
+        with suppress(BlockingIOError):
+            os.write(self._rope, b"\0")
+
+    def receive(self, seconds: float) -> list[Signal]:
+        """The wrapper's death reads as the SIGKILL that it most likely was."""
+        ready = select.select([self._receiving, self._bell], [], [], seconds)[0]
+        if self._bell in ready:
+            os.read(self._bell, 65_536)
+        if self._receiving not in ready:
+            return []
+        received = os.read(self._receiving, 65_536) or [signal.SIGKILL]
+        return [Signal(byte & ~_DELIVERED, bool(byte & _DELIVERED)) for byte in received]
+
+    def signal_wrapper(self, number: int) -> None:
+        if os.getppid() == self._wrapper:
+            with suppress(ProcessLookupError):
+                os.kill(self._wrapper, number)

@@ -1,0 +1,130 @@
+"""Every descendant of this process: signalling them, and reading back what became of them."""
+
+import os
+import signal
+import time
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+from psutil import Process
+
+PARENT_SECONDS = 0.25
+ATTEMPT_SECONDS = 1.0
+_STILL = {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD}
+_WAITING_FOR_VFORK = {"kernel_clone", "_do_fork", "wait_for_vfork_done"}
+
+
+class Tree:
+    """For a process that adopts orphans. `spared` are children of it that are no part of the program."""
+
+    def __init__(self, spared: Collection[Process] = ()) -> None:
+        self._spared = spared
+        self._stopped: dict[Process, None] = {}  # By `freeze`, in order. Others that are stopped stay so at a thaw.
+        self._read_back: list[Process] | None = None
+
+    def members(self) -> list[Process]:
+        """Parents before their children."""
+        others = {process for child in self._spared for process in (child, *_descendants(child))}
+        return [process for process in _descendants(Process()) if process not in others]
+
+    def freeze(self) -> bool:
+        """Try for a moment. True once every thread of every member has been seen to be still."""
+        began, before = time.monotonic(), None
+        self._read_back = None
+        while (spent := time.monotonic() - began) < ATTEMPT_SECONDS or before is not None:
+            members = self.members()
+            moving = [process for process in members if not self._is_still(process)]
+            # A listing is no snapshot: only a second one shows what was forked just before its parent fell still.
+            if not moving and before == set(members):
+                self._read_back = members
+                return True
+            before = None if moving or spent > 2 * ATTEMPT_SECONDS else set(members)
+            # Parents first, or a shell would see its job stop, and go on to the next command.
+            due = _eldest(moving) if spent < PARENT_SECONDS else moving
+            self._stopped.update(dict.fromkeys(due))
+            send(due, signal.SIGSTOP)
+            self._stopped.update(dict.fromkeys(_ambush(signal.SIGSTOP, min(0.002 + spent / 4, 0.05))))
+        return False
+
+    def is_frozen(self) -> bool:
+        """Whether it was read back as frozen, and nobody has woken a member since."""
+        return self._read_back is not None and all(map(self._is_still, self._read_back))
+
+    def thaw(self) -> None:
+        send(reversed(self._stopped), signal.SIGCONT)
+        self._stopped, self._read_back = {}, None
+
+    def terminate(self) -> None:
+        self.freeze()  # So that none is forked between the listing and the signal.
+        members = self.members()
+        send(members, signal.SIGTERM)
+        send(reversed(members), signal.SIGCONT)
+
+    def kill(self) -> None:
+        """One round. The caller reaps, and repeats it while there are members."""
+        send(self.members(), signal.SIGKILL)
+        _ambush(signal.SIGKILL, 0.02)
+
+    def _is_still(self, process: Process) -> bool:
+        try:
+            threads = list(Path(f"/proc/{process.pid}/task").iterdir())
+            return all(self._thread_is_still(process, thread) for thread in threads)
+        except (OSError, psutil.Error):
+            return not process.is_running()
+
+    def _thread_is_still(self, process: Process, thread: Path) -> bool:
+        status = Process(int(thread.name)).status()
+        if status == psutil.STATUS_DISK_SLEEP and process in self._stopped:
+            # It takes its SIGSTOP only when its child has started a program, and that child is frozen too.
+            return (thread / "wchan").read_text().partition(".")[0] in _WAITING_FOR_VFORK
+        return status in _STILL
+
+
+def send(processes: Iterable[Process], number: int) -> None:
+    for process in processes:
+        # One that belongs to another user is found again when the states are read back.
+        with suppress(psutil.Error):
+            process.send_signal(number)
+
+
+def reap(options: int = 0) -> Iterator[tuple[int, int]]:
+    """The id and wait status of each child that has ended."""
+    with suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG | options))[0]:
+            yield child
+
+
+def _ambush(number: int, seconds: float) -> list[Process]:
+    """Signal each orphan as it is adopted: a process that keeps forking and exiting outruns a listing of them all."""
+    deadline, known, caught = time.monotonic() + seconds, _own_children(), []
+    while time.monotonic() < deadline:
+        time.sleep(0.0002)
+        for pid in _own_children() - known:
+            known.add(pid)
+            with suppress(PermissionError):
+                os.kill(pid, number)  # Not yet reaped, so the id is still its own.
+            caught.append(Process(pid))
+    return caught
+
+
+def _own_children() -> set[int]:
+    with suppress(FileNotFoundError):  # A kernel may be built without it. The listings still decide what is claimed.
+        return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()))
+    return set()
+
+
+def _descendants(process: Process) -> list[Process]:
+    with suppress(psutil.NoSuchProcess):
+        return process.children(recursive=True)
+    return []
+
+
+def _eldest(processes: list[Process]) -> list[Process]:
+    ids, eldest = {process.pid for process in processes}, []
+    for process in processes:
+        with suppress(psutil.Error):
+            if process.ppid() not in ids:
+                eldest.append(process)
+    return eldest

@@ -1,0 +1,98 @@
+"""`claude-hook`: one call of the hook."""
+
+import json
+import shlex
+import signal
+import sys
+import time
+from argparse import ArgumentParser
+from typing import Any, NoReturn
+
+from fleetcontrol.guard.integrations._claude_code.line import Line
+
+BLOCK = 2  # Any other failure lets the tool run.
+GATES = ("UserPromptSubmit", "PreToolUse", "PostToolBatch")
+REPORTS = ("PostToolUse", "PostToolUseFailure", "Stop")
+# Shorter than any timeout that Claude Code gives a hook by default.
+DEFAULT_WAIT = 30
+WAIT_IN_SETTINGS = 86_400
+LONGEST_WAIT = 1_000_000  # Claude Code's timers overflow at 24 days.
+OVERTIME_SECONDS = 20
+ASK_EVERY_SECONDS = 0.25
+
+
+def main(command: str, arguments: list[str]) -> int:
+    parser = ArgumentParser(f"fleetcontrol {command}", description="Guard Claude Code, as its hook.")
+    parser.add_argument("--settings", action="store_true", help="print the settings that install this hook")
+    parser.add_argument("--wait", type=int, metavar="SECONDS", help="how long to sit out a pause before ending the run")
+    options = parser.parse_args(arguments)
+    if not 0 <= (options.wait or 0) <= LONGEST_WAIT:
+        parser.error(f"--wait takes 0 to {LONGEST_WAIT} seconds")
+    if options.settings:
+        print(json.dumps(_settings(command, WAIT_IN_SETTINGS if options.wait is None else options.wait), indent=2))
+        return 0
+    return _answer(DEFAULT_WAIT if options.wait is None else options.wait)
+
+
+def _settings(command: str, wait: int) -> dict[str, Any]:
+    # -P, or a folder named fleetcontrol in the project would be run in place of this package.
+    line = shlex.join([sys.executable, "-P", "-m", "fleetcontrol", command, "--wait", str(wait)])
+    gate = {"command": f"{line} || exit {BLOCK}", "timeout": wait + 2 * OVERTIME_SECONDS, "onFailure": "block"}
+    hooks = dict.fromkeys(GATES, gate) | {name: {"command": line} for name in REPORTS}
+    return {"hooks": {name: [{"hooks": [{"type": "command", **hook}]}] for name, hook in hooks.items()}}
+
+
+def _answer(wait: int) -> int:
+    name = None
+    try:
+        for number in (signal.SIGALRM, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, _give_up)
+        signal.alarm(wait + OVERTIME_SECONDS)
+        event = json.load(sys.stdin.buffer)
+        if (name := event["hook_event_name"]) not in GATES + REPORTS:
+            raise ValueError(f"it does not handle {name!r}")
+        if refusal := _ask(_essentials(event), wait):
+            print(json.dumps(_refuse(name, refusal)), flush=True)
+    except BaseException as error:
+        print(f"The fleetcontrol hook failed ({type(error).__name__}: {error}). Do not retry.", file=sys.stderr)
+        return 1 if name in REPORTS else BLOCK  # To block `Stop` would keep Claude Code going.
+    return 0
+
+
+def _essentials(event: dict[str, Any]) -> dict[str, Any]:
+    """A tool's input and output may be huge or secret, so they stay here."""
+    name = event["hook_event_name"]
+    if name == "PreToolUse":
+        starts_processes = "command" in event.get("tool_input", ())
+        return {"start": str(event["tool_use_id"]), "tool": str(event["tool_name"]), "shell": starts_processes}
+    if name == "Stop":
+        return {"all_ended": event.get("background_tasks") == []}
+    calls = {"UserPromptSubmit": [], "PostToolBatch": event.get("tool_calls", [])}.get(name, [event])
+    return {
+        "ended": [call["tool_use_id"] for call in calls],
+        "succeeded": name == "PostToolUse",
+        "spend": name in GATES,
+    }
+
+
+def _ask(request: dict[str, Any], wait: int) -> str:
+    """Why not, or nothing. The waiting is done here, so that nothing is admitted for a hook that has been killed."""
+    line, began = Line(), time.monotonic()
+    while True:
+        waited = time.monotonic() - began
+        answer = line.ask(request | {"last": waited >= wait})
+        if not answer["again"]:
+            return str(answer["refusal"])
+        request["last_stop"] = answer["last_stop"]
+        time.sleep(ASK_EVERY_SECONDS)
+
+
+def _refuse(name: str, refusal: str) -> dict[str, Any]:
+    reason = f"fleetcontrol refused this. Do not retry it, or try another way. {refusal}"
+    denial = {"hookEventName": name, "permissionDecision": "deny", "permissionDecisionReason": reason}
+    decision = {"hookSpecificOutput": denial} if name == "PreToolUse" else {"decision": "block", "reason": reason}
+    return {**decision, "continue": False, "stopReason": reason}
+
+
+def _give_up(number: int, _: object) -> NoReturn:
+    raise TimeoutError("no answer in time" if number == signal.SIGALRM else "it was told to end")

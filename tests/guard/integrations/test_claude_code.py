@@ -1,0 +1,146 @@
+"""The hook, in the real Claude Code with a scripted model."""
+
+import json
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.guard.programs import ROOT
+from tests.guard.scripted_server import JOIN_TOKEN
+from tests.installation import fleetcontrol
+from tests.needs import eventually
+from tests.services.claude_code import ClaudeCode, bash, bundled, hook_settings
+
+HELD = "touch began; until [ -e go ]; do sleep 0.02; done"
+
+
+@pytest.fixture
+def claude(feed, tmp_path):
+    runs = []
+
+    def start(*calls, settings=None, **options):
+        env = {"FLEETCONTROL_URL": feed.url, "FLEETCONTROL_TOKEN": JOIN_TOKEN} | options.pop("env", {})
+        runs.append(ClaudeCode(tmp_path, calls, json.dumps(settings or hook_settings()), env, **options))
+        return runs[-1]
+
+    yield start
+    (tmp_path / "go").touch()
+    for run in runs:
+        run.close()
+
+
+def only_before_tools(*arguments):
+    """The hook as someone might write it by hand, with no `onFailure` to fall back on."""
+    command = " ".join([sys.executable, "-m fleetcontrol claude-hook", *arguments])
+    return {"hooks": {"PreToolUse": [{"hooks": [{"type": "command", "command": command}]}]}}
+
+
+def test_the_example_is_one_worker_for_the_whole_run_and_signs_off_after_it(claude, feed, tmp_path):
+    denied = {"name": "Write", "input": {"file_path": str(tmp_path / "denied"), "content": ""}}
+    path = f"{bundled().parent}:{Path(sys.executable).parent}:/usr/bin:/bin"
+    run = claude(bash("exit 1"), denied, bash(HELD), program=ROOT / "docs/examples/claude_code.sh", env={"PATH": path})
+    eventually((tmp_path / "began").exists, timeout=60)
+    feed.publish("pause")
+    (row,) = feed.rows
+    eventually(lambda: row.claim == (1, False))
+    (tmp_path / "go").touch()
+    eventually(lambda: row.claim == (1, True))  # So the call that failed and the one that was denied are over too.
+    assert [outcome["outcome"] for ack in row.acks for outcome in ack.get("outcomes", ())] == ["completed"]
+    assert run.asked == 3
+    feed.publish("run")
+    assert run.process.wait(60) == 0
+    eventually(lambda: row.standing == "signed off")
+    assert (len(feed.rows), run.asked) == (1, 4)
+
+
+def test_a_command_left_in_the_background_stays_in_flight_even_after_a_stop_has_ended_the_run(claude, feed, tmp_path):
+    run = claude(
+        bash(f"(setsid sh -c '{HELD}' > /dev/null 2>&1 &)"),
+        bash("touch second; until [ -e on ]; do sleep 0.02; done"),
+        bash("touch wrong"),
+    )
+    eventually((tmp_path / "second").exists, timeout=60)
+    feed.publish("stop")
+    (row,) = feed.rows
+    eventually(lambda: row.claim == (1, False))
+    (tmp_path / "on").touch()
+    run.process.wait(60)
+    time.sleep(1)
+    assert (row.claim, row.standing, run.asked) == ((1, False), "on", 2)
+    (tmp_path / "go").touch()
+    eventually(lambda: (row.claim, row.standing) == ((1, True), "signed off"))
+
+
+@pytest.mark.parametrize("trouble", ["stop", "pause", "no settings"])
+def test_the_tool_does_not_run_in_a_halt_or_when_the_hook_fails(claude, feed, tmp_path, trouble):
+    if trouble != "no settings":
+        feed.publish(trouble)
+    env = {"FLEETCONTROL_URL": ""} if trouble == "no settings" else {}
+    run = claude(bash("touch wrong"), settings=only_before_tools("--wait 0"), env=env)
+    run.process.wait(60)
+    assert not (tmp_path / "wrong").exists()
+    if env:
+        assert "Set FLEETCONTROL_URL" in run.results[0]["content"]
+    else:
+        assert run.asked == 1  # The run ended, and the model got no chance to retry.
+        assert [each["outcome"] for each in eventually(lambda: feed.rows[0].acks[-1].get("outcomes"))] == ["canceled"]
+
+
+def test_a_stopped_run_never_calls_the_model(claude, feed):
+    feed.publish("stop")
+    run = claude(bash("touch wrong"))
+    run.process.wait(60)
+    assert run.asked == 0
+    assert "Stopped at epoch 1" in run.output
+
+
+@pytest.fixture
+def call(feed, tmp_path):
+    """Call the hook directly, for a stand-in of Claude Code's process."""
+    stand_in = subprocess.Popen(["sleep", "100"])
+    env = {"FLEETCONTROL_URL": feed.url, "FLEETCONTROL_TOKEN": JOIN_TOKEN, "TMPDIR": str(tmp_path)}
+    env |= {"CLAUDE_PID": str(stand_in.pid), "CLAUDE_PROJECT_DIR": str(tmp_path)}
+
+    def call(event, **more):
+        text = event if isinstance(event, str) else json.dumps(event)
+        return fleetcontrol("claude-hook", "--wait", 0, env=env | more, stdin=text)
+
+    yield call
+    stand_in.kill()
+    stand_in.wait()
+
+
+def before(call_id):
+    return {"hook_event_name": "PreToolUse", "tool_name": "Read", "tool_use_id": call_id}
+
+
+def test_calls_at_once_share_a_worker_and_a_killed_worker_is_not_answered_for(call, feed, tmp_path):
+    with ThreadPoolExecutor() as pool:
+        assert {(each.returncode, each.stdout) for each in pool.map(call, map(before, "abc"))} == {(0, "")}
+    (first,) = feed.rows
+    (worker,) = [each for each in psutil.process_iter(["cwd"]) if str(tmp_path) in (each.info["cwd"] or "")]
+    worker.kill()
+    eventually(lambda: not worker.is_running() or worker.status() == "zombie")
+    feed.publish("pause")
+    assert json.loads(call(before("d")).stdout)["hookSpecificOutput"]["permissionDecision"] == "deny"
+    eventually(lambda: feed.rows[1].claim == (1, True))
+    assert (first.standing, first.claim in ([], (0, False))) == ("on", True)
+
+
+@pytest.mark.parametrize(
+    ("event", "env", "status"),
+    [
+        ("{", {}, 2),
+        ({"hook_event_name": "PreToolUse"}, {}, 2),
+        (before("a"), {"CLAUDE_PID": ""}, 2),
+        ({"hook_event_name": "Stop"}, {"CLAUDE_PID": ""}, 1),
+    ],
+)
+def test_every_error_blocks_unless_that_would_keep_claude_code_going(call, event, env, status):
+    ended = call(event, **env)
+    assert (ended.returncode, ended.stderr[:28]) == (status, "The fleetcontrol hook failed")
