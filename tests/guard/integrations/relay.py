@@ -7,10 +7,10 @@ from contextlib import suppress
 
 
 class Relay:
-    """`on_token` is told the token with which the worker reads the feed."""
+    """`on_token` is told each new token with which the feed is read."""
 
     def __init__(self, port, on_token):
-        self._port, self._on_token, self._token = port, on_token, None
+        self._port, self._on_token, self._tokens = port, on_token, set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets, self._whole = [], True
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -41,8 +41,8 @@ class Relay:
             with suppress(OSError):
                 while (data := source.recv(65536)) and self._whole:
                     found = re.search(rb"^GET /api/v1/feed.*Bearer (\S+)", data, re.DOTALL)
-                    if found and found[1] != self._token:
-                        self._token = found[1]
+                    if found and found[1] not in self._tokens:
+                        self._tokens.add(found[1])
                         self._on_token(found[1].decode())
                     target.sendall(data)
             _hang_up(source, target)

@@ -36,8 +36,10 @@ class Bench:
         self.server.publish(self.scope, state)
 
     def verdict(self):
-        (verdict,) = [row["verdict"] for row in self.server.reconciliation(self.scope)["results"]] or [None]
-        return verdict
+        """The worst, which the server lists first."""
+        rows = self.server.reconciliation(self.scope)["results"]
+        assert len(rows) <= self.driver.rows
+        return rows[0]["verdict"] if rows else None
 
     def settles_as(self, verdict):
         eventually(lambda: self.verdict() in {verdict, "claimed", "contradicted"}, timeout=60)

@@ -19,6 +19,7 @@ class Driver:
     """`env` has the settings of its one worker. Import an SDK inside a method, so that collecting stays quick."""
 
     lease_seconds = 2
+    rows = 1
     # What becomes of a tool that is running: it "finishes", is "frozen" or is "cancelled".
     on_pause = "finishes"
     on_stop = "finishes"
