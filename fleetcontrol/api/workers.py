@@ -48,7 +48,7 @@ class WorkersView(Endpoint):
         """Any role. In order of enrolment."""
         authority, query = self.authority(), self.query(ScopePaging)
         tops = [authority.find(query["scope"]).name] if query["scope"] else authority.tops()
-        return self.page(judged(roster_under(*tops)).prefetch_related("scope", "ack"), query, Worker)
+        return self.page(judged(roster_under(*tops)).select_related("scope", "ack"), query, Worker)
 
     @extend_schema(summary="Enrol a worker", request=NewWorker, responses={201: Enrolment})
     def post(self, request: Request) -> Response:

@@ -64,4 +64,4 @@ def unaccounted(roster: Roster) -> QuerySet[Judged]:
 
 def worst_first(workers: QuerySet[Judged]) -> QuerySet[Judged]:
     """Within a verdict, those that were already out of contact before the halt come last."""
-    return workers.order_by("rank", "was_silent", "pk").prefetch_related("scope", "ack")
+    return workers.order_by("rank", "was_silent", "pk").select_related("scope", "ack")

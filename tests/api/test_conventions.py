@@ -1,5 +1,10 @@
 import pytest
 from django.core.management import call_command
+from django.utils import timezone
+
+from fleetcontrol.models import Worker
+from fleetcontrol.workers.acks import store_acks
+from fleetcontrol.workers.claims import Claim
 
 
 @pytest.fixture
@@ -107,3 +112,12 @@ def test_a_browsers_login_carries_no_authority_in_the_api(client, fleet):
 def test_an_unknown_route_answers_in_the_same_shape(root, method, path, status):
     answer = root(method, path)
     assert (answer.status_code, set(answer.json())) == (status, {"detail", "errors"})
+
+
+@pytest.mark.parametrize("path", ["/reconciliation?scope=fleet&", "/workers?"])
+def test_a_full_page_of_workers_that_have_all_acknowledged_can_be_read(root, fleet, path):
+    """Django's prefetch of a foreign key asks SQLite for more than its limit of 1,000 terms."""
+    row = {"worker_id": "w", "scope": fleet.standing().scope, "enrolled_at": timezone.now(), "enrolled_epoch": 0}
+    rows = Worker.objects.bulk_create(Worker(secret_hash=str(number), **row) for number in range(1001))
+    store_acks([(each.pk, Claim("w", 0, False)) for each in rows])
+    assert [each["ack"]["enforced_epoch"] for each in root("GET", f"{path}limit=1000").json()["results"]] == [0] * 1000
