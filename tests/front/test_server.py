@@ -1,38 +1,25 @@
 """What holds between real server processes, their clients and their database."""
 
 import asyncio
-import json
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import httpx
 import pytest
 
+from tests.crowd import LightWorker, declare_crowd
 from tests.installation import Installation
 from tests.needs import eventually
 from tests.services.postgres import Postgres
 
-DECLARE = """
-import json
-from fleetcontrol.audit.writing import write
-from fleetcontrol.scopes.actors import SYSTEM
-from fleetcontrol.workers.enrolment import declare
-with write():
-    print(json.dumps([declare(actor=SYSTEM, worker_id=str(n), scope="crowd").secret for n in range(1000)]))
-"""
-
 
 def test_a_thousand_waiting_workers_take_no_thread_each_and_all_hear_a_pause(server):
-    server.scope("crowd", lease_seconds=600)
-    tokens = json.loads(server.command("shell", "--no-imports", "--command", DECLARE).stdout)
+    tokens = declare_crowd(server, server.scope("crowd", lease_seconds=600), 1000)
 
     async def poll(token):
-        reader, writer = await asyncio.open_connection("127.0.0.1", server.port)
-        writer.write(f"GET /api/v1/feed?after=0&wait=30 HTTP/1.0\r\nAuthorization: Bearer {token}\r\n\r\n".encode())
-        answer = await reader.read()
-        writer.close()
-        return json.loads(answer.partition(b"\r\n\r\n")[2])["state"]
+        with closing(LightWorker(server.port, token)) as worker:
+            return (await worker.poll(after=0))["state"]
 
     async def everyone():
         return await asyncio.gather(*map(poll, tokens))

@@ -1,0 +1,52 @@
+"""Break each promise in a copy of the source, and see its test fail: `python -m tests.promises [NAME...]`."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CHECKOUT = Path(__file__).parents[1]
+_WAIT_ON_REDIS = "    __import__('fleetcontrol.tasks.sweeping').tasks.sweeping.sweep.delay()\n"
+
+# The promise, the file, the text that keeps the promise, and what breaks it.
+BREAKAGES = [
+    ("durable", "front/routes.py", "await self.claims.submit((found[0].pk, claim))", "None"),
+    ("monotonic", "epochs/publishing.py", 'value=F("value") + 1', 'value=F("value") + 2'),
+    ("no_action_after_halt", "guard/_admission.py", 'view.state == "run" and ', ""),
+    ("check_first", "guard/_view.py", "earlier.state_epoch)", "earlier.state_epoch, lease_ends=inf)"),
+    ("lease", "guard/_view.py", "sent_at + answer.lease_seconds", "inf"),
+    ("no_accidental_resume", "epochs/publishing.py", "seen_epoch != current.stop_epoch", "seen_epoch is None"),
+    ("silence_is_not_stoppage", "epochs/publishing.py", "standing.halt or Halt(", "Halt("),
+    ("claims_stay_claims", "reconciliation/verdicts.py", "contradicted_halt=halt", "contradicted_halt=halt, ack=None"),
+    ("escalated", "outbox/claims.py", "claimed_until__gt=now", "claimed_until__isnull=False"),
+    ("fenced_means_read_back", "fencing/aligning.py", "target__read_back_at=None", "target__applied_at=None"),
+    ("audited", "audit/writing.py", "stack.enter_context(transaction.atomic())", "pass"),
+    ("stop_always_works", "epochs/publishing.py", "    record.save(", _WAIT_ON_REDIS + "    record.save("),
+]
+
+
+def is_caught(promise, file, keeps, breaks):
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(shutil.copytree(CHECKOUT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "__pycache__")))
+        source = copy / "fleetcontrol" / file
+        source.write_text(source.read_text().replace(keeps, breaks))
+        test = f"{module_with_test(promise).relative_to(CHECKOUT)}::test_{promise}"
+        pytest = [sys.executable, "-m", "pytest", "--exitfirst", test]
+        ended = subprocess.run(pytest, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True)
+        return b"\nFAILED " in ended.stdout
+
+
+def module_with_test(promise):
+    [module] = [each for each in CHECKOUT.glob("tests/**/test_*.py") if f"def test_{promise}(" in each.read_text()]
+    return module
+
+
+if __name__ == "__main__":
+    missed = 0
+    for breakage in BREAKAGES:
+        if breakage[0] in (sys.argv[1:] or breakage):
+            missed += not (caught := is_caught(*breakage))
+            print(f"test_{breakage[0]}: {'fails, as it must' if caught else 'STILL PASSES'}", flush=True)
+    sys.exit(bool(missed))
