@@ -77,15 +77,8 @@ def total(parts: Iterable[Part]) -> Tally:
 def situations(also: Iterable[int] = (), roster: Roster | None = None) -> dict[int, Situation]:
     """By halt: every halt of the roster, which by default is everyone's, and `also` these, which may have ended."""
     roster = roster or halted_roster()
-    parts = {pk: Part(standing) for pk, standing in roster.standings.items()}
-    rows = judged(roster).annotate(past=Case(When(roster.missed("escalate_at"), then=True), default=False))
-    for scope_id, rank, past, late, count in rows.values_list("scope_id", "rank", "past", "late").annotate(Count("pk")):
-        part, verdict = parts[scope_id], BY_RANK[rank]
-        part.tally.counts[verdict] += count
-        part.alarming += count * (verdict == Verdict.CONTRADICTED or (past and verdict in UNACCOUNTED))
-        part.late += count * late
     everywhere = defaultdict(list)
-    for part in parts.values():
+    for part in _count(roster) if roster.standings else ():
         if part.standing.halt:
             everywhere[part.standing.halt.epoch].append(part)
     return {epoch: Situation(epoch, roster, everywhere) for epoch in sorted({*everywhere, *also})}
@@ -94,3 +87,14 @@ def situations(also: Iterable[int] = (), roster: Roster | None = None) -> dict[i
 def situation_now(halt_epoch: int, scope: Scope) -> Situation:
     """Read afresh, for a write that acts on it."""
     return situations([halt_epoch], roster_under(scope.name))[halt_epoch]
+
+
+def _count(roster: Roster) -> Iterable[Part]:
+    parts = {pk: Part(standing) for pk, standing in roster.standings.items()}
+    rows = judged(roster).annotate(past=Case(When(roster.missed("escalate_at"), then=True), default=False))
+    for scope_id, rank, past, late, count in rows.values_list("scope_id", "rank", "past", "late").annotate(Count("pk")):
+        part, verdict = parts[scope_id], BY_RANK[rank]
+        part.tally.counts[verdict] += count
+        part.alarming += count * (verdict == Verdict.CONTRADICTED or (past and verdict in UNACCOUNTED))
+        part.late += count * late
+    return parts.values()

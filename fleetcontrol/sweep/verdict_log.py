@@ -38,7 +38,8 @@ def log_verdicts() -> None:
 
 
 def _log_present() -> Iterator[None]:
-    changed = list(_changed(halted_roster()).values_list("pk", "scope__name"))
+    halted = halted_roster()
+    changed = list(_changed(halted).values_list("pk", "scope__name")) if halted.standings else []
     for start in range(0, len(changed), BATCH):
         batch = dict(changed[start : start + BATCH])
         with write(bulk=True):

@@ -65,7 +65,7 @@ def test_a_page_says_who_halted_what_and_why_and_who_may_still_act(fleet, after,
         "fleet was paused by ops-lead at 2026-11-03 10:00:00 UTC (epoch 1). Reason: provider incident",
         "1 of 2 unaccounted for (overdue: 1, says it stopped: 1).",
         "May still act: crawler_1.",
-        "Nothing will be fenced: none of these workers has a credential attached.",
+        "Nothing can be fenced for 1 worker, with no credential attached.",
         "Take this escalation on the board to stop the paging.",
         "http://127.0.0.1:8000/scopes/fleet",
     ]
