@@ -225,7 +225,8 @@ def test_an_all_clear_that_is_still_being_retried_never_arrives_after_a_new_alar
     fleet.ack(worker, seq=2, stopped=False)
     receiver.answers.clear()
     after(1), after(60)
-    assert receiver.events()[-2:] == ["escalation.paged", "escalation.paged"]
+    assert len(receiver.pages()) == 2
+    assert not receiver.taken(event="escalation.closed")
 
 
 def test_an_all_clear_waits_for_the_alarm_that_it_calls_off(fleet, after, hook, receiver):
