@@ -132,6 +132,15 @@ def test_calls_at_once_share_a_worker_and_a_killed_worker_is_not_answered_for(ca
     assert (first.standing, first.claim in ([], (0, False))) == ("on", True)
 
 
+def test_the_end_of_one_agents_call_does_not_end_a_subagents_with_the_same_id(call, feed):
+    call(before("a") | {"agent_id": "subagent"})
+    call(before("a") | {"hook_event_name": "PostToolUse"})
+    feed.publish("pause")
+    assert eventually(lambda: feed.rows[0].claim and feed.rows[0].claim[0] and feed.rows[0].claim) == (1, False)
+    call(before("a") | {"hook_event_name": "PostToolUse", "agent_id": "subagent"})
+    eventually(lambda: feed.rows[0].claim == (1, True))
+
+
 @pytest.mark.parametrize(
     ("event", "env", "status"),
     [

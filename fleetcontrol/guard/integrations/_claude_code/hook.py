@@ -8,8 +8,6 @@ import time
 from argparse import ArgumentParser
 from typing import Any, NoReturn
 
-from fleetcontrol.guard.integrations._claude_code.line import Line
-
 BLOCK = 2  # Any other failure lets the tool run.
 GATES = ("UserPromptSubmit", "PreToolUse", "PostToolBatch")
 REPORTS = ("PostToolUse", "PostToolUseFailure", "Stop")
@@ -62,14 +60,15 @@ def _answer(wait: int) -> int:
 def _essentials(event: dict[str, Any]) -> dict[str, Any]:
     """A tool's input and output may be huge or secret, so they stay here."""
     name = event["hook_event_name"]
+    agent = event.get("agent_id", "")  # Behind some gateways, a call's id is unique only within one conversation.
     if name == "PreToolUse":
         starts_processes = "command" in event.get("tool_input", ())
-        return {"start": str(event["tool_use_id"]), "tool": str(event["tool_name"]), "shell": starts_processes}
+        return {"start": f"{agent}/{event['tool_use_id']}", "tool": str(event["tool_name"]), "shell": starts_processes}
     if name == "Stop":
         return {"all_ended": event.get("background_tasks") == []}
     calls = {"UserPromptSubmit": [], "PostToolBatch": event.get("tool_calls", [])}.get(name, [event])
     return {
-        "ended": [call["tool_use_id"] for call in calls],
+        "ended": [f"{agent}/{call['tool_use_id']}" for call in calls],
         "succeeded": name == "PostToolUse",
         "spend": name in GATES,
     }
@@ -77,6 +76,8 @@ def _essentials(event: dict[str, Any]) -> dict[str, Any]:
 
 def _ask(request: dict[str, Any], wait: int) -> str:
     """Why not, or nothing. The waiting is done here, so that nothing is admitted for a hook that has been killed."""
+    from fleetcontrol.guard.integrations._claude_code.line import Line  # Here, so that a failure blocks too.
+
     line, began = Line(), time.monotonic()
     while True:
         waited = time.monotonic() - began

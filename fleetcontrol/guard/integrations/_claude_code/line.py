@@ -1,5 +1,6 @@
 """From a call of the hook to the run's worker, which the first call starts."""
 
+import fcntl
 import hashlib
 import json
 import os
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from filelock import lock_descriptor
 
 from fleetcontrol.guard._settings import read_settings
 
@@ -37,7 +37,7 @@ class Line:
         connection = socket.socket(socket.AF_UNIX)
         if connection.connect_ex(self._address):
             with Path("lock").open("w") as lock:  # Tools that are called together must not start a worker each.
-                lock_descriptor(lock.fileno())
+                fcntl.flock(lock, fcntl.LOCK_EX)
                 connection = socket.socket(socket.AF_UNIX)
                 try:
                     connection.connect(self._address)
