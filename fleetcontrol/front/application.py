@@ -14,6 +14,7 @@ from fleetcontrol.refusals import Refusal
 from fleetcontrol.tasks.embedded import keeping_deadlines
 
 Route = Callable[[Call], Awaitable[Answer | None]]
+_BOARD_DECISIONS = ("board:publish", "board:pause-everything")
 _GATE = ("any method", "any path below the gate")
 
 
@@ -27,7 +28,7 @@ class Application:
             self._fast = {("GET", feed): self._routes.feed, ("POST", acks): self._routes.acks, _GATE: self._routes.gate}
         # Each kind of traffic has threads of its own, so that no crowd of workers or readers can keep a stop waiting.
         fleet = Handoff(threads=4 if settings.FRONT else 200)
-        self._people = Handoff(threads=8)
+        deciding, self._people = Handoff(threads=4), Handoff(threads=8)
         self._handoffs = {
             ("GET", feed): fleet,
             ("POST", acks): fleet,
@@ -35,7 +36,8 @@ class Application:
             ("POST", self._path("api:activity")): Handoff(threads=2),
             ("POST", self._path("api:workers")): fleet,
             ("DELETE", self._path("api:sign-off")): fleet,
-            ("POST", self._path("api:epochs")): Handoff(threads=4),
+            ("POST", self._path("api:epochs")): deciding,
+            **{(method, self._path(name)): deciding for method in ("GET", "POST") for name in _BOARD_DECISIONS},
         }
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:

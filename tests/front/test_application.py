@@ -1,0 +1,34 @@
+import asyncio
+
+import httpx
+import pytest
+
+from fleetcontrol.front.application import Application
+from fleetcontrol.front.handoff import Handoff
+from fleetcontrol.front.http import Answer
+
+
+@pytest.fixture
+def pool_of(monkeypatch, settings):
+    """Which of the pools of threads serves a request."""
+
+    async def name_itself(self, call, send):
+        await Answer(200, str(id(self)).encode()).send(send)
+
+    monkeypatch.setattr(Handoff, "__call__", name_itself)
+    settings.FRONT = False
+    client = httpx.AsyncClient(transport=httpx.ASGITransport(Application()), base_url="http://test")
+    return lambda request: asyncio.run(client.request(*request.split())).text
+
+
+def test_a_halt_from_the_board_or_the_api_waits_for_no_thread_that_others_can_use_up(pool_of):
+    halts = ["POST /api/v1/epochs/", "GET /publish?state=pause", "POST /publish", "POST /publish/everything"]
+    crowds = [
+        "GET /",
+        "POST /login",
+        "GET /api/v1/audit",
+        "GET /api/v1/feed",
+        "POST /api/v1/workers",
+        "PUT /api/v1/gate/x",
+    ]
+    assert set(map(pool_of, halts)).isdisjoint(map(pool_of, crowds))
