@@ -42,7 +42,7 @@ def attest(request: HttpRequest, authority: Authority, name: str) -> HttpRespons
             if not workers:
                 raise Invalid("No worker was ticked. Go back and tick those that you can vouch for.")
             with write():
-                _check_evidence_was_seen(ticks, request.POST.getlist("evidence"))
+                check_evidence_was_seen(ticks, request.POST.getlist("evidence"))
                 for row, halt in workers:
                     leaving.attest(actor=authority.actor, worker=row.pk, seen_halt=halt, **form.cleaned_data)
             messages.info(request, f"You vouched for {len(workers)} worker{pluralize(len(workers))}.")
@@ -56,7 +56,7 @@ def warn_if_masked(request: HttpRequest, typed: str) -> None:
         messages.warning(request, MASKED_WARNING)
 
 
-def _check_evidence_was_seen(ticks: dict[int, int], seen: list[str]) -> None:
+def check_evidence_was_seen(ticks: dict[int, int], seen: list[str]) -> None:
     """Vouching settles a contradiction, so it takes a look at the confirmation page, which names each."""
     for row in Worker.objects.filter(pk__in=ticks):
         if row.contradicted_halt == ticks[row.pk] and str(row.pk) not in seen:

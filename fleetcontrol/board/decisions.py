@@ -13,6 +13,7 @@ from django.shortcuts import redirect
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.board.decision_forms import READY_REASONS, DecisionForm
+from fleetcontrol.board.fencing.records import fenced_after_resume, fenced_by_stop
 from fleetcontrol.board.pages import form_page
 from fleetcontrol.board.reach import reach_of
 from fleetcontrol.epochs import publishing
@@ -22,6 +23,7 @@ from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.refusals import Conflict, Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.workers.roster import Roster
 
 _VERBS = {"run": "resume", "pause": "pause", "stop": "stop"}
 
@@ -50,6 +52,7 @@ def publish(request: HttpRequest, authority: Authority) -> HttpResponse:
         policy=standing.policy,
         lifted=lifted,
         reach=reach_of(roster, lifted),
+        fencing=_fencing(authority, roster, state, lifted),
         ready_reasons=READY_REASONS,
     )
 
@@ -79,6 +82,12 @@ def announce(request: HttpRequest, *records: Record) -> None:
         messages.info(request, f"Published epoch {record.stop_epoch}: {_VERBS[record.state]} '{record.scope.name}'.")
     if any(record.masked for record in records):
         messages.warning(request, publishing.MASKED_WARNING)
+
+
+def _fencing(authority: Authority, roster: Roster, state: str, lifted: Record | None) -> dict[str, Any]:
+    if state == State.STOP:
+        return fenced_by_stop(authority, roster)
+    return fenced_after_resume(authority, roster, lifted) if lifted and state == State.RUN else {}
 
 
 def _publish_once(actor: Actor, form: DecisionForm, **what: Any) -> Record:

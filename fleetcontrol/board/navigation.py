@@ -35,6 +35,7 @@ ENTRIES = [
     Entry("Manage", "People", "board:people", "person", Act.ADMINISTER, on_root=True),
     Entry("Manage", "Roles", "board:roles", "shield", Act.ADMINISTER),
     Entry("Manage", "Tokens", "board:tokens", "key", Act.ADMINISTER),
+    Entry("Manage", "Credentials", "board:credentials", "fenced", Act.ADMINISTER),
     Entry("Help", "API reference", "board:reference", "code", act=None),
 ]
 

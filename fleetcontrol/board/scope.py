@@ -4,6 +4,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from fleetcontrol.board.attesting import AttestForm
+from fleetcontrol.board.fencing.scope import fencing_of
 from fleetcontrol.board.overview import branches_of, halting_records
 from fleetcontrol.board.pages import page
 from fleetcontrol.board.worker_table import worker_table
@@ -35,5 +36,6 @@ def scope(request: HttpRequest, authority: Authority, name: str) -> HttpResponse
         "now": roster.now,
         "table": worker_table(request, roster),
         "attest_form": AttestForm(),
+        "fencing": fencing_of(request, authority, roster),
     }
     return render(request, "board/scope/page.html", context)

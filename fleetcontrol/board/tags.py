@@ -9,6 +9,7 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 
+from fleetcontrol.board.fencing.credentials import failing_for
 from fleetcontrol.board.navigation import entries_for
 from fleetcontrol.board.pages import authority_of
 from fleetcontrol.epochs.counter import workers_ahead
@@ -106,6 +107,12 @@ def navigation(context: RequestContext) -> list[dict[str, object]]:
 def ahead_of_the_counter(context: RequestContext) -> list[Any]:
     authority = authority_of(context.request)
     return list(workers_ahead(authority)[:4]) if authority else []
+
+
+@register.simple_tag(takes_context=True)
+def failing_fences(context: RequestContext) -> int:
+    authority = authority_of(context.request)
+    return failing_for(authority).count() if authority else 0
 
 
 def _utc(moment: datetime) -> str:

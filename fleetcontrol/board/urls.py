@@ -19,7 +19,9 @@ from fleetcontrol.board import (
     scope,
     worker,
 )
-from fleetcontrol.board.manage import people, roles, scopes, start, tokens, workers
+from fleetcontrol.board.fencing import decisions as fences
+from fleetcontrol.board.fencing import failures
+from fleetcontrol.board.manage import credentials, people, roles, scopes, start, tokens, workers
 
 app_name = "board"
 urlpatterns = [
@@ -32,6 +34,12 @@ urlpatterns = [
     path("workers/<id:id>", worker.worker, name="worker"),
     path("workers/<id:id>/retire", worker.retire, name="retire-worker"),
     path("workers/<id:id>/withdraw", worker.withdraw, name="withdraw-worker"),
+    path("workers/<id:id>/fence", fences.fence, name="fence-worker"),
+    path("workers/<id:id>/lift", fences.lift_worker, name="lift-worker"),
+    path("workers/<id:id>/attach", credentials.attach_to_worker, name="attach-to-worker"),
+    path("fences/failing", failures.failures, name="failing-fences"),
+    path("fences/<id:id>/lift", fences.lift_fence, name="lift-fence"),
+    path("fences/proposed/<path:name>", fences.fence_proposed, name="fence-proposed"),
     path("epochs", epochs.epochs, name="epochs"),
     path("epochs/<id:number>", epochs.epoch, name="epoch"),
     path("escalations/<id:id>/take", calls.take, name="take-escalation"),
@@ -59,6 +67,11 @@ urlpatterns = [
     path("manage/tokens/add", tokens.add, name="add-token"),
     path("manage/tokens/<id:id>", tokens.token, name="token"),
     path("manage/tokens/<id:id>/revoke", tokens.revoke, name="revoke-token"),
+    path("manage/credentials", credentials.credentials, name="credentials"),
+    path("manage/credentials/add", credentials.attach_to_token, name="attach-to-token"),
+    path("manage/credentials/<id:id>/detach", credentials.detach, name="detach-credential"),
+    path("manage/credentials/assign", credentials.assign, name="assign-backend"),
+    path("manage/credentials/assignments/<id:id>/end", credentials.unassign, name="unassign-backend"),
     path("manage/workers/add", workers.declare, name="declare-worker"),
     path("account", account.account, name="account"),
     path("account/email", account.email, name="own-email"),

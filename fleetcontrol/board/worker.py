@@ -6,9 +6,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.utils import timezone
 
-from fleetcontrol.audit.models import Entry
 from fleetcontrol.audit.writing import write
-from fleetcontrol.board.attesting import warn_if_masked
+from fleetcontrol.board.attesting import check_evidence_was_seen, warn_if_masked
+from fleetcontrol.board.fencing.worker import fencing_of, history_of
 from fleetcontrol.board.forms import Form, reason_field
 from fleetcontrol.board.pages import form_page, page
 from fleetcontrol.board.paging import paged
@@ -50,7 +50,8 @@ def worker(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
         "child_rows": [Row(child, below.standings[child.scope_id], below) for child in children.rows],
         "acks": paged(request, found.acks.order_by("-pk"), size=10, parameter="acks"),
         "attestations": found.attestations.order_by("-pk")[:20],
-        "history": paged(request, Entry.objects.filter(subject=found.subject).order_by("-pk"), size=20),
+        "history": paged(request, history_of(authority, found), size=20),
+        "fencing": fencing_of(request, authority, found, standing),
     }
     return render(request, "board/worker/page.html", context)
 
@@ -62,10 +63,12 @@ def retire(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     if form.is_valid():
         with form.catching_refusals():
             with write():
-                if _halt_epoch(found) not in (None, form.cleaned_data["seen_halt"]):
+                if (halt := _halt_epoch(found)) not in (None, form.cleaned_data["seen_halt"]):
                     raise Conflict(
                         "A halt has begun since you looked, so retiring this worker now also vouches for it."
                     )
+                if halt:
+                    check_evidence_was_seen({id: halt}, request.POST.getlist("evidence"))
                 leaving.retire(actor=authority.actor, worker=id, reason=form.cleaned_data["reason"])
             messages.info(request, f"Retired {found.worker_id}.")
             warn_if_masked(request, form.cleaned_data["reason"])

@@ -11,6 +11,7 @@ from django.http import HttpRequest
 from fleetcontrol.board.paging import Paged, paged
 from fleetcontrol.board.summary import Summary
 from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.fencing.coverage import fenceable
 from fleetcontrol.reconciliation.tally import Tally
 from fleetcontrol.reconciliation.verdicts import Judged, having, judged, verdict_of, worst_first
 from fleetcontrol.refusals import Invalid
@@ -18,7 +19,11 @@ from fleetcontrol.text import MAX_NAME, clean
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
 
-_FILTERS = {"unaccounted": UNACCOUNTED} | {verdict.value: (verdict,) for verdict in Verdict}
+_FILTERS = {
+    "unaccounted": having(*UNACCOUNTED),
+    **{verdict.value: having(verdict) for verdict in Verdict},
+    "unfenceable": ~fenceable(),
+}
 # The first that fits. Evidence of acting outranks having been silent.
 _GROUPS = {
     "Unaccounted for": having(Verdict.CONTRADICTED) | (having(*UNACCOUNTED) & Q(was_silent=False)),
@@ -82,7 +87,7 @@ def worker_table(request: HttpRequest, roster: Roster) -> WorkerTable:
 def _narrowed(workers: QuerySet[Judged], search: str, verdict: str) -> QuerySet[Judged]:
     if search:
         workers = workers.filter(Q(worker_id__icontains=search) | Q(scope__name__icontains=search))
-    return workers.filter(having(*_FILTERS[verdict])) if verdict else workers
+    return workers.filter(_FILTERS[verdict]) if verdict else workers
 
 
 def _in_use(request: HttpRequest) -> set[int]:

@@ -18,6 +18,13 @@ def live_assignments() -> QuerySet[Assignment]:
     return current.select_related("scope")
 
 
+def find_assignment(authority: Authority, pk: int) -> Assignment:
+    authority.require(Act.ADMINISTER, ROOT)
+    if (assignment := live_assignments().filter(pk=pk).first()) is None:
+        raise NotFound(f"No assignment {pk}.")
+    return assignment
+
+
 def usable_backends(authority: Authority, scope: str) -> list[str]:
     if authority.may(Act.ADMINISTER, ROOT):
         return backend_names()
@@ -45,9 +52,7 @@ def assign_backend(*, actor: Actor, backend: str, scope: str) -> Assignment:
 def unassign_backend(*, actor: Actor, assignment_id: int) -> None:
     """Credentials that were attached under it stay."""
     with write():
-        Authority(actor).require(Act.ADMINISTER, ROOT)
-        if (assignment := live_assignments().filter(pk=assignment_id).first()) is None:
-            raise NotFound(f"No assignment {assignment_id}.")
+        assignment = find_assignment(Authority(actor), assignment_id)
         assignment.removed_at = timezone.now()
         assignment.save(update_fields=["removed_at"])
         actor.audit("backend.unassigned", assignment.scope.name, f"backend:{assignment.backend}")

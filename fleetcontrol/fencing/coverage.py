@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import BooleanField, Exists, ExpressionWrapper, OuterRef, Q, QuerySet
 
 from fleetcontrol.fencing.models import Credential, Fence, Reach
 from fleetcontrol.scopes.models import Token
-from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.models import Evidence, Worker
 
 
 def live_credentials() -> QuerySet[Credential]:
@@ -45,12 +45,20 @@ def fenceable(reach: Reach = Reach.KILLING) -> Q:
     return gated() | holding(target__reach__lte=reach)
 
 
-def fences_needing(reach: Any, worker: Any, token: Any) -> tuple[QuerySet[Fence], QuerySet[Fence]]:
+def fences_needing(
+    reach: Any, worker: Any, token: Any, among: QuerySet[Fence] | None = None
+) -> tuple[QuerySet[Fence], QuerySet[Fence]]:
     """The fences that need a credential of a worker, and of a token. Kept apart so that each uses its index."""
-    far_enough = live_fences().filter(reach__gte=reach)
+    far_enough = (live_fences() if among is None else among).filter(reach__gte=reach)
     return far_enough.filter(worker=worker), far_enough.filter(token=token)
 
 
-def needed_credentials() -> QuerySet[Credential]:
-    own, shared = fences_needing(OuterRef("target__reach"), OuterRef("worker"), OuterRef("token"))
+def needed_credentials(among: QuerySet[Fence] | None = None) -> QuerySet[Credential]:
+    own, shared = fences_needing(OuterRef("target__reach"), OuterRef("worker"), OuterRef("token"), among)
     return live_credentials().filter(Exists(own) | Exists(shared))
+
+
+def outlasting() -> "ExpressionWrapper[Any]":
+    """Whether a fence stays when its halt ends: it was placed by hand, or its worker was contradicted."""
+    contradicted = Evidence.objects.filter(row=OuterRef("worker"), halt_epoch=OuterRef("halt_epoch"))
+    return ExpressionWrapper(Q(ends_with_halt=False) | Q(Exists(contradicted)), BooleanField())

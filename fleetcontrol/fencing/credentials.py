@@ -25,6 +25,14 @@ def visible_credentials(authority: Authority) -> QuerySet[Credential]:
     return live_credentials().filter(authority.within(Act.READ, "scope__name")).select_related("target", "scope")
 
 
+def find_credential(authority: Authority, pk: int) -> Credential:
+    """One that they may detach."""
+    credential = live_credentials().filter(pk=pk).first()
+    authority.require_on_row(Act.ADMINISTER, credential.scope.name if credential else None, f"credential {pk}")
+    assert credential
+    return credential
+
+
 def attach_credential(
     *, actor: Actor, backend: str, ref: str, worker: int | None = None, token: int | None = None
 ) -> Credential:
@@ -48,10 +56,7 @@ def attach_credential(
 
 def detach_credential(*, actor: Actor, credential_id: int) -> None:
     with write():
-        credential = live_credentials().filter(pk=credential_id).first()
-        name = credential.scope.name if credential else None
-        Authority(actor).require_on_row(Act.ADMINISTER, name, f"credential {credential_id}")
-        assert credential
+        credential = find_credential(Authority(actor), credential_id)
         if credential.target.wanted:
             raise Conflict(f"{credential.target} is being fenced. An owner must lift that first.")
         credential.removed_at = timezone.now()

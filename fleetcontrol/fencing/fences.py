@@ -23,6 +23,24 @@ def visible_fences(authority: Authority) -> QuerySet[Fence]:
     return live_fences().filter(authority.within(Act.READ, "scope__name")).select_related("scope", "worker")
 
 
+def find_fence(authority: Authority, pk: int) -> Fence:
+    """One that stands, and that they may lift."""
+    fence = live_fences().filter(pk=pk).first()
+    authority.require_on_row(Act.DECIDE, fence.scope.name if fence else None, f"fence {pk}")
+    assert fence
+    return fence
+
+
+def with_descendants(workers: Collection[int]) -> QuerySet[Worker]:
+    """Those that fences on these workers would cover."""
+    found, generation = set(workers), set(workers)
+    while generation:
+        generation = set(Worker.objects.filter(parent__in=generation, left_epoch=None).values_list("pk", flat=True))
+        generation -= found
+        found |= generation
+    return Worker.objects.filter(pk__in=found)
+
+
 def fence_workers(*, actor: Actor, workers: Collection[int], reason: str) -> None:
     """Close the gate to them and their descendants, and disable all their credentials, until an owner lifts that."""
     with write():
@@ -67,8 +85,7 @@ def lift_worker(*, actor: Actor, worker: int, reason: str) -> Worker:
 def lift_fence(*, actor: Actor, fence_id: int, reason: str) -> None:
     """One fence, such as a stop's on a join token, which has no worker to lift it by."""
     with write():
-        fence = live_fences().filter(pk=fence_id).first()
-        Authority(actor).require_on_row(Act.DECIDE, fence.scope.name if fence else None, f"fence {fence_id}")
+        find_fence(Authority(actor), fence_id)
         release_fences(actor, live_fences().filter(pk=fence_id), checked_reason(reason))
         align(actor)
 

@@ -2,6 +2,7 @@ from django.db import models
 from django.utils import timezone
 
 from fleetcontrol.outbox.models import Job
+from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope, Token
 from fleetcontrol.text import MAX_REF
 from fleetcontrol.workers.models import Worker
@@ -85,6 +86,16 @@ class Fence(models.Model):
     ends_with_halt = models.BooleanField(default=False)
     lifted_at = models.DateTimeField(null=True, db_index=True)
     lifted_by = models.TextField(blank=True)
+
+    @property
+    def is_by_hand(self) -> bool:
+        return self.origin_id is None and self.requested_by != SYSTEM.name
+
+    @property
+    def takes(self) -> str:
+        if self.reach == Reach.KILLING:
+            return "the gate and every credential"
+        return "the gate, and " + ("its own credentials" if self.reach == Reach.OWN else "all that kills no process")
 
     @property
     def subject(self) -> str:

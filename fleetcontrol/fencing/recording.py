@@ -21,10 +21,18 @@ def request_fences(actor: Actor, fences: Sequence[Fence], *, ends_with_halt: boo
 
 def release_fences(actor: Actor, fences: QuerySet[Fence], reason: str) -> None:
     """And those that follow them. A credential is lifted afterwards, once no other fence needs it."""
+    ending = with_followers(fences)
+    ending.update(lifted_at=timezone.now(), lifted_by=actor.name)
+    audit_fences(actor, "fence.released", ending, reason=reason)
+
+
+def with_followers(fences: QuerySet[Fence]) -> QuerySet[Fence]:
+    """Those of them that stand now, and the fences on descendants that would be lifted with them."""
+    found: list[int] = []
     while ids := list(fences.filter(lifted_at=None).values_list("pk", flat=True)):
-        Fence.objects.filter(pk__in=ids).update(lifted_at=timezone.now(), lifted_by=actor.name)
-        audit_fences(actor, "fence.released", Fence.objects.filter(pk__in=ids), reason=reason)
+        found += ids
         fences = live_fences().filter(origin__in=ids)
+    return Fence.objects.filter(pk__in=found)
 
 
 def audit_fences(actor: Actor, action: str, fences: QuerySet[Fence], **details: Any) -> None:

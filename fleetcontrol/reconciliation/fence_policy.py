@@ -1,7 +1,7 @@
 """Which workers are due to be fenced, and which of those fences are only proposed to an owner."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
@@ -82,10 +82,24 @@ def proposed(roster: Roster) -> QuerySet[Worker]:
     return Worker.objects.filter(pk__in=found)
 
 
+def short_of_killing(scopes: Iterable[int]) -> QuerySet[Fence]:
+    """A stop's fences in these scopes that hold back a credential which kills processes."""
+    killing = live_credentials().filter(target__reach=Reach.KILLING)
+    return live_fences().filter(
+        Exists(killing.filter(worker=OuterRef("worker"))) | Exists(killing.filter(token=OuterRef("token"))),
+        reach=Reach.SHARED,
+        scope_id__in=list(scopes),
+    )
+
+
+def grace_ends(stopped: Standing, up_since: datetime) -> datetime:
+    assert stopped.ruling
+    return max(stopped.ruling.effective_at, up_since) + GRACE
+
+
 def grace_is_over(due: Due, *, up_since: datetime | None) -> bool:
     """For a stop: whether those that a fence would kill have all reported, or have had their time to."""
-    assert due.standing.ruling
-    if up_since and max(due.standing.ruling.effective_at, up_since) + GRACE <= due.roster.now:
+    if up_since and grace_ends(due.standing, up_since) <= due.roster.now:
         return True
     yet_to_report = having(Verdict.WAITING, Verdict.DRAINING, Verdict.OVERDUE)
     return not judged(due.roster).filter(yet_to_report, holding(target__reach=Reach.KILLING)).exists()

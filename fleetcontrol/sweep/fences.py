@@ -9,16 +9,16 @@ from django.db.models import Exists, OuterRef, QuerySet
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.fencing.aligning import align, is_out_of_line
-from fleetcontrol.fencing.coverage import live_credentials, live_fences
+from fleetcontrol.fencing.coverage import live_credentials, live_fences, outlasting
 from fleetcontrol.fencing.fences import draft_fence
 from fleetcontrol.fencing.models import Fence, Reach
 from fleetcontrol.fencing.recording import audit_fences, release_fences, request_fences
-from fleetcontrol.reconciliation.fence_policy import Due, dues, grace_is_over
+from fleetcontrol.reconciliation.fence_policy import Due, dues, grace_is_over, short_of_killing
 from fleetcontrol.reconciliation.tally import halted_roster
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Token
 from fleetcontrol.sweep.uptime import up_since
-from fleetcontrol.workers.models import Evidence, Worker
+from fleetcontrol.workers.models import Worker
 
 _BATCH = 250
 
@@ -39,7 +39,7 @@ def _place(due: Due, since: datetime | None) -> None:
     _in_batches(due, due.unfenced(), _fence)
     if due.reach > Reach.OWN:
         _in_batches(due, _idle_tokens(due), _fence)
-        if (waiting := _short_of_killing(due)).exists() and grace_is_over(due, up_since=since):
+        if (waiting := short_of_killing(due.roster.standings)).exists() and grace_is_over(due, up_since=since):
             _in_batches(due, waiting, _let_kill)
 
 
@@ -72,20 +72,10 @@ def _idle_tokens(due: Due) -> QuerySet[Token]:
     return tokens.filter(~Exists(fenced), ~Exists(due.roster.workers().filter(join_token=OuterRef("pk"))))
 
 
-def _short_of_killing(due: Due) -> QuerySet[Fence]:
-    killing = live_credentials().filter(target__reach=Reach.KILLING)
-    return live_fences().filter(
-        Exists(killing.filter(worker=OuterRef("worker"))) | Exists(killing.filter(token=OuterRef("token"))),
-        reach=Reach.SHARED,
-        scope_id__in=list(due.roster.standings),
-    )
-
-
 def _end_with_their_halts() -> None:
     automatic = live_fences().filter(ends_with_halt=True)
     halts = list(automatic.order_by().values_list("scope_id", "scope__name", "halt_epoch").distinct())
     standings = standings_of({name for _, name, _ in halts}) if halts else {}
-    contradicted = Evidence.objects.filter(row=OuterRef("worker"), halt_epoch=OuterRef("halt_epoch"))
     for scope_id, _, halt_epoch in halts:
         if (halt := standings[scope_id].halt) and halt.epoch == halt_epoch:
             continue
@@ -93,7 +83,7 @@ def _end_with_their_halts() -> None:
             automatic.filter(scope_id=scope_id, halt_epoch=halt_epoch).values_list("pk", flat=True)[:_BATCH]
         ):
             with write(bulk=True):
-                kept = list(automatic.filter(Exists(contradicted), pk__in=ids).values_list("pk", flat=True))
+                kept = list(automatic.filter(outlasting(), pk__in=ids).values_list("pk", flat=True))
                 Fence.objects.filter(pk__in=kept).update(ends_with_halt=False)
                 audit_fences(SYSTEM, "fence.kept", Fence.objects.filter(pk__in=kept), reason="It was contradicted.")
                 release_fences(SYSTEM, automatic.filter(pk__in=ids), "Its halt has ended.")

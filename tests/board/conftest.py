@@ -2,6 +2,7 @@ import pytest
 from django.test import Client
 
 from tests.browser import chromium, visit  # noqa: F401
+from tests.fencing.conftest import attach, run  # noqa: F401
 
 
 @pytest.fixture

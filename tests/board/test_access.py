@@ -8,6 +8,9 @@ from django.test import Client
 
 from fleetcontrol.board.urls import urlpatterns
 from fleetcontrol.escalation.paging import page_again
+from fleetcontrol.fencing.assignments import assign_backend
+from fleetcontrol.fencing.credentials import attach_credential
+from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.models import Entry, Grant
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.people import add_user
@@ -24,13 +27,20 @@ PASSWORD = {"password": "a long new password", "again": "a long new password"}
 
 
 @pytest.fixture
-def routes(fleet):
+def routes(fleet, vault):
     """Each route's name, address, who may use it, and a body that it accepts if it takes a POST."""
     fleet.scope("fleet/empty")
     worker, token = fleet.enrol("w", "fleet/a"), fleet.join_token("fleet/a")[0]
     declared = declare(actor=fleet.owner, worker_id="d", scope="fleet/b").worker
     grant = Grant.objects.get(user=fleet.person("auditor", "fleet/a", "guest").user)
     epoch = fleet.pause("fleet/a").stop_epoch
+    fenced = fleet.enrol("f", "fleet/a")
+    fence_workers(actor=fleet.owner, workers=[fenced.pk], reason="suspect")
+    credential = attach_credential(actor=fleet.owner, backend="vault", ref="a", worker=worker.pk)
+    assignment = assign_backend(actor=fleet.owner, backend="vault", scope="*")
+    fleet.scope("other")
+    tokens = {own: fleet.join_token(own)[0].pk for own in ("fleet", "other")}
+    ref = {"backend": "vault", "ref": "b"}
     why, tick = {"reason": "why"}, {"worker": f"{worker.pk}:{epoch}"}
     later = {"scope": "{own}", "state": "pause", "effective_at": "2999-01-01T18:00", "zone": "UTC"}
     escalation, channel = (
@@ -53,6 +63,17 @@ def routes(fleet):
         route("worker", worker.pk, who=READERS),
         route("retire-worker", worker.pk, who=OWNERS, body=why | {"seen_halt": epoch}),
         route("withdraw-worker", declared.pk, who=ADMINS, body={}),
+        route("fence-worker", worker.pk, who=OWNERS, body=why),
+        route("fence-proposed", "fleet/a", who=OWNERS, body=why | {"workers": worker.pk}),
+        route("lift-worker", fenced.pk, who=OWNERS, body=why),
+        route("lift-fence", fenced.fences.get().pk, who=OWNERS, body=why),
+        route("failing-fences", who=READERS | {"outsider"}),
+        route("credentials", who=ADMINS | {"outsider"}),
+        route("attach-to-worker", worker.pk, who=ADMINS, body=ref),
+        route("attach-to-token", who=ADMINS | {"outsider"}, body=ref | {"token": tokens}),
+        route("detach-credential", credential.pk, who=ADMINS, body={}),
+        route("assign-backend", who={"root"}, body={"backend": "cluster", "scope": "fleet"}),
+        route("unassign-backend", assignment.pk, who={"root"}, body={}),
         route("epochs", scope="fleet/a", who=READERS),
         route("epoch", epoch, who=READERS),
         route("take-escalation", escalation.pk, who=PAUSERS, body={}),
@@ -90,7 +111,6 @@ def routes(fleet):
 
 def person(fleet, role):
     if role == "outsider":
-        fleet.scope("other")
         actor = fleet.person("owner", "other", "outsider")
         Grant.objects.create(user=actor.user, role="admin", scope=fleet.standing("other").scope)
         return actor
@@ -102,6 +122,7 @@ def person(fleet, role):
 def posted(client, address, body, own="fleet"):
     """The answer, and whether anything was written. All of it is then undone."""
     before = Entry.objects.count()
+    body = {key: value[own] if isinstance(value, dict) else value for key, value in body.items()}
     with transaction.atomic():
         response = client.post(address, {key: str(value).replace("{own}", own) for key, value in body.items()})
         wrote = Entry.objects.count() > before
@@ -149,7 +170,7 @@ def test_what_is_invisible_looks_like_what_is_not_there(fleet, board, routes):
     for name, address, _, _ in routes:
         if name in ("scope", "publish", "attest", "worker", "retire-worker", "epoch", "scope-settings", "token"):
             assert client.get(address).status_code == 404, address
-    for name in ("overview", "epochs", "scopes", "roles", "tokens", "add-token"):
+    for name in ("overview", "epochs", "scopes", "roles", "tokens", "add-token", "credentials", "attach-to-token"):
         assert "fleet/a" not in client.get(url(name)).text
 
 

@@ -1,0 +1,92 @@
+"""Credentials as a reader may see them, and whom disabling them would cut off."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+from django.db.models import Q, QuerySet
+
+from fleetcontrol.fencing.backends import BackendError, get_backend
+from fleetcontrol.fencing.coverage import live_credentials
+from fleetcontrol.fencing.models import Credential, Reach, Target
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.workers.models import Worker
+
+
+@dataclass(frozen=True)
+class Held:
+    """A target, and the `others` that hold it too. Its name and errors are for those who can see where it is held."""
+
+    target: Target
+    visible: bool
+    others: frozenset[int]
+
+    @property
+    def name(self) -> str:
+        return str(self.target) if self.visible else "A credential from a scope that you cannot see"
+
+    @property
+    def kills(self) -> bool:
+        return self.target.reach == Reach.KILLING
+
+    @cached_property
+    def does_not_stop(self) -> str:
+        try:
+            return get_backend(self.target.backend).does_not_stop if self.visible else ""
+        except BackendError as error:
+            return f"Anything, while its back end cannot be used. {error}"
+
+
+@dataclass(frozen=True)
+class Toll:
+    """The credentials that some fences take, for a confirmation."""
+
+    held: list[Held]
+
+    @property
+    def killing(self) -> int:
+        return sum(each.kills for each in self.held)
+
+    @property
+    def shared(self) -> list[Held]:
+        return sorted((each for each in self.held if each.others), key=lambda each: -len(each.others))
+
+    @property
+    def others(self) -> int:
+        return len({pk for each in self.held for pk in each.others})
+
+
+def held_by(workers: QuerySet[Worker]) -> Q:
+    """A filter on credentials."""
+    return Q(worker__in=workers.values("pk")) | Q(token__in=workers.values("join_token"))
+
+
+def toll_of(authority: Authority, credentials: QuerySet[Credential], workers: QuerySet[Worker]) -> Toll:
+    """`others` are the holders that are not among `workers`, in whatever scope."""
+    targets = credentials.values("target")
+    readable = Credential.objects.filter(authority.within(Act.READ, "scope__name"), target__in=targets)
+    visible = set(readable.values_list("target", flat=True))
+    present, others = Worker.objects.filter(left_epoch=None).exclude(pk__in=workers.values("pk")), defaultdict(set)
+    for way in ("credentials", "join_token__credentials"):
+        holders = present.filter(**{f"{way}__target__in": targets, f"{way}__removed_at": None})
+        for target, pk in holders.values_list(f"{way}__target", "pk"):
+            others[target].add(pk)
+    rows = Target.objects.filter(pk__in=targets).order_by("pk")
+    return Toll([Held(row, row.pk in visible, frozenset(others[row.pk])) for row in rows])
+
+
+def toll_of_fencing(authority: Authority, workers: QuerySet[Worker]) -> Toll:
+    """What is not disabled yet."""
+    return toll_of(authority, live_credentials().filter(held_by(workers), target__wanted=False), workers)
+
+
+def failing(credentials: QuerySet[Credential]) -> QuerySet[Target]:
+    """Fences that failed, are partial or came undone, and lifts that failed."""
+    return Target.objects.filter(pk__in=credentials.values("target")).exclude(error="").order_by("pk")
+
+
+def failing_for(authority: Authority) -> QuerySet[Target]:
+    """A credential that was detached while its lift was failing is still disabled, so it counts."""
+    readable = authority.within(Act.READ, "scope__name")
+    current = Credential.objects.filter(Q(removed_at=None) | Q(target__wanted=False))
+    return failing(current.filter(readable | held_by(Worker.objects.filter(readable, gate_closed_at__isnull=False))))

@@ -1,0 +1,127 @@
+"""Fencing and lifting, each behind a confirmation that shows its reach."""
+
+import re
+
+from django.contrib import messages
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.template.defaultfilters import pluralize
+from django.urls import reverse
+
+from fleetcontrol.board.attesting import warn_if_masked
+from fleetcontrol.board.fencing.credentials import toll_of, toll_of_fencing
+from fleetcontrol.board.forms import Form, reason_field
+from fleetcontrol.board.pages import form_page
+from fleetcontrol.fencing import fences
+from fleetcontrol.fencing.coverage import fenceable, live_fences, needed_credentials
+from fleetcontrol.fencing.models import Fence
+from fleetcontrol.fencing.recording import with_followers
+from fleetcontrol.reconciliation.fence_policy import proposed
+from fleetcontrol.reconciliation.tally import roster_under
+from fleetcontrol.refusals import Invalid
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.names import at_or_below
+from fleetcontrol.workers.lookup import find_worker
+from fleetcontrol.workers.models import Worker
+
+# In one transaction, which a stop would have to wait for.
+_AT_ONCE = 250
+_AS_PROPOSED = {"reason": "Confirmed the proposed fence."}
+_IDS = re.compile("[0-9]{1,18}(,[0-9]{1,18})*")
+
+
+class ReasonForm(Form):
+    reason = reason_field()
+
+
+@form_page
+def fence(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
+    found = find_worker(authority, id, Act.DECIDE)
+    form = ReasonForm.of(request, initial=_AS_PROPOSED if "proposed" in request.GET else {})
+    back = reverse("board:scope", args=[found.scope.name]) if form.initial else reverse("board:worker", args=[id])
+    return _confirm_fence(request, authority, form, Worker.objects.filter(pk=id), back)
+
+
+@form_page
+def fence_proposed(request: HttpRequest, authority: Authority, name: str) -> HttpResponse:
+    """It fences the `workers` that its confirmation counted, and none that were proposed since."""
+    scope = authority.find(name, Act.DECIDE)
+    form = ReasonForm.of(request, initial=_AS_PROPOSED)
+    if not form.is_bound:
+        workers = proposed(roster_under(scope.name))
+    elif _IDS.fullmatch(listed := request.POST.get("workers", "")):
+        workers = Worker.objects.filter(at_or_below(scope.name, "scope__name"), pk__in=listed.split(","))
+    else:
+        raise Invalid("That is not a list of workers. Start again from the scope's page.")
+    return _confirm_fence(request, authority, form, workers, reverse("board:scope", args=[scope.name]))
+
+
+@form_page
+def lift_worker(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
+    found, form = find_worker(authority, id, Act.DECIDE), ReasonForm.of(request)
+    back = reverse("board:worker", args=[id])
+    if form.is_valid():
+        with form.catching_refusals():
+            fences.lift_worker(actor=authority.actor, worker=id, **form.cleaned_data)
+            return _done(request, form, f"No fence stands on {found.worker_id} now.", back)
+    return _confirm_lift(request, authority, form, live_fences().filter(worker=found), found.worker_id, back)
+
+
+@form_page
+def lift_fence(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
+    """One fence, such as a join token's."""
+    found, form = fences.find_fence(authority, id), ReasonForm.of(request)
+    back = reverse("board:scope", args=[found.scope.name])
+    if form.is_valid():
+        with form.catching_refusals():
+            fences.lift_fence(actor=authority.actor, fence_id=id, **form.cleaned_data)
+            return _done(request, form, "That fence no longer stands.", back)
+    name = found.worker.worker_id if found.worker else f"join token {found.token_id}"
+    return _confirm_lift(request, authority, form, live_fences().filter(pk=id), name, back)
+
+
+def _confirm_fence(
+    request: HttpRequest, authority: Authority, form: Form, workers: QuerySet[Worker], back: str
+) -> HttpResponse:
+    ids = list(workers.order_by("pk").values_list("pk", flat=True))
+    if form.is_valid():
+        with form.catching_refusals():
+            for start in range(0, len(ids), _AT_ONCE):
+                fences.fence_workers(actor=authority.actor, workers=ids[start : start + _AT_ONCE], **form.cleaned_data)
+            return _done(request, form, f"Requested the fencing of {len(ids):,} worker{pluralize(len(ids))}.", back)
+    reached = fences.with_descendants(ids)
+    return form.page(
+        request,
+        "board/fencing/fence.html",
+        ids=ids,
+        named=workers.order_by("worker_id", "pk")[:10],
+        descendants=reached.count() - len(ids),
+        bare=reached.filter(~fenceable()).count(),
+        toll=toll_of_fencing(authority, reached),
+        back=back,
+    )
+
+
+def _confirm_lift(
+    request: HttpRequest, authority: Authority, form: Form, lifted: QuerySet[Fence], name: str, back: str
+) -> HttpResponse:
+    ending = with_followers(lifted)
+    workers, theirs = Worker.objects.filter(pk__in=ending.values("worker")), needed_credentials(ending)
+    still_needed = needed_credentials(live_fences().exclude(pk__in=ending.values("pk"))).values("target")
+    return form.page(
+        request,
+        "board/fencing/lift.html",
+        name=name,
+        fences=lifted.order_by("pk"),
+        descendants=workers.exclude(pk__in=lifted.exclude(worker=None).values("worker")).count(),
+        toll=toll_of(authority, theirs.exclude(target__in=still_needed), workers),
+        kept=toll_of(authority, theirs.filter(target__in=still_needed), workers),
+        back=back,
+    )
+
+
+def _done(request: HttpRequest, form: Form, news: str, back: str) -> HttpResponse:
+    messages.info(request, news)
+    warn_if_masked(request, form.cleaned_data["reason"])
+    return redirect(back)

@@ -1,0 +1,96 @@
+"""What a scope's page says about fences and observed activity."""
+
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Count, Exists, Max, OuterRef, Q, QuerySet
+from django.http import HttpRequest
+
+from fleetcontrol.board.fencing.credentials import failing, held_by, toll_of
+from fleetcontrol.board.paging import paged
+from fleetcontrol.epochs.models import State
+from fleetcontrol.fencing.coverage import fenceable, holding, live_credentials, live_fences, outlasting
+from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
+from fleetcontrol.reconciliation.fence_policy import grace_ends, proposed, short_of_killing
+from fleetcontrol.reconciliation.verdicts import unaccounted
+from fleetcontrol.scopes.authority import Authority
+from fleetcontrol.scopes.models import Fencing
+from fleetcontrol.sweep.uptime import up_since
+from fleetcontrol.workers.deadlines import earliest_deadlines
+from fleetcontrol.workers.models import Activity, Worker
+from fleetcontrol.workers.roster import Roster
+
+_SHOWN = 10
+
+
+def fencing_of(request: HttpRequest, authority: Authority, roster: Roster) -> dict[str, Any]:
+    here = Q(scope_id__in=list(roster.standings))
+    credentials = live_credentials().filter(here | held_by(Worker.objects.filter(here, gate_closed_at__isnull=False)))
+    fences = fences_in(roster)
+    found = {
+        "bare": roster.workers().filter(~fenceable()).count(),
+        "failing": toll_of(authority, credentials.filter(target__in=failing(credentials)), Worker.objects.none()).held,
+        "under_way": _under_way(credentials),
+        "fences": paged(request, fences, size=_SHOWN, parameter="fences"),
+    }
+    if any(each.halt for each in roster.standings.values()):
+        offered = proposed(roster).select_related("scope").order_by("worker_id", "pk")
+        found |= {
+            "proposed": paged(request, offered, size=_SHOWN, parameter="proposed"),
+            "groups": _against_groups(roster),
+            "kills_at": _kills_at(roster),
+            **_at_the_escalation(roster),
+        }
+    return found
+
+
+def fences_in(roster: Roster) -> QuerySet[Fence]:
+    """First those that `stays` marks as outlasting a halt. A descendant's is left out where its ancestor's is shown."""
+    scopes = list(roster.standings)
+    fences = live_fences().filter(scope_id__in=scopes).exclude(origin__scope_id__in=scopes)
+    return fences.annotate(stays=outlasting()).select_related("scope", "worker", "token").order_by("-stays", "-pk")
+
+
+def scopes_where(roster: Roster, fencing: str, state: str | None = None) -> list[int]:
+    return [
+        pk for pk, each in roster.standings.items() if each.policy.fencing == fencing and state in (None, each.state)
+    ]
+
+
+def _under_way(credentials: QuerySet[Credential]) -> dict[str, int]:
+    return Target.objects.filter(pk__in=credentials.values("target"), error="").aggregate(
+        fencing=Count("pk", filter=Q(wanted=True, read_back_at=None)),
+        lifting=Count("pk", filter=Q(wanted=False, prior__isnull=False)),
+    )
+
+
+def _against_groups(roster: Roster) -> list[dict[str, Any]]:
+    halts = {each.halt.epoch for each in roster.standings.values() if each.halt}
+    events = Activity.objects.filter(
+        bearing=Activity.Bearing.GROUP, halt_epoch__in=halts, scope_id__in=list(roster.standings)
+    )
+    groups = events.values("worker_id", "ref", "scope__name")
+    totals = groups.annotate(count=Count("pk"), last=Max("at"), rows=Max("fits"))
+    return [dict(group) for group in totals.order_by("-last")[:_SHOWN]]
+
+
+def _kills_at(roster: Roster) -> datetime | None:
+    waiting = short_of_killing(scopes_where(roster, Fencing.AUTO, State.STOP))
+    since = up_since() or roster.now
+    scopes = waiting.order_by().values_list("scope_id", flat=True).distinct()
+    return min((grace_ends(roster.standings[pk], since) for pk in scopes), default=None)
+
+
+def _at_the_escalation(roster: Roster) -> dict[str, Any]:
+    """How many paused workers are then fenced, and for how many a fence is proposed, if they stay unaccounted for."""
+    automatic = Q(scope_id__in=scopes_where(roster, Fencing.AUTO, State.PAUSE))
+    manual = Q(scope_id__in=scopes_where(roster, Fencing.MANUAL, State.PAUSE))
+    fenced = Exists(live_fences().filter(worker=OuterRef("pk")))
+    rows = unaccounted(roster).filter(automatic | manual, fenceable(), ~fenced, ~roster.missed("escalate_at"))
+    if (deadlines := earliest_deadlines(roster, rows)) is None:
+        return {}
+    return {
+        "escalate_at": deadlines.escalate_at,
+        "to_fence": rows.filter(automatic, fenceable(Reach.OWN)).count(),
+        "to_propose": rows.filter(manual | holding(target__reach__gt=Reach.OWN, target__wanted=False)).count(),
+    }
