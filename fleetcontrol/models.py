@@ -3,6 +3,7 @@
 from fleetcontrol.audit.models import Entry, Head
 from fleetcontrol.epochs.models import Ahead, Counter, InForce, Record, Schedule
 from fleetcontrol.escalation.models import Escalation, Take
+from fleetcontrol.federation.models import Identity, Topic, Upstream
 from fleetcontrol.fencing.models import Assignment, Credential, Fence, Target
 from fleetcontrol.gate.models import Attempts
 from fleetcontrol.outbox.models import Attempt, Channel, Delivery
@@ -29,6 +30,7 @@ __all__ = [
     "Fence",
     "Grant",
     "Head",
+    "Identity",
     "InForce",
     "Invitation",
     "PastStay",
@@ -39,6 +41,8 @@ __all__ = [
     "Take",
     "Target",
     "Token",
+    "Topic",
+    "Upstream",
     "Uptime",
     "User",
     "VerdictChange",

@@ -13,6 +13,7 @@ from tests.fencing.switchboard import Switchboard
 from tests.fleet import Fleet
 from tests.installation import Installation
 from tests.services.receiver import Receiver
+from tests.services.upstream import Upstream
 
 hypothesis_settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -62,6 +63,12 @@ def fleet(db):
 @pytest.fixture
 def receiver():
     with Receiver() as running:
+        yield running
+
+
+@pytest.fixture
+def upstream():
+    with Upstream() as running:
         yield running
 
 

@@ -8,6 +8,7 @@ from fleetcontrol.epochs.models import LOCAL
 from fleetcontrol.epochs.publishing import publish
 from fleetcontrol.epochs.schedules import add_schedule
 from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.federation.upstreams import add_upstream
 from fleetcontrol.models import Scope, Worker
 from fleetcontrol.outbox.carrying import carry_out
 from fleetcontrol.outbox.channels import add_channel
@@ -97,6 +98,10 @@ class Fleet:
             "effective_at": timezone.now() + timedelta(seconds=seconds),
         }
         return add_schedule(scope=scope, state=state, **defaults | options)
+
+    def follow(self, upstream, scope="fleet", **options):
+        given = {"url": upstream.url, "token": upstream.join_token, "worker_id": "us"} | options
+        return add_upstream(actor=self.owner, scope=scope, **given)
 
     def sweep(self):
         """One sweep, which waits for whatever it carries out."""

@@ -1,8 +1,8 @@
 """Reading the roster, and an owner's word on a worker."""
 
+from collections.abc import Callable
 from typing import Any
 
-from django.utils import timezone
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -12,12 +12,14 @@ from fleetcontrol.api.endpoint import Endpoint, Limit, Paging, page_of
 from fleetcontrol.api.epochs import Record
 from fleetcontrol.api.fields import Choice, Number, Reason, Shape, Time
 from fleetcontrol.epochs.models import State
+from fleetcontrol.federation.swarms import swarms_of
 from fleetcontrol.reconciliation.tally import roster_under, tallies
-from fleetcontrol.reconciliation.verdicts import having, judge, judged, verdict_of, worst_first
+from fleetcontrol.reconciliation.verdicts import having, judged, verdict_of, worst_first
 from fleetcontrol.scopes.models import TokenKind
 from fleetcontrol.workers import models
 from fleetcontrol.workers.leaving import attest, retire, withdraw
 from fleetcontrol.workers.lookup import find_worker
+from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdicts import Verdict
 
 
@@ -47,6 +49,8 @@ class Worker(Shape):
     last_seen = Time(allow_null=True)
     ack = Ack(allow_null=True, help_text="The one that stands: a claim, never proof.")
     parent_id = serializers.IntegerField(allow_null=True)
+    below = serializers.IntegerField(default=0, help_text="Its descendants on the roster, at any depth.")
+    unaccounted_below = serializers.IntegerField(default=0, help_text="Of those. Its own claim covers none of them.")
     declared = serializers.BooleanField()
     unknown = serializers.BooleanField(help_text="It never enrolled: an observer saw it act.")
     enrolled_at = Time()
@@ -54,8 +58,20 @@ class Worker(Shape):
     retired_at = Time(allow_null=True)
 
 
+def showing(roster: Roster) -> Callable[[models.Worker], dict[str, Any]]:
+    """Shows rows of a roster that holds all the scopes below its own."""
+    shape = Worker()
+
+    def show(row: models.Worker) -> dict[str, Any]:
+        below = swarms_of(roster).below(row.pk)
+        return shape.to_representation(row) | {"below": below.total, "unaccounted_below": below.unaccounted}
+
+    return show
+
+
 def show_worker(row: models.Worker, status: int = 200) -> Response:
-    return Response(Worker(judge(row, timezone.now()) or row).data, status)
+    roster = roster_under(row.scope.name)
+    return Response(showing(roster)(judged(roster).filter(pk=row.pk).first() or row), status)
 
 
 class ReconciliationQuery(Limit):
@@ -96,7 +112,7 @@ class ReconciliationView(Endpoint):
                 "expected": tally.expected,
                 "unaccounted": tally.unaccounted,
                 "counts": tally.by_name(),
-                "results": Worker(rows[: query["limit"]], many=True).data,
+                "results": list(map(showing(roster), rows[: query["limit"]])),
                 "next": self.link("offset", end) if len(rows) > query["limit"] else None,
             }
         )

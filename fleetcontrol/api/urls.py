@@ -15,6 +15,8 @@ from fleetcontrol.api import (
     roster,
     schedules,
     scopes,
+    tree,
+    upstreams,
     workers,
 )
 
@@ -43,6 +45,11 @@ urlpatterns = [
     path("reconciliation", roster.ReconciliationView.as_view(), name="reconciliation"),
     path("workers", workers.WorkersView.as_view(), name="workers"),
     path("workers/me", workers.SignOffView.as_view(), name="sign-off"),
+    path("workers/me/lineage", upstreams.LineageView.as_view(), name="lineage"),
+    path("workers/me/unlink", upstreams.UnlinkView.as_view(), name="unlink"),
+    path("tree", tree.TreeView.as_view(), name="tree"),
+    path("upstreams", upstreams.UpstreamsView.as_view(), name="upstreams"),
+    path("upstreams/<id:id>", upstreams.UpstreamView.as_view(), name="upstream"),
     path("workers/<id:id>", roster.WorkerView.as_view(), name="worker"),
     path("workers/<id:id>/acks", roster.WorkerAcksView.as_view(), name="worker-acks"),
     path("workers/<id:id>/attest", roster.AttestView.as_view(), name="attest"),

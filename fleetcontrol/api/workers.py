@@ -8,7 +8,8 @@ from rest_framework.response import Response
 from fleetcontrol.api.authentication import WORKER
 from fleetcontrol.api.endpoint import Endpoint, ScopePaging, page_of
 from fleetcontrol.api.fields import Optional, Shape
-from fleetcontrol.api.roster import Worker
+from fleetcontrol.api.roster import Worker, showing
+from fleetcontrol.federation.lineage import refuse_loop
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import judged
 from fleetcontrol.scopes.models import TokenKind
@@ -30,6 +31,7 @@ class NewWorker(Shape):
     worker_id = serializers.CharField(help_text="At most 200 characters. It need not be unique.")
     scope = Optional(help_text="The token's, or one below it.")
     instance = Optional(help_text="A random name for the calling process, kept private. It makes a retry harmless.")
+    follower = Optional(help_text="Sent by an installation: its scope's mark. 409 if following would be a loop.")
 
 
 class Enrolment(Shape):
@@ -48,7 +50,8 @@ class WorkersView(Endpoint):
         """Any role. In order of enrolment."""
         authority, query = self.authority(), self.query(ScopePaging)
         tops = [authority.find(query["scope"]).name] if query["scope"] else authority.tops()
-        return self.page(judged(roster_under(*tops)).select_related("scope", "ack"), query, Worker)
+        roster = roster_under(*tops)
+        return self.page(judged(roster).select_related("scope", "ack"), query, showing(roster))
 
     @extend_schema(summary="Enrol a worker", request=NewWorker, responses={201: Enrolment})
     def post(self, request: Request) -> Response:
@@ -58,6 +61,8 @@ class WorkersView(Endpoint):
         that row's child if another instance holds it.
         """
         body = self.body(NewWorker)
+        if (follower := body.pop("follower")) and (holder := self.caller.worker or self.actor.token) and holder.scope:
+            refuse_loop(follower=follower, scope=holder.scope.name)
         if self.caller.worker:
             enrolled = enrol_from(actor=self.caller.worker, application=Application(self.caller.secret, **body))
         elif self.caller.kind == TokenKind.JOIN:

@@ -31,6 +31,7 @@ ENTRIES = [
     Entry("Fleet", "Epochs", "board:epochs", "history"),
     Entry("Fleet", "Schedules", "board:schedules", "waiting"),
     Entry("Fleet", "Channels", "board:channels", "bell"),
+    Entry("Fleet", "Upstreams", "board:upstreams", "link"),
     Entry("Manage", "Scopes", "board:scopes", "folder", Act.ADMINISTER),
     Entry("Manage", "People", "board:people", "person", Act.ADMINISTER, on_root=True),
     Entry("Manage", "Roles", "board:roles", "shield", Act.ADMINISTER),

@@ -13,6 +13,7 @@ from fleetcontrol.board.fencing.credentials import failing_for
 from fleetcontrol.board.navigation import entries_for
 from fleetcontrol.board.pages import authority_of
 from fleetcontrol.epochs.counter import workers_ahead
+from fleetcontrol.federation.upstreams import unreachable
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.workers.verdicts import Verdict
@@ -48,6 +49,12 @@ def decision_badge(state: str) -> str:
 @register.filter
 def verdict_badge(verdict: str) -> str:
     return badge(verdict, Verdict(verdict).label)
+
+
+@register.filter
+def counted(counts: dict[str, int]) -> str:
+    """An installation's workers by verdict, worst first."""
+    return ", ".join(f"{counts[each]:,} {each.value}" for each in Verdict if counts.get(each)) or "none are known"
 
 
 @register.filter
@@ -113,6 +120,12 @@ def ahead_of_the_counter(context: RequestContext) -> list[Any]:
 def failing_fences(context: RequestContext) -> int:
     authority = authority_of(context.request)
     return failing_for(authority).count() if authority else 0
+
+
+@register.simple_tag(takes_context=True)
+def unreachable_upstreams(context: RequestContext) -> list[Any]:
+    authority = authority_of(context.request)
+    return list(unreachable(authority)[:4]) if authority else []
 
 
 def _utc(moment: datetime) -> str:

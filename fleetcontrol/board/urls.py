@@ -17,6 +17,8 @@ from fleetcontrol.board import (
     reference,
     schedules,
     scope,
+    swarms,
+    upstreams,
     worker,
 )
 from fleetcontrol.board.fencing import decisions as fences
@@ -50,6 +52,11 @@ urlpatterns = [
     path("channels/add", channels.add, name="add-channel"),
     path("channels/<id:id>/test", channels.test, name="test-channel"),
     path("channels/<id:id>/remove", channels.remove, name="remove-channel"),
+    path("tree/<path:name>", swarms.of_scope, name="tree"),
+    path("workers/<id:id>/tree", swarms.of_worker, name="worker-tree"),
+    path("upstreams", upstreams.upstreams, name="upstreams"),
+    path("upstreams/add", upstreams.add, name="add-upstream"),
+    path("upstreams/<id:id>/end", upstreams.end, name="end-upstream"),
     path("counter", counter.counter, name="counter"),
     path("start", start.start, name="start"),
     path("manage/scopes", scopes.scopes, name="scopes"),

@@ -14,6 +14,7 @@ from fleetcontrol.board.pages import form_page, page
 from fleetcontrol.board.paging import paged
 from fleetcontrol.board.worker_table import Row
 from fleetcontrol.epochs.standing import standing_of, standings_of
+from fleetcontrol.federation.swarms import swarms_of
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import judged, unaccounted, worst_first
 from fleetcontrol.refusals import Conflict
@@ -46,6 +47,7 @@ def worker(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
         "deadlines": earliest_deadlines(roster, unaccounted(roster).filter(pk=id)),
         "now": roster.now,
         "parent": parent if parent and authority.may(Act.READ, parent.scope.name) else None,
+        "below": swarms_of(below).below(id),
         "children": children,
         "child_rows": [Row(child, below.standings[child.scope_id], below) for child in children.rows],
         "acks": paged(request, found.acks.order_by("-pk"), size=10, parameter="acks"),

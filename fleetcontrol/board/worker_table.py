@@ -11,6 +11,7 @@ from django.http import HttpRequest
 from fleetcontrol.board.paging import Paged, paged
 from fleetcontrol.board.summary import Summary
 from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.federation.swarms import Below, swarms_of
 from fleetcontrol.fencing.coverage import fenceable
 from fleetcontrol.reconciliation.tally import Tally
 from fleetcontrol.reconciliation.verdicts import Judged, having, judged, verdict_of, worst_first
@@ -49,6 +50,10 @@ class Row:
     @property
     def unaccounted(self) -> bool:
         return self.verdict in UNACCOUNTED
+
+    @property
+    def below(self) -> Below:
+        return swarms_of(self.roster).below(self.worker.pk)
 
     @property
     def tone(self) -> str:

@@ -83,7 +83,9 @@ def _unfollowed() -> QuerySet[Fence, Any]:
     """Each fence, with each child of its worker that it does not cover yet."""
     covered = Fence.objects.filter(origin=OuterRef("pk"), worker=OuterRef("child"))
     pairs = live_fences().annotate(child=F("worker__children"), left=F("worker__children__left_epoch"))
-    return pairs.filter(~Exists(covered), child__isnull=False, left=None).values_list("pk", "child")
+    # A child that has left is still the way to its own children.
+    matters = Q(left=None) | Exists(Worker.objects.filter(parent=OuterRef("child")))
+    return pairs.filter(matters, ~Exists(covered), child__isnull=False).values_list("pk", "child")
 
 
 def _follower(fence_id: int, child_id: int) -> Fence:

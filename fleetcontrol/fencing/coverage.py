@@ -45,6 +45,16 @@ def fenceable(reach: Reach = Reach.KILLING) -> Q:
     return gated() | holding(target__reach__lte=reach)
 
 
+def above_fenceable(reach: Reach) -> Q:
+    """Workers with a descendant from which a fence of this reach would take something, since it follows them down."""
+    above: set[int] = set()
+    rows = Worker.objects.filter(fenceable(reach), left_epoch=None)
+    while parents := set(rows.exclude(parent=None).values_list("parent", flat=True)) - above:
+        above |= parents
+        rows = Worker.objects.filter(pk__in=parents)
+    return Q(pk__in=above)
+
+
 def fences_needing(
     reach: Any, worker: Any, token: Any, among: QuerySet[Fence] | None = None
 ) -> tuple[QuerySet[Fence], QuerySet[Fence]]:

@@ -32,7 +32,7 @@ def read_settings(
     worker_id = _setting("WORKER_ID", worker_id)
     folder = _setting("STATE_DIR", None if state_dir is None else os.fspath(state_dir))
     return Settings(
-        url=_url(_setting("URL", url)),
+        url=checked_url(_setting("URL", url)),
         token=token,
         worker_id=worker_id and checked_worker_id(worker_id),
         scope=_setting("SCOPE", scope).lower().strip("/"),
@@ -77,7 +77,7 @@ def _setting(name: str, given: str | None = None) -> str:
     return (os.environ.get(f"FLEETCONTROL_{name}", "") if given is None else given).strip()
 
 
-def _url(text: str) -> str:
+def checked_url(text: str) -> str:
     if not text:
         raise ValueError("The guard needs the server's address. Set FLEETCONTROL_URL, or pass url=.")
     problem = "FLEETCONTROL_URL (or url=) must look like https://host[:port][/path], with no login, query or fragment."

@@ -3,7 +3,7 @@
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
-from fleetcontrol.outbox.errands import Errand, Outcome
+from fleetcontrol.outbox.errands import Errand, Outcome, Rejected
 from fleetcontrol.outbox.kinds import KINDS
 from fleetcontrol.outbox.mail import send_mail
 from fleetcontrol.outbox.models import Attempt, Delivery, Tone
@@ -23,22 +23,28 @@ class Deliveries(Errand[Delivery]):
         return Delivery.objects.select_related("channel").filter(
             Q(~Exists(earlier.filter(tone=Tone.RESOLVED, claimed_until__gt=timezone.now())), tone=Tone.ALARM)
             | Q(~Exists(unsent.filter(failures__lt=_NEWS_TRIES_IN_ORDER)), tone=Tone.NEWS)
-            | Q(~Exists(unsent), tone=Tone.RESOLVED)
+            | Q(~Exists(unsent), tone=Tone.RESOLVED),
+            # A public post that overtook its own correction would stand for good.
+            Q(channel=None) | ~Q(channel__kind="botnet") | ~Exists(unsent),
         )
 
     def begin(self, row: Delivery) -> None:
         row.attempts.filter(ended_at=None).update(ended_at=timezone.now(), error="Its sender stopped in mid-send.")
         Attempt.objects.create(delivery=row)
 
-    def attempt(self, row: Delivery) -> None:
-        if row.channel:
-            KINDS[row.channel.kind].send(row.channel, row)
-        else:
-            send_mail(row)
+    def attempt(self, row: Delivery) -> str | None:
+        """Returns why it was rejected, if it was."""
+        try:
+            KINDS[row.channel.kind].send(row.channel, row) if row.channel else send_mail(row)
+        except Rejected as rejection:
+            return str(rejection)
+        return None
 
     def settle(self, row: Delivery, outcome: Outcome) -> None:
-        row.attempts.filter(ended_at=None).update(ended_at=timezone.now(), error=outcome.error)
-        if not outcome.error:
+        row.attempts.filter(ended_at=None).update(ended_at=timezone.now(), error=outcome.result or outcome.error)
+        if outcome.result:
+            row.error, row.failures, row.due_at = outcome.result, 1, None
+        elif not outcome.error:
             row.delivered_at, row.due_at = timezone.now(), None
         elif row.event == TEST and row.failures >= _TEST_TRIES:
             row.due_at = None

@@ -19,6 +19,10 @@ class Failed(Exception):
     """An attempt failed. Its text is kept and shown, so it holds no secret; that of any other exception is dropped."""
 
 
+class Rejected(Failed):
+    """The other side has refused it for good."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     result: Any = None

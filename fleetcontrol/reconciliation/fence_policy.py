@@ -10,7 +10,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import Standing
-from fleetcontrol.fencing.coverage import fenceable, gated, holding, live_credentials, live_fences
+from fleetcontrol.fencing.coverage import above_fenceable, fenceable, gated, holding, live_credentials, live_fences
 from fleetcontrol.fencing.models import Fence, Reach
 from fleetcontrol.reconciliation.verdicts import Judged, having, judged
 from fleetcontrol.scopes.actors import SYSTEM
@@ -43,12 +43,17 @@ class Due:
     def unfenced(self) -> QuerySet[Judged]:
         """Those that the sweep has yet to fence, if fencing is automatic."""
         fenced = live_fences().filter(worker=OuterRef("pk"), reach__gte=self.reach)
-        return self.workers.filter(fenceable(Reach.KILLING if self.reach > Reach.OWN else Reach.OWN), ~Exists(fenced))
+        takes = (
+            fenceable(Reach.KILLING) if self.reach > Reach.OWN else fenceable(Reach.OWN) | above_fenceable(Reach.OWN)
+        )
+        return self.workers.filter(takes, ~Exists(fenced))
 
     def proposed(self) -> QuerySet[Judged]:
         """Those with something left that only an owner's click will take."""
         if not self.is_automatic:
-            return self.workers.filter(holding(target__wanted=False) | Q(gated(), gate_closed_at=None))
+            return self.workers.filter(
+                holding(target__wanted=False) | Q(gated() | above_fenceable(Reach.KILLING), gate_closed_at=None)
+            )
         if self.standing.state == State.STOP:
             return self.workers.none()
         return self.workers.filter(holding(target__wanted=False, target__reach__gt=self.reach))

@@ -9,6 +9,8 @@ from django.db import close_old_connections, connection
 from fleetcontrol.epochs.schedules import publish_schedules
 from fleetcontrol.escalation.calling import call_people
 from fleetcontrol.escalation.fence_alarms import sound_fence_alarms
+from fleetcontrol.federation.mirroring import pause_unheard
+from fleetcontrol.federation.topics import post_to_topics
 from fleetcontrol.fencing.carrying import FENCES
 from fleetcontrol.outbox.carrying import start_carrying
 from fleetcontrol.outbox.deliveries import DELIVERIES
@@ -31,11 +33,13 @@ def forget_workers() -> None:
 # once. It leaves the network to an errand, whose rows are carried out in the background.
 STEPS: list[Callable[[], object] | Errand[Any]] = [
     publish_schedules,
+    pause_unheard,
     sound_fence_alarms,
     # Before fencing, which may account for a contradicted worker before anyone has been told of it.
     call_people,
     keep_fences,
     FENCES,
+    post_to_topics,
     DELIVERIES,
     log_verdicts,
     forget_workers,

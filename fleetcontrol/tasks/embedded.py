@@ -12,6 +12,7 @@ from kombu.exceptions import KombuError
 
 from fleetcontrol.audit.listeners import listening
 from fleetcontrol.celery import TICK_SECONDS
+from fleetcontrol.federation.following import Followers
 from fleetcontrol.sweep.health import SERVE, celery_is_sweeping
 from fleetcontrol.sweep.uptime import note_up
 from fleetcontrol.tasks.sweeping import sweep
@@ -26,9 +27,11 @@ def keeping_deadlines() -> Iterator[None]:
     """Each duty has a thread, so that a broker that hangs holds up only the one that talks to it."""
     sweeping = _Duty("sweep", _sweep_unless_celery_does)
     woken = [sweeping, _Duty("wake Celery", _wake_celery, ticks=False)] if settings.REDIS_URL else [sweeping]
-    duties = [_Duty("note that the server is up", note_up), *woken]
+    followers = Followers()
+    duties = [_Duty("note that the server is up", note_up), _Duty("follow upstreams", followers.attend), *woken]
 
     def committed() -> None:
+        followers.wake()
         for duty in woken:
             duty.wake()
 
@@ -40,6 +43,7 @@ def keeping_deadlines() -> Iterator[None]:
     finally:
         for duty in duties:
             duty.end()
+        followers.end()
 
 
 def _sweep_unless_celery_does() -> None:

@@ -21,6 +21,8 @@ def retire_scope(*, actor: Actor, scope: str) -> None:
             raise Conflict("The root cannot be retired.")
         if below := live_scopes().filter(at_or_below(found.name)).exclude(pk=found.pk).first():
             raise Conflict(f"Retire the scopes below it first, such as '{below.name}'.")
+        if link := found.upstreams.filter(ended_at=None).first():
+            raise Conflict(f"'{found.name}' follows the upstream at {link.host}. End that link first.")
         roster = Roster(standings_under(found.name), timezone.now())
         if roster.standings[found.pk].halt:
             raise Conflict(f"'{found.name}' is halted. Retire it after an owner has resumed it.")

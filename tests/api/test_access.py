@@ -15,6 +15,7 @@ from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.people import add_user
 from fleetcontrol.scopes.tokens import add_scope_token, revoke_token
 from fleetcontrol.workers.enrolment import declare
+from tests.services.upstream import JOIN_TOKEN
 
 READERS = {"auditor", "responder", "owner", "admin", "root"}
 USERS = READERS | {"outsider", "roleless"}
@@ -22,6 +23,7 @@ ADMINS, OWNERS = {"admin", "root"}, {"owner", "root"}
 EVERYONE = USERS | {"join", "observer", "worker", "revoked", "unknown", "anonymous"}
 EVENT = {"id": "1", "at": "2026-01-01T00:00:00Z", "action": "send", "worker_id": "worker"}
 REASON = {"reason": "a test"}
+LINK = {"scope": "fleet/a", "url": "{elsewhere}", "token": JOIN_TOKEN, "worker_id": "us"}
 DECISION = {"scope": "fleet/a", **REASON}
 
 # The route as the schema names it, the call, its body, and who may make it. Roles and tokens are on `fleet`, except
@@ -89,13 +91,20 @@ ROUTES = [
     ("GET /assignments", "/assignments", None, {"root"}),
     ("POST /assignments", "/assignments", {"backend": "vault", "scope": "fleet/a"}, {"root"}),
     ("DELETE /assignments/{id}", "/assignments/{assignment}", None, {"root"}),
+    ("GET /tree", "/tree?scope=fleet", None, READERS),
+    ("GET /upstreams", "/upstreams?scope=fleet", None, READERS),
+    ("POST /upstreams", "/upstreams", LINK, ADMINS),
+    ("GET /upstreams/{id}", "/upstreams/{upstream}", None, READERS),
+    ("DELETE /upstreams/{id}", "/upstreams/{upstream}", None, ADMINS),
+    ("GET /workers/me/lineage", "/workers/me/lineage", None, {"worker"}),
+    ("POST /workers/me/unlink", "/workers/me/unlink", {}, {"worker"}),
     ("GET /feed", "/feed", None, {"worker"}),
     ("POST /acks", "/acks", {"worker_id": "worker", "enforced_epoch": 1, "believes_stopped": True}, {"worker"}),
 ]
 
 
 @pytest.fixture
-def world(fleet, vault):
+def world(fleet, upstream, vault):
     """Each caller's secret, and the ids that the table's paths and bodies name."""
     fleet.scope("fleet/empty")
     fleet.scope("elsewhere")
@@ -125,6 +134,7 @@ def world(fleet, vault):
     ids["fence"] = fenced.fences.get().pk
     ids["assignment"] = assign_backend(actor=fleet.owner, backend="vault", scope="fleet").pk
     ids["credential"] = attach_credential(actor=fleet.owner, backend="vault", ref="b", worker=ids["declared"]).pk
+    ids["upstream"], ids["elsewhere"] = fleet.follow(upstream, "fleet/b").pk, upstream.url
     return SimpleNamespace(secrets=secrets, ids=ids)
 
 

@@ -16,6 +16,7 @@ from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.people import add_user
 from fleetcontrol.workers.enrolment import declare
 from tests.board.reading import url, words
+from tests.services.upstream import JOIN_TOKEN
 
 READERS = {"auditor", "responder", "owner", "admin", "root"}
 ADMINS = {"admin", "root"}
@@ -27,7 +28,7 @@ PASSWORD = {"password": "a long new password", "again": "a long new password"}
 
 
 @pytest.fixture
-def routes(fleet, vault):
+def routes(fleet, upstream, vault):
     """Each route's name, address, who may use it, and a body that it accepts if it takes a POST."""
     fleet.scope("fleet/empty")
     worker, token = fleet.enrol("w", "fleet/a"), fleet.join_token("fleet/a")[0]
@@ -47,6 +48,8 @@ def routes(fleet, vault):
         page_again(actor=fleet.owner, scope=worker.scope, why="why"),
         fleet.channel("http://127.0.0.1/h"),
     )
+    link = fleet.follow(upstream, "fleet/b")
+    following = {"scope": "{own}", "url": upstream.url, "token": JOIN_TOKEN, "worker_id": "us"}
 
     def route(name, *args, who, body=None, **query):
         return name, url(name, *args, **query), who, body
@@ -84,6 +87,11 @@ def routes(fleet, vault):
         route("add-channel", who=ADMINS | {"outsider"}, body={"scope": "{own}", "url": channel.url, "step": 1}),
         route("test-channel", channel.pk, who=ADMINS, body={}),
         route("remove-channel", channel.pk, who=ADMINS, body={}),
+        route("tree", "fleet/a", who=READERS),
+        route("worker-tree", worker.pk, who=READERS),
+        route("upstreams", who=READERS | {"outsider"}),
+        route("add-upstream", who=ADMINS | {"outsider"}, body=following),
+        route("end-upstream", link.pk, who=ADMINS, body={}),
         route("counter", who={"root"}, body=why | {"past": 50}),
         route("start", who=ADMINS | {"outsider"}, body={"name": "{own}/first"}),
         route("scopes", who=ADMINS | {"outsider"}),

@@ -7,6 +7,7 @@ from django.conf import settings
 
 from fleetcontrol.cli.arguments import port, positive
 from fleetcontrol.epochs.schedules import publish_schedules
+from fleetcontrol.federation.mirroring import pause_unheard
 from fleetcontrol.links import board_link
 from fleetcontrol.management.database import DatabaseCommand
 from fleetcontrol.management.serving import address_of, serve
@@ -33,4 +34,5 @@ class Command(DatabaseCommand):
         self.stdout.flush()
         # Before any worker can be told to run.
         publish_schedules()
+        pause_unheard()
         serve(address=address, port=port, processes=workers)

@@ -4,6 +4,7 @@ import base64
 import json
 import secrets
 from functools import cache
+from typing import Any
 
 import httpx
 import standardwebhooks
@@ -44,19 +45,21 @@ class Webhook(Kind):
             "webhook-timestamp": str(int(now.timestamp())),
             "webhook-signature": standardwebhooks.Webhook(channel.secret).sign(delivery.message_id, now, body),
         }
-        try:
-            # Streamed, so that the answer's body is never read.
-            with httpx.stream(
-                "POST", channel.url, content=body, headers=headers, timeout=TIMEOUT_SECONDS, verify=_tls()
-            ) as answer:
-                if not answer.is_success:
-                    raise Failed(f"It answered with status {answer.status_code}.")
-        except httpx.TimeoutException:
-            raise Failed(f"No answer within {TIMEOUT_SECONDS} seconds.") from None
-        except httpx.ConnectError:
-            raise Failed("Cannot connect. Check its host, port and certificate.") from None
-        except httpx.HTTPError as error:
-            raise Failed(f"The connection broke ({type(error).__name__}).") from None
+        if not 200 <= (status := post_to(channel.url, content=body, headers=headers)) < 300:
+            raise Failed(f"It answered with status {status}.")
+
+
+def post_to(url: str, **request: Any) -> int:
+    """The answer's status. It is streamed, so that its body is never read."""
+    try:
+        with httpx.stream("POST", url, timeout=TIMEOUT_SECONDS, verify=_tls(), **request) as answer:
+            return answer.status_code
+    except httpx.TimeoutException:
+        raise Failed(f"No answer within {TIMEOUT_SECONDS} seconds.") from None
+    except httpx.ConnectError:
+        raise Failed("Cannot connect. Check its host, port and certificate.") from None
+    except httpx.HTTPError as error:
+        raise Failed(f"The connection broke ({type(error).__name__}).") from None
 
 
 def _payload(delivery: Delivery) -> str:

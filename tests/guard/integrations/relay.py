@@ -7,9 +7,10 @@ from contextlib import suppress
 
 
 class Relay:
-    """`on_token` is told each new token with which the feed is read."""
+    """`on_token` is told each new token with which the feed is read, and `overhear` all that passes, before it does."""
 
-    def __init__(self, port, on_token):
+    def __init__(self, port, on_token=lambda token: None, overhear=lambda data: None):
+        self._overhear = overhear
         self._port, self._on_token, self._tokens = port, on_token, set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets, self._whole = [], True
@@ -44,6 +45,7 @@ class Relay:
                     if found and found[1] not in self._tokens:
                         self._tokens.add(found[1])
                         self._on_token(found[1].decode())
+                    self._overhear(data)
                     target.sendall(data)
             _hang_up(source, target)
 

@@ -1,0 +1,60 @@
+import json
+
+from fleetcontrol.federation.follower import Follower
+from fleetcontrol.models import Upstream
+
+
+def test_it_claims_only_when_all_have_answered_the_mirrored_record_and_withdraws_for_a_newcomer(fleet, upstream, link):
+    first, second = fleet.enrol("secret-name"), fleet.enrol("other", "fleet/a/eu")
+    fleet.pause()
+    fleet.ack(first)
+    fleet.ack(second)
+    assert link.said() == (0, False)
+    link.hear("pause", 7)
+    assert link.said() == (7, False)
+    fleet.ack(first, last_completed_action="secret-action")
+    assert link.said() == (7, False)
+    fleet.ack(second)
+    assert link.said() == (7, True)
+    fleet.enrol("newcomer")
+    assert link.said() == (7, False)
+    assert {name: count for name, count in upstream.acks[-1]["counts"].items() if count} == {"claimed": 2, "waiting": 1}
+    assert "secret" not in json.dumps([request.get_data(as_text=True) for request in upstream.requests])
+
+
+def test_evidence_withdraws_the_claim(fleet, link, api, clock):
+    worker = fleet.enrol()
+    link.hear("pause")
+    fleet.ack(worker)
+    assert link.said() == (1, True)
+    clock.shift(1)
+    assert api("GET", "/gate", worker.secret).status_code == 403
+    assert link.said() == (1, False)
+
+
+def test_with_no_workers_it_claims_nothing(link):
+    link.hear("stop")
+    assert link.said() == (1, False)
+
+
+def test_a_report_is_repeated_only_after_a_break_in_contact(upstream, link):
+    for _ in range(3):
+        link.hear()
+        link.said()
+    assert len(upstream.acks) == 1
+    upstream.status = 503
+    link.hear()
+    upstream.status = None
+    link.hear()
+    link.said()
+    assert len(upstream.acks) == 2
+
+
+def test_after_a_restore_here_its_next_report_still_outranks_the_last(upstream, link):
+    link.hear("pause")
+    link.said()
+    Upstream.objects.update(seq=0)
+    link.follower = Follower(link.row)
+    link.hear()
+    link.said()
+    assert [ack["seq"] for ack in upstream.acks] == [1, 2]
