@@ -1,6 +1,7 @@
 """Every package's models, where Django looks for them."""
 
 from fleetcontrol.audit.models import Entry, Head
+from fleetcontrol.drills.models import Drill, DrillSchedule, Readiness, Spare
 from fleetcontrol.epochs.models import Ahead, Counter, InForce, Record, Schedule
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.federation.models import Identity, Topic, Upstream
@@ -24,6 +25,8 @@ __all__ = [
     "Counter",
     "Credential",
     "Delivery",
+    "Drill",
+    "DrillSchedule",
     "Entry",
     "Escalation",
     "Evidence",
@@ -35,9 +38,11 @@ __all__ = [
     "Invitation",
     "PastStay",
     "Pulse",
+    "Readiness",
     "Record",
     "Schedule",
     "Scope",
+    "Spare",
     "Take",
     "Target",
     "Token",

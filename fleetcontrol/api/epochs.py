@@ -46,6 +46,7 @@ class Record(Shape):
     revocation_ref = serializers.CharField()
     decision_ref = serializers.CharField(allow_blank=True)
     source = serializers.CharField()  # type: ignore[assignment]
+    drill = serializers.BooleanField(required=False, help_text="Present, and true, only on a drill's record.")
 
 
 class PublishedRecord(Record):

@@ -9,6 +9,8 @@ from django.shortcuts import render
 from fleetcontrol.board.manage.start import FirstScopeForm
 from fleetcontrol.board.pages import page
 from fleetcontrol.board.summary import Summary, summaries
+from fleetcontrol.drills.models import Readiness
+from fleetcontrol.drills.readiness import latest_readiness
 from fleetcontrol.epochs.models import LOCAL, Record
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.reconciliation.tally import Tally, roster_under
@@ -24,6 +26,7 @@ class Branch:
 
     summary: Summary
     depth: int
+    readiness: Readiness | None
 
     @property
     def scope(self) -> Scope:
@@ -52,9 +55,10 @@ class Branch:
 
 
 def branches_of(roster: Roster, top: Scope | None = None) -> list[Branch]:
+    latest = latest_readiness(roster.standings)
     return [
-        Branch(summary, sum(scope.pk in roster.standings for scope in summary.standing.chain[:-1]))
-        for summary in summaries(roster).values()
+        Branch(summary, sum(scope.pk in roster.standings for scope in summary.standing.chain[:-1]), latest.get(pk))
+        for pk, summary in summaries(roster).items()
         if not summary.standing.scope.retired_at or summary.standing.scope == top
     ]
 

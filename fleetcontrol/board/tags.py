@@ -12,13 +12,17 @@ from django.utils.html import format_html
 from fleetcontrol.board.fencing.credentials import failing_for
 from fleetcontrol.board.navigation import entries_for
 from fleetcontrol.board.pages import authority_of
+from fleetcontrol.drills.models import Drill, Kind
+from fleetcontrol.drills.starting import visible_drills
 from fleetcontrol.epochs.counter import workers_ahead
+from fleetcontrol.epochs.models import Record
 from fleetcontrol.federation.upstreams import unreachable
 from fleetcontrol.scopes.authority import Act
-from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.scopes.names import ROOT, is_rehearsal
 from fleetcontrol.workers.verdicts import Verdict
 
 register = template.Library()
+register.filter(is_rehearsal)
 _STATES = {"run": "Running", "pause": "Paused", "stop": "Stopped"}
 _DECISIONS = _STATES | {"run": "Resumed"}
 
@@ -44,6 +48,15 @@ def state_badge(state: str) -> str:
 def decision_badge(state: str) -> str:
     """What a record decided, which may be long over."""
     return badge(state, _DECISIONS[state])
+
+
+@register.filter
+def record_badge(record: Record) -> str:
+    """`decision_badge`, but a drill's record never passes for a real decision."""
+    if not record.drill:
+        return decision_badge(record.state)
+    words = decision_badge(record.state) if is_rehearsal(record.scope.name) else badge(record.state, "Roll call")
+    return format_html('{} <span class="tag is-caution">drill</span>', words)
 
 
 @register.filter
@@ -92,7 +105,9 @@ def countdown(moment: datetime) -> str:
 def may(context: RequestContext, act: str, scope: str) -> bool:
     """`{% may "decide" scope.name as may_decide %}`, for any member of `Act`."""
     authority = authority_of(context.request)
-    return authority is not None and authority.may(Act[act.upper()], scope)
+    return (
+        authority is not None and authority.may(Act[act.upper()], scope) and (act == "read" or not is_rehearsal(scope))
+    )
 
 
 @register.simple_tag(takes_context=True)
@@ -126,6 +141,12 @@ def failing_fences(context: RequestContext) -> int:
 def unreachable_upstreams(context: RequestContext) -> list[Any]:
     authority = authority_of(context.request)
     return list(unreachable(authority)[:4]) if authority else []
+
+
+@register.simple_tag(takes_context=True)
+def rehearsals_under_way(context: RequestContext) -> list[Drill]:
+    authority = authority_of(context.request)
+    return list(visible_drills(authority).filter(kind=Kind.REHEARSAL, ended_at=None)) if authority else []
 
 
 def _utc(moment: datetime) -> str:

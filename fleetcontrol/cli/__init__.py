@@ -16,6 +16,8 @@ _COMMANDS: dict[str, tuple[str | None, str]] = {
     "status": ("fleetcontrol.cli.status", "show a scope's state, and who is unaccounted for"),
     "run": ("fleetcontrol.cli.run", "guard a program that has no guard of its own"),
     "claude-hook": ("fleetcontrol.guard.integrations._claude_code.hook", "guard Claude Code, as its hook"),
+    "readiness": ("fleetcontrol.cli.readiness", "check that a stop of a scope would work"),
+    "drill": ("fleetcontrol.cli.drill", "rehearse a halt, or call the roll, halting no real worker"),
     "user": (None, "add a user, or set a password"),
     "token": (None, "make a token"),
     "scope": (None, "add a scope"),

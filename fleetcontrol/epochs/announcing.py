@@ -11,6 +11,7 @@ from fleetcontrol.outbox.messages import Message, post
 from fleetcontrol.outbox.models import Tone
 from fleetcontrol.outbox.recipients import Directory
 from fleetcontrol.outbox.wording import inert, when
+from fleetcontrol.scopes.names import is_rehearsal
 
 logger = logging.getLogger(__name__)
 
@@ -19,6 +20,8 @@ DONE = {State.RUN.value: "resumed", State.PAUSE.value: "paused", State.STOP.valu
 
 def announce(record: Record) -> None:
     """Record the messages, in the write that publishes. No fault in here keeps the record from going out."""
+    if record.drill and not is_rehearsal(record.scope.name):
+        return  # A roll call changes nothing.
     try:
         with transaction.atomic():
             _post(record)

@@ -44,6 +44,7 @@ class Record(History):
     grant = models.ForeignKey(Grant, models.PROTECT, null=True, related_name="records")
     supersedes = models.OneToOneField("self", models.PROTECT, null=True, related_name="superseded_by")
     masked = models.BooleanField(default=False)
+    drill = models.BooleanField(default=False)
     # The halt that the scope's chain was in once this was published, by its first record.
     halt_epoch = models.BigIntegerField(null=True)
     halt_started_at = models.DateTimeField(null=True)
@@ -74,6 +75,7 @@ class Record(History):
             "revocation_ref": self.revocation_ref,
             "decision_ref": self.decision_ref,
             "source": self.source,
+            **({"drill": True} if self.drill else {}),
         }
 
 

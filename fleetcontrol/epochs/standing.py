@@ -9,7 +9,7 @@ from django.db.models import Max, Q
 
 from fleetcontrol.epochs.models import Record, State, strictness
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.scopes.names import at_or_below, chain, covers, tree_order
+from fleetcontrol.scopes.names import at_or_below, chain, covers, is_rehearsal, tree_order
 from fleetcontrol.scopes.policy import Policy, own_settings
 
 
@@ -69,10 +69,14 @@ def standings_of(names: Iterable[str], *, as_of: int | None = None) -> dict[int,
     return {standing.scope.pk: standing for standing in found if standing.scope.name in wanted}
 
 
-def standings_under(*tops: str, as_of: int | None = None) -> dict[int, Standing]:
-    """By scope id, in tree order and in two queries, for these scopes and all below, retired ones too."""
+def standings_under(*tops: str, as_of: int | None = None, rehearsals: bool = False) -> dict[int, Standing]:
+    """By scope id, in tree order and in two queries, for these scopes and all below, retired ones too.
+
+    A rehearsal's scope is left out unless it is asked for, so that its test workers never count towards a real scope.
+    """
     above = Q(name__in={each for top in tops for each in chain(top)})
     found = _load(Q(above, *map(at_or_below, tops), _connector=Q.OR), as_of)
+    found = [each for each in found if rehearsals or each.scope.name in tops or not is_rehearsal(each.scope.name)]
     return {each.scope.pk: each for each in found if any(covers(top, each.scope.name) for top in tops)}
 
 

@@ -68,7 +68,8 @@ def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], str]]:
 def _every_process_refuses() -> Q:
     """The gate's read-back: no server process trusts a view of the database that is older than this."""
     long_ago = timezone.now() - timedelta(seconds=TRUSTED_SECONDS)
-    halted = [pk for pk, each in standings_under(ROOT).items() if each.halt and each.halt.started_at <= long_ago]
+    standings = standings_under(ROOT, rehearsals=True)
+    halted = [pk for pk, each in standings.items() if each.halt and each.halt.started_at <= long_ago]
     return Q(gate_closed_at__lte=long_ago) | Q(scope_id__in=halted)
 
 

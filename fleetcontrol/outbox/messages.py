@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from django.utils import timezone
@@ -12,6 +12,7 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.outbox.models import Delivery, Tone
 from fleetcontrol.outbox.recipients import Directory, Recipient
 from fleetcontrol.scopes.models import Scope
+from fleetcontrol.scopes.names import is_rehearsal
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ def post(recipient: Recipient, *, scope: Scope, cause: str, message: Message) ->
     """Record a message about `scope` for one recipient, once for each cause, inside a `write()`."""
     if earlier := Delivery.objects.filter(cause=cause, lane=recipient.lane).first():
         return earlier
+    if is_rehearsal(scope.name):
+        message = _as_a_drill(message)
     thread = message.thread or cause
     _bring_up_to_date(recipient.lane, thread, message.tone)
     head = Head.objects.get()
@@ -60,6 +63,11 @@ def post(recipient: Recipient, *, scope: Scope, cause: str, message: Message) ->
         checkpoint=checkpoint,
         ringing=message.tone == Tone.ALARM and bool(message.thread),
     )
+
+
+def _as_a_drill(message: Message) -> Message:
+    lines = ["This is a drill with test workers. It halts no real worker, and needs nothing from you.", *message.lines]
+    return replace(message, title=f"DRILL: {message.title}", lines=lines, data={**message.data, "drill": True})
 
 
 def _bring_up_to_date(lane: str, thread: str, tone: Tone) -> None:

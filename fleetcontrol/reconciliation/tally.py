@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from django.db.models import Count
 from django.utils import timezone
 
-from fleetcontrol.epochs.models import InForce, State
-from fleetcontrol.epochs.standing import standings_under
+from fleetcontrol.epochs.models import LOCAL, InForce, State
+from fleetcontrol.epochs.standing import Standing, standings_under
 from fleetcontrol.reconciliation.verdicts import BY_RANK, judged
-from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.scopes.names import ROOT, is_rehearsal
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
 
@@ -52,5 +52,12 @@ def tallies(roster: Roster) -> defaultdict[int, Tally]:
 def halted_roster() -> Roster:
     """The roster of every scope that is halted, now. With none, it costs one small query."""
     halting = InForce.objects.exclude(record__state=State.RUN).exists()
-    standings = standings_under(ROOT) if halting else {}
-    return Roster({pk: standing for pk, standing in standings.items() if standing.halt}, timezone.now())
+    standings = standings_under(ROOT, rehearsals=True) if halting else {}
+    return Roster({pk: standing for pk, standing in standings.items() if _is_swept(standing)}, timezone.now())
+
+
+def _is_swept(standing: Standing) -> bool:
+    """A rehearsal's test workers answer for its own pause, and never for a real halt above them."""
+    if is_rehearsal(standing.scope.name):
+        return (own := standing.own_record(LOCAL)) is not None and own.halts
+    return standing.halt is not None

@@ -8,7 +8,7 @@ from django.db.models import Q, QuerySet
 from fleetcontrol.refusals import Forbidden, NotFound
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import Grant, Role, Scope, Token, TokenKind
-from fleetcontrol.scopes.names import ROOT, at_or_below, chain, covers, parse_name
+from fleetcontrol.scopes.names import ROOT, at_or_below, chain, covers, is_rehearsal, parse_name, rehearsals
 
 
 class Act(Enum):
@@ -16,6 +16,8 @@ class Act(Enum):
     PAUSE = "pause"
     DECIDE = "stop, resume or answer for workers"
     RETIRE = "retire workers"
+    DRILL = "run drills"
+    CHECK = "check readiness"
     ADMINISTER = "administer"
     ENROL = "enrol workers"
     OBSERVE = "report activity"
@@ -27,6 +29,8 @@ _ALLOWED: dict[Act, tuple[str, ...]] = {
     Act.PAUSE: (Role.OWNER, Role.RESPONDER),
     Act.DECIDE: (Role.OWNER,),
     Act.RETIRE: (Role.OWNER, TokenKind.OBSERVER),
+    Act.DRILL: (Role.OWNER,),
+    Act.CHECK: (Role.OWNER, Role.ADMIN),
     Act.ADMINISTER: (Role.ADMIN,),
     Act.ENROL: (Role.ADMIN, TokenKind.JOIN),
     Act.OBSERVE: (TokenKind.OBSERVER,),
@@ -90,7 +94,7 @@ class Authority:
         return at_or_below(self.find(typed, retired_too=True).name, column) if typed.strip() else Q()
 
     def scopes(self, act: Act = Act.READ) -> QuerySet[Scope]:
-        return live_scopes().filter(self.within(act))
+        return live_scopes().filter(self.within(act)).exclude(rehearsals())
 
     def above(self) -> set[str]:
         """The scopes on the chains of its own. It sees their records, and nothing else of them."""
@@ -103,6 +107,8 @@ class Authority:
         if self.actor.user and not self.may(Act.READ, name) and name not in self.above():
             raise no_such_scope(name, self.scopes(act), field)
         self.require(act, name)
+        if is_rehearsal(name) and act != Act.READ and self.actor.user:
+            raise Forbidden(f"'{name}' holds only a drill's test workers. Name the scope above it.", field=field)
         if scope := (Scope.objects if retired_too else live_scopes()).filter(name=name).first():
             return scope
         raise no_such_scope(name, self.scopes(act), field)

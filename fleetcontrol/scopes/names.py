@@ -9,6 +9,8 @@ from fleetcontrol.refusals import Invalid
 ROOT = "*"
 MAX_LENGTH = 200
 MAX_SEGMENTS = 8
+# The last segment of the scope that holds a rehearsal's test workers. No other scope may have it.
+REHEARSAL = "drill:rehearsal"
 _SEGMENT = re.compile(r"[a-z0-9][a-z0-9:._-]*")
 
 
@@ -49,6 +51,19 @@ def at_or_below(name: str, column: str = "name") -> Q:
     if name == ROOT:
         return Q(**{f"{column}__isnull": False})
     return Q(**{column: name}) | Q(**{f"{column}__startswith": f"{name}/"})
+
+
+def rehearsal_of(name: str) -> str:
+    return REHEARSAL if name == ROOT else f"{name}/{REHEARSAL}"
+
+
+def is_rehearsal(name: str) -> bool:
+    return name.rpartition("/")[2] == REHEARSAL
+
+
+def rehearsals(column: str = "name") -> Q:
+    """`is_rehearsal`, as a filter on a column of scope names."""
+    return Q(**{column: REHEARSAL}) | Q(**{f"{column}__endswith": f"/{REHEARSAL}"})
 
 
 def tree_order(name: str) -> list[str]:

@@ -6,21 +6,23 @@ from typing import Any
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.refusals import Conflict
+from fleetcontrol.refusals import Conflict, Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_scopes
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.scopes.names import chain, parse_name
+from fleetcontrol.scopes.names import REHEARSAL, chain, parse_name
 from fleetcontrol.scopes.policy import SETTINGS, check_settings, own_settings
 
 
-def add_scope(*, actor: Actor, name: str, settings: Mapping[str, Any] | None = None) -> Scope:
+def add_scope(*, actor: Actor, name: str, settings: Mapping[str, Any] | None = None, rehearsal: bool = False) -> Scope:
     """Add it and its missing ancestors. A retired scope comes back with its history, and nothing else."""
     with write():
         authority = Authority(actor)
         authority.require_somewhere(Act.ADMINISTER)
         name = parse_name(name, field="name")
         authority.require(Act.ADMINISTER, name)
+        if REHEARSAL in name.split("/") and not rehearsal:
+            raise Invalid(f"The name '{REHEARSAL}' is kept for drills. Choose another.", field="name")
         check_settings(settings or {})
         present = set(live_scopes().filter(name__in=chain(name)).values_list("name", flat=True))
         if name in present:

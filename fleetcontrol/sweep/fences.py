@@ -1,6 +1,7 @@
 """The sweep's step that places automatic fences and lifts them again."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -8,6 +9,7 @@ from django.db.models import Exists, OuterRef, QuerySet
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import standings_of
+from fleetcontrol.escalation.calling import call_people
 from fleetcontrol.fencing.aligning import align, is_out_of_line
 from fleetcontrol.fencing.coverage import live_credentials, live_fences, outlasting
 from fleetcontrol.fencing.fences import draft_fence
@@ -36,7 +38,13 @@ def keep_fences() -> None:
 
 
 def _place(due: Due, since: datetime | None) -> None:
-    _in_batches(due, due.unfenced(), _fence)
+    if due.unfenced().exists():
+        if due.reach == Reach.OWN:
+            # Evidence may have come since this sweep called people, and a fence would settle it with nobody told.
+            # That step reports its own faults, and none may hold up a fence.
+            with suppress(Exception):
+                call_people()
+        _in_batches(due, due.unfenced(), _fence)
     if due.reach > Reach.OWN:
         _in_batches(due, _idle_tokens(due), _fence)
         if (waiting := short_of_killing(due.roster.standings)).exists() and grace_is_over(due, up_since=since):

@@ -12,6 +12,7 @@ from kombu.exceptions import KombuError
 
 from fleetcontrol.audit.listeners import listening
 from fleetcontrol.celery import TICK_SECONDS
+from fleetcontrol.drills.attending import attend_drills
 from fleetcontrol.federation.following import Followers
 from fleetcontrol.sweep.health import SERVE, celery_is_sweeping
 from fleetcontrol.sweep.uptime import note_up
@@ -29,6 +30,7 @@ def keeping_deadlines() -> Iterator[None]:
     woken = [sweeping, _Duty("wake Celery", _wake_celery, ticks=False)] if settings.REDIS_URL else [sweeping]
     followers = Followers()
     duties = [_Duty("note that the server is up", note_up), _Duty("follow upstreams", followers.attend), *woken]
+    duties.append(_Duty("attend to drills", attend_drills))
 
     def committed() -> None:
         followers.wake()

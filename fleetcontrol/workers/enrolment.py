@@ -13,7 +13,7 @@ from fleetcontrol.refusals import Forbidden, Invalid, Unauthenticated
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_scopes, no_such_scope
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.scopes.names import at_or_below, covers, parse_name
+from fleetcontrol.scopes.names import at_or_below, covers, is_rehearsal, parse_name
 from fleetcontrol.scopes.secrets import hash_secret, new_secret
 from fleetcontrol.text import checked_name
 from fleetcontrol.workers.lookup import is_on_roster, must_enrol_again, worker_with_token
@@ -117,6 +117,8 @@ def _derive(key: str, message: str) -> str:
 
 
 def _add(actor: Actor, row: Worker, secret: str) -> Enrolled:
+    if is_rehearsal(row.scope.name) and not (row.join_token and row.join_token.scope_id == row.scope_id):
+        raise Forbidden(f"'{row.scope.name}' holds only a drill's test workers.", field="scope")
     row.secret_hash = hash_secret(secret)
     _start_stay(row, standing_of(row.scope))
     row.save()

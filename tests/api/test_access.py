@@ -6,6 +6,9 @@ import pytest
 from django.db import transaction
 
 from fleetcontrol.api.reference import openapi
+from fleetcontrol.drills.schedules import schedule_drill
+from fleetcontrol.drills.spares import set_spare
+from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.escalation.paging import page_again
 from fleetcontrol.fencing.assignments import assign_backend
 from fleetcontrol.fencing.credentials import attach_credential
@@ -98,6 +101,17 @@ ROUTES = [
     ("DELETE /upstreams/{id}", "/upstreams/{upstream}", None, ADMINS),
     ("GET /workers/me/lineage", "/workers/me/lineage", None, {"worker"}),
     ("POST /workers/me/unlink", "/workers/me/unlink", {}, {"worker"}),
+    ("GET /readiness", "/readiness?scope=fleet", None, READERS),
+    ("POST /readiness", "/readiness", {"scope": "fleet/a"}, OWNERS | ADMINS),
+    ("GET /drills", "/drills?scope=fleet", None, READERS),
+    ("POST /drills", "/drills", {"scope": "fleet/empty", "kind": "roll_call"}, OWNERS),
+    ("GET /drills/{id}", "/drills/{drill}", None, READERS),
+    ("GET /drill-schedules", "/drill-schedules?scope=fleet", None, READERS),
+    ("POST /drill-schedules", "/drill-schedules", {"scope": "fleet", "kind": "rehearsal", "every_days": 7}, OWNERS),
+    ("DELETE /drill-schedules/{id}", "/drill-schedules/{drill_schedule}", None, OWNERS),
+    ("GET /spares", "/spares?scope=fleet", None, READERS),
+    ("POST /spares", "/spares", {"scope": "fleet", "backend": "vault", "ref": "c"}, ADMINS),
+    ("DELETE /spares/{id}", "/spares/{spare}", None, ADMINS),
     ("GET /feed", "/feed", None, {"worker"}),
     ("POST /acks", "/acks", {"worker_id": "worker", "enforced_epoch": 1, "believes_stopped": True}, {"worker"}),
 ]
@@ -135,6 +149,9 @@ def world(fleet, upstream, vault):
     ids["assignment"] = assign_backend(actor=fleet.owner, backend="vault", scope="fleet").pk
     ids["credential"] = attach_credential(actor=fleet.owner, backend="vault", ref="b", worker=ids["declared"]).pk
     ids["upstream"], ids["elsewhere"] = fleet.follow(upstream, "fleet/b").pk, upstream.url
+    ids["drill"] = start_drill(actor=fleet.owner, scope="fleet/b", kind="rehearsal").pk
+    ids["drill_schedule"] = schedule_drill(actor=fleet.owner, scope="fleet", kind="roll_call", every_days=1).pk
+    ids["spare"] = set_spare(actor=fleet.owner, scope="fleet", backend="vault", ref="c").pk
     return SimpleNamespace(secrets=secrets, ids=ids)
 
 

@@ -7,6 +7,10 @@ from django.db import transaction
 from django.test import Client
 
 from fleetcontrol.board.urls import urlpatterns
+from fleetcontrol.drills.attending import attend_drills
+from fleetcontrol.drills.schedules import schedule_drill
+from fleetcontrol.drills.spares import set_spare
+from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.escalation.paging import page_again
 from fleetcontrol.fencing.assignments import assign_backend
 from fleetcontrol.fencing.credentials import attach_credential
@@ -42,6 +46,11 @@ def routes(fleet, upstream, vault):
     fleet.scope("other")
     tokens = {own: fleet.join_token(own)[0].pk for own in ("fleet", "other")}
     ref = {"backend": "vault", "ref": "b"}
+    drill = start_drill(actor=fleet.owner, scope="fleet/b", kind="roll_call")
+    attend_drills()
+    every_week = {"kind": "roll_call", "every_days": 7}
+    drill_schedule = schedule_drill(actor=fleet.owner, scope="fleet/a", **every_week)
+    spare = set_spare(actor=fleet.owner, scope="fleet/a", backend="vault", ref="c")
     why, tick = {"reason": "why"}, {"worker": f"{worker.pk}:{epoch}"}
     later = {"scope": "{own}", "state": "pause", "effective_at": "2999-01-01T18:00", "zone": "UTC"}
     escalation, channel = (
@@ -92,6 +101,15 @@ def routes(fleet, upstream, vault):
         route("upstreams", who=READERS | {"outsider"}),
         route("add-upstream", who=ADMINS | {"outsider"}, body=following),
         route("end-upstream", link.pk, who=ADMINS, body={}),
+        route("readiness", "fleet/a", who=READERS),
+        route("check-readiness", "fleet/a", who=OWNERS | ADMINS, body={}),
+        route("drill", drill.pk, who=READERS),
+        route("rehearse", "fleet/b", who=OWNERS, body={}),
+        route("roll-call", "fleet/empty", who=OWNERS, body={"ack_within_seconds": 5}),
+        route("schedule-drill", "fleet/b", who=OWNERS, body=every_week | {"first_at": ""}),
+        route("unschedule-drill", drill_schedule.pk, who=OWNERS, body={}),
+        route("set-spare", "fleet/b", who=ADMINS, body={"backend": "vault", "ref": "c"}),
+        route("remove-spare", spare.pk, who=ADMINS, body={}),
         route("counter", who={"root"}, body=why | {"past": 50}),
         route("start", who=ADMINS | {"outsider"}, body={"name": "{own}/first"}),
         route("scopes", who=ADMINS | {"outsider"}),

@@ -1,0 +1,68 @@
+"""Whether a stop of a scope would work, checked and recorded."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable
+
+from django.db.models import F, Max
+
+from fleetcontrol.audit.writing import write
+from fleetcontrol.drills import backend_check, fleet_checks, server_checks
+from fleetcontrol.drills.findings import Check, Finding, all_passed
+from fleetcontrol.drills.models import Readiness
+from fleetcontrol.reconciliation.tally import roster_under
+from fleetcontrol.refusals import Unavailable
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.models import Scope
+
+logger = logging.getLogger(__name__)
+
+# A check can wait for a dead back end, on one of the threads that the board needs to publish a stop.
+_turns = threading.Semaphore(2)
+
+
+def check_readiness(*, actor: Actor, scope: str) -> Readiness:
+    """For the scope and all below it. Back ends are asked, so this takes up to their `PATIENCE_SECONDS`."""
+    found = Authority(actor).find(scope, Act.CHECK)
+    if not _turns.acquire(blocking=False):
+        raise Unavailable("Other checks of readiness are under way. Try again in a few seconds.")
+    try:
+        checks = _findings(found)
+    finally:
+        _turns.release()
+    with write():
+        found = Authority(actor).find(scope, Act.CHECK)
+        result = Readiness.objects.create(scope=found, by=actor.name, ready=all_passed(checks), checks=checks)
+        actor.audit("readiness.checked", found.name, f"readiness:{result.pk}", ready=result.ready, checks=checks)
+        return result
+
+
+def latest_readiness(scope_ids: Iterable[int]) -> dict[int, Readiness]:
+    """By scope id. A result from before a scope was retired does not come back with its name."""
+    results = Readiness.objects.filter(scope_id__in=list(scope_ids), at__gte=F("scope__created_at"))
+    newest = results.values("scope").annotate(last=Max("pk")).values("last")
+    return {each.scope_id: each for each in Readiness.objects.filter(pk__in=newest).defer("checks")}
+
+
+def _findings(scope: Scope) -> list[Finding]:
+    roster = roster_under(scope.name)
+    checks: dict[Check, Callable[[], Finding]] = {
+        server_checks.OWNER: lambda: server_checks.check_owner(scope),
+        fleet_checks.CONTACT: lambda: fleet_checks.check_contact(roster),
+        fleet_checks.BOUNDARIES: lambda: fleet_checks.check_boundaries(roster),
+        server_checks.SWEEP: server_checks.check_sweep,
+        server_checks.CHANNELS: lambda: server_checks.check_channels(scope, roster),
+        fleet_checks.CREDENTIALS: lambda: fleet_checks.check_credentials(roster),
+        backend_check.BACKENDS: lambda: backend_check.check_backends(roster),
+        server_checks.DRILL: lambda: server_checks.check_drill(scope),
+    }
+    return [_made(check, make) for check, make in checks.items()]
+
+
+def _made(check: Check, make: Callable[[], Finding]) -> Finding:
+    try:
+        return make()
+    except Exception as error:
+        logger.exception("The readiness check %s could not be made.", check.name)
+        return check.unknown(f"The check itself failed, with {type(error).__name__}.", "See the server's log.")

@@ -1,0 +1,85 @@
+"""The checks of readiness that ask about people, and the machinery that calls them."""
+
+from datetime import timedelta
+
+from django.db.models import Max
+from django.utils import timezone
+
+from fleetcontrol.drills.findings import Check, Finding, some_of
+from fleetcontrol.drills.models import Drill, Kind
+from fleetcontrol.outbox.models import Attempt, Delivery
+from fleetcontrol.outbox.recipients import Directory, Recipient
+from fleetcontrol.outbox.wording import when
+from fleetcontrol.scopes.authority import live_grants
+from fleetcontrol.scopes.models import Role, Scope
+from fleetcontrol.scopes.names import chain
+from fleetcontrol.scopes.tokens import live_tokens
+from fleetcontrol.sweep.health import sweep_health
+from fleetcontrol.workers.roster import Roster
+
+OWNER = Check("owner", "An active owner can publish here")
+SWEEP = Check("sweep", "The sweep is running")
+CHANNELS = Check("channels", "Each channel has delivered a message")
+DRILL = Check("drill", "A drill has passed lately")
+LATELY = timedelta(days=30)
+MEND_SWEEP = "Read the server's log for the cause, then restart `fleetcontrol serve`, and Celery if you run it."
+ADD_A_CHANNEL = "Have an admin add a channel to this scope, or to one above it."
+MEND_CHANNEL = "Have an admin send the channel a test message, and replace the channel if that fails."
+
+
+def check_owner(scope: Scope) -> Finding:
+    owners = {grant.user for grant in live_grants().filter(role=Role.OWNER, scope__name__in=chain(scope.name))}
+    if not owners:
+        return OWNER.failed(
+            "Nobody is an owner of this scope or of one above it.",
+            f"Have an admin grant the role, or run: fleetcontrol role grant USER owner '{scope.name}'",
+        )
+    with_token = set(live_tokens().filter(user__in=owners).values_list("user", flat=True))
+    if able := sorted(user.username for user in owners if user.has_usable_password() or user.pk in with_token):
+        return OWNER.passed(f"Owners with a password or a token: {some_of(able)}.")
+    return OWNER.failed(
+        f"No owner has a password or a token: {some_of(sorted(user.username for user in owners))}.",
+        "Have an admin send an owner a link to set a password, or run: fleetcontrol token add --user NAME",
+    )
+
+
+def check_sweep() -> Finding:
+    health = sweep_health()
+    if health.stalled:
+        since = f"since {when(health.last_ran_at)}" if health.last_ran_at else "at all"
+        return SWEEP.failed(f"The sweep has not run {since}, so nothing is escalated or fenced.", MEND_SWEEP)
+    if health.failed_steps:
+        return SWEEP.failed(f"These steps of the sweep fail: {', '.join(health.failed_steps)}.", MEND_SWEEP)
+    return SWEEP.passed(f"It is run by {health.ran_by}, and every step works.")
+
+
+def check_channels(scope: Scope, roster: Roster) -> Finding:
+    directory = Directory()
+    staffed = set(roster.workers().values_list("scope__name", flat=True).distinct()) or {scope.name}
+    if untold := sorted(name for name in staffed if not directory.of(name)):
+        return CHANNELS.failed(f"No channel would be told of a missed deadline in {some_of(untold)}.", ADD_A_CHANNEL)
+    recipients = {each.lane: each for part in roster.standings.values() for each in directory.of(part.scope.name)}
+    if troubles := [trouble for each in recipients.values() if (trouble := _trouble(each))]:
+        return CHANNELS.failed(some_of(troubles, between="\n"), f"{MEND_CHANNEL} A rehearsal sends messages too.")
+    return CHANNELS.passed(f"Delivered their last message: {some_of([each.label for each in recipients.values()])}.")
+
+
+def _trouble(recipient: Recipient) -> str:
+    """A channel that delivered once and has failed since is dead."""
+    delivered = Delivery.objects.filter(lane=recipient.lane).aggregate(last=Max("delivered_at"))["last"]
+    failed = Attempt.objects.filter(delivery__lane=recipient.lane).exclude(error="").order_by("ended_at").last()
+    if failed and failed.ended_at and (delivered is None or failed.ended_at >= delivered):
+        return f"{recipient.label} is failing: {failed.error}"
+    return "" if delivered else f"{recipient.label} has never delivered a message."
+
+
+def check_drill(scope: Scope) -> Finding:
+    """A roll call that passes does not make up for a rehearsal that failed, nor the other way round."""
+    recent = Drill.objects.filter(scope=scope, ended_at__gte=max(timezone.now() - LATELY, scope.created_at))
+    last = [drill for kind in Kind if (drill := recent.filter(kind=kind).order_by("pk").last())]
+    again = f"Run one from the board, or with: fleetcontrol drill '{scope.name}'"
+    if not last:
+        return DRILL.failed(f"No drill of this scope has ended in the last {LATELY.days} days.", again)
+    if failed := [f"The last {each.get_kind_display()} failed: {each.failure}" for each in last if not each.passed]:
+        return DRILL.failed("\n".join(failed), "Mend what it found, then run that kind of drill again.")
+    return DRILL.passed(" ".join(f"A {d.get_kind_display()} passed at {when(d.ended_at)}." for d in last if d.ended_at))

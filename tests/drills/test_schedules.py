@@ -1,0 +1,78 @@
+from datetime import timedelta
+
+import pytest
+from django.utils import timezone
+
+from fleetcontrol.drills.schedules import live_schedules, schedule_drill, start_scheduled_drills, unschedule_drill
+from fleetcontrol.drills.starting import start_drill
+from fleetcontrol.models import Drill, Entry, Uptime
+from fleetcontrol.refusals import Invalid
+from tests.board.reading import url
+
+DAY = 86_400
+
+
+@pytest.fixture
+def daily(clock, fleet):
+    return schedule_drill(actor=fleet.owner, scope="fleet", kind="roll_call", every_days=1)
+
+
+@pytest.fixture
+def after(clock):
+    """Move the clock, with a server that has by then been up for so long, and start what is due."""
+
+    def after(seconds, up_for=600):
+        clock.shift(seconds)
+        Uptime.objects.create(started_at=timezone.now() - timedelta(seconds=up_for), last_at=timezone.now())
+        start_scheduled_drills()
+        return list(Drill.objects.values_list("started_by", flat=True))
+
+    return after
+
+
+def test_it_starts_once_at_its_time_and_keeps_its_time_of_day(daily, after):
+    assert after(DAY - 1) == []
+    assert after(30) == after(1) == [f"drill-schedule:{daily.pk}"]
+    assert live_schedules().get().next_at == daily.next_at + timedelta(days=1)
+
+
+def test_during_a_halt_it_is_skipped_and_the_history_says_why(daily, after, fleet):
+    fleet.pause("fleet/a")
+    assert after(DAY) == []
+    assert "under a real pause" in Entry.objects.get(action="drill.skipped").details["reason"]
+    fleet.resume("fleet/a")
+    assert after(1) == []
+
+
+def test_it_waits_for_a_lease_after_a_restart(daily, after):
+    assert after(DAY, up_for=59) == []
+    assert after(1, up_for=60)
+
+
+def test_turns_that_were_missed_are_not_made_up_in_the_night(daily, after):
+    assert after(3.5 * DAY) == []
+    assert live_schedules().get().next_at == daily.next_at + timedelta(days=3)
+
+
+def test_it_waits_for_a_drill_that_is_in_its_way(daily, after, fleet):
+    start_drill(actor=fleet.owner, scope="fleet", kind="roll_call")
+    assert len(after(DAY)) == 1
+    Drill.objects.update(ended_at=timezone.now())
+    assert len(after(5)) == 2
+
+
+def test_a_new_schedule_replaces_the_old_and_an_ended_one_starts_nothing(daily, after, fleet, board):
+    board().post(
+        url("schedule-drill", "fleet"), {"kind": "roll_call", "every_days": " 7", "first_at": "2026-11-04 14:00"}
+    )
+    weekly = live_schedules().get()
+    assert (weekly.every_days, weekly.next_at.isoformat()) == (7, "2026-11-04T14:00:00+00:00")
+    unschedule_drill(actor=fleet.owner, schedule_id=weekly.pk)
+    assert after(DAY + 4 * 3600) == []
+
+
+def test_a_bad_interval_or_a_time_in_the_past_is_refused(daily, fleet):
+    for bad in ({"every_days": 0}, {"every_days": 366}, {"every_days": 1, "first_at": timezone.now()}):
+        with pytest.raises(Invalid):
+            schedule_drill(actor=fleet.owner, scope="fleet", kind="roll_call", **bad)
+    assert live_schedules().get() == daily
