@@ -1,5 +1,7 @@
 """Halts that are to come."""
 
+from typing import Any
+
 from django import forms, template
 from django.contrib import messages
 from django.db.models import QuerySet
@@ -7,6 +9,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.template import RequestContext
 
+from fleetcontrol.audit.chain import digest
 from fleetcontrol.board.decision_forms import DecisionForm
 from fleetcontrol.board.forms import Form, scope_field
 from fleetcontrol.board.local_time import moment_in, zone_names
@@ -15,6 +18,7 @@ from fleetcontrol.board.paging import paged
 from fleetcontrol.epochs.models import Schedule, State
 from fleetcontrol.epochs.publishing import MASKED_WARNING
 from fleetcontrol.epochs.schedules import add_schedule, cancel_schedule, find_schedule, visible_schedules
+from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 
 register = template.Library()
@@ -70,7 +74,7 @@ def add(request: HttpRequest, authority: Authority) -> HttpResponse:
             terms = form.decision()
             del terms["seen_epoch"]
             terms["effective_at"] = moment_in(terms.pop("zone"), terms["effective_at"])
-            order = add_schedule(actor=authority.actor, idempotency_key=form.cleaned_data["key"], **terms)
+            order = _order_once(authority.actor, form.cleaned_data["key"], terms)
             messages.info(request, f"Scheduled a {order.state} of {order.scope.name}.")
             if order.masked:
                 messages.warning(request, MASKED_WARNING)
@@ -87,6 +91,13 @@ def cancel(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
             messages.info(request, f"Called off the {order.state} of {order.scope.name}.")
             return redirect("board:schedules")
     return form.page(request, "board/schedules/cancel.html", order=order)
+
+
+def _order_once(actor: Actor, key: str, terms: dict[str, Any]) -> Schedule:
+    """A repeat gets the first click's order, unless that has been called off: then it is a new one."""
+    while (order := add_schedule(actor=actor, idempotency_key=key, **terms)).status == Schedule.Status.CANCELLED:
+        key = digest(key)
+    return order
 
 
 def _coming(rows: QuerySet[Schedule]) -> QuerySet[Schedule]:

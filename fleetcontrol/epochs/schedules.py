@@ -9,7 +9,7 @@ from django.utils import timezone
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.history import bearing_on
-from fleetcontrol.epochs.models import Schedule, State
+from fleetcontrol.epochs.models import Record, Schedule, State
 from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.refusals import Conflict, Invalid, KeyReused
@@ -87,7 +87,8 @@ def _publish(order: Schedule) -> None:
         return _end(SYSTEM, order, Schedule.Status.SKIPPED, "The scope had been retired.")
     if loosens(standing, order.state):
         return _end(SYSTEM, order, Schedule.Status.SKIPPED, "The scope was stopped, and a pause would loosen that.")
-    record = draft(state=order.state, reason=order.reason, decision_ref=order.decision_ref)
+    # Its text was checked when it was ordered, and masking may since have made it longer than a check allows.
+    record = Record(state=order.state, reason=order.reason, decision_ref=order.decision_ref, masked=order.masked)
     record.stop_owner, record.authority_ref, record.grant = order.stop_owner, order.authority_ref, order.grant
     policy = standing.policy.overridden(order.deadlines)
     order.record = put_in_force(record, actor=SYSTEM, standing=standing, policy=policy, issued_at=order.issued_at)

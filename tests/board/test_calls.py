@@ -65,6 +65,14 @@ def test_a_schedule_is_read_in_the_zone_that_the_form_names_and_a_double_click_m
     assert "a pause of fleet in 240 days" in words(board().get(url("scope", "fleet/a")))
 
 
+def test_a_form_sent_again_after_its_schedule_was_called_off_makes_a_new_one(fleet, board, clock):
+    order = ORDER | {"effective_at": "2027-07-01T18:00"}
+    board().post(url("add-schedule"), order)
+    board().post(url("cancel-schedule", Schedule.objects.get().pk))
+    board().post(url("add-schedule"), order), board().post(url("add-schedule"), order)
+    assert [each.status for each in Schedule.objects.order_by("pk")] == ["cancelled", "pending"]
+
+
 @pytest.mark.parametrize(
     ("typed", "cause"),
     [

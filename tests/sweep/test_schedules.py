@@ -56,3 +56,11 @@ def test_the_api_makes_lists_and_calls_off_a_schedule(fleet, clock, api):
 def test_a_bad_order_is_refused(fleet, clock, api, field, value, cause):
     answer = api("POST", "/schedules", fleet.secret_of(fleet.owner), ORDER | {field: value})
     assert cause in answer.json()["errors"][field][0]
+
+
+@pytest.mark.parametrize(("field", "limit"), [("reason", 2000), ("decision_ref", 200)])
+def test_an_order_whose_text_grew_past_its_limit_by_masking_still_goes_out(fleet, clock, field, limit):
+    order = fleet.schedule(10, **{field: " token=abcd".rjust(limit, "x")})
+    clock.shift(10), fleet.sweep()
+    assert getattr(Record.objects.get(), field) == getattr(order, field)
+    assert fleet.standing().state == "pause"
