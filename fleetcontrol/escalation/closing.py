@@ -1,13 +1,13 @@
 """Closing an escalation, and telling each who was alarmed once its own part of the halt is in order."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from functools import partial
 
 from django.conf import settings
-from django.db.models import Max, QuerySet
+from django.db.models import Max, Min, QuerySet
 
 from fleetcontrol.escalation import messages
-from fleetcontrol.escalation.letters import Letter, send
+from fleetcontrol.escalation.letters import Letter, all_clears, send
 from fleetcontrol.escalation.models import Escalation
 from fleetcontrol.escalation.situation import Situation
 from fleetcontrol.outbox.models import Delivery
@@ -32,10 +32,11 @@ class Closing:
         self._escalation = Escalation.objects.filter(halt_epoch=situation.halt_epoch, closed_at=None).first()
         self._closes = self._escalation is not None and self._in_order(situation.scope)
         self._letters, self._gone = [], []
-        for lane, last in _ringing().filter(thread=situation.thread).values_list("lane").annotate(Max("pk")):
+        alarms = _ringing().filter(thread=situation.thread).values_list("lane")
+        for lane, last, since in alarms.annotate(Max("pk"), Min("created_at")):
             if (recipient := directory.find(lane)) is None:
                 self._gone.append(lane)
-            elif self._in_order(recipient.view(situation.scope)):
+            elif self._in_order(view := recipient.view(situation.scope)) and not self._flickers(lane, view, since):
                 self._letters.append(Letter(recipient, f"closed:{last}"))
 
     def is_due(self) -> bool:
@@ -44,7 +45,8 @@ class Closing:
     def carry_out(self) -> None:
         escalation, situation = self._escalation, self._situation
         if escalation and self._closes:
-            because = escalation.closed_because = "accounted_for" if situation.parts else "resumed"
+            still_halted = all(map(situation.holds, escalation.about.all()))
+            because = escalation.closed_because = "accounted_for" if still_halted else "resumed"
             escalation.closed_at, escalation.next_page_at, escalation.concerns = situation.whole.now, None, {}
             escalation.save()
             SYSTEM.audit("escalation.closed", escalation.scope.name, escalation.subject, because=because)
@@ -53,12 +55,18 @@ class Closing:
 
     def _in_order(self, view: Scope) -> bool:
         parts, escalation = self._situation.under(view), self._escalation
-        if parts and escalation and escalation.opening > _QUICK_OPENINGS and self._lately_raised(escalation):
+        if parts and escalation and escalation.opening > _QUICK_OPENINGS and self._is_recent(escalation.raised_at):
             return False
         return not any(part.tally.unaccounted or (escalation and part.name in escalation.concerns) for part in parts)
 
-    def _lately_raised(self, escalation: Escalation) -> bool:
-        return self._situation.whole.now < escalation.raised_at + timedelta(seconds=settings.PAGE_EVERY_SECONDS)
+    def _flickers(self, lane: str, view: Scope, alarmed_at: datetime) -> bool:
+        """The same limit for one recipient, whose alarm can come and go with no escalation opening or closing."""
+        if not (self._situation.under(view) and self._is_recent(alarmed_at)):
+            return False
+        return all_clears(self._situation).get(lane, 0) >= _QUICK_OPENINGS
+
+    def _is_recent(self, moment: datetime) -> bool:
+        return self._situation.whole.now < moment + timedelta(seconds=settings.PAGE_EVERY_SECONDS)
 
 
 def _ringing() -> QuerySet[Delivery]:

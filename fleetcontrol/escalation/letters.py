@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
 
+from django.db.models import Count
+
 from fleetcontrol.escalation.situation import Situation
 from fleetcontrol.outbox.messages import Message, post
-from fleetcontrol.outbox.models import Delivery
+from fleetcontrol.outbox.models import Delivery, Tone
 from fleetcontrol.outbox.recipients import Recipient
 from fleetcontrol.scopes.models import Scope
 
@@ -34,4 +36,10 @@ def send(letters: Iterable[Letter], situation: Situation, compose: Callable[[Sco
 def failing_lanes(situation: Situation) -> set[str]:
     """The recipients whose alarms about this halt are failing."""
     stuck = Delivery.objects.filter(thread=situation.thread, due_at__isnull=False, failures__gt=0)
-    return set(stuck.filter(tone="alarm").values_list("lane", flat=True))
+    return set(stuck.filter(tone=Tone.ALARM).values_list("lane", flat=True))
+
+
+def all_clears(situation: Situation) -> dict[str, int]:
+    """By lane, how often an alarm about this halt was called off. An alarm after that is news, whatever came before."""
+    called_off = Delivery.objects.filter(thread=situation.thread, tone=Tone.RESOLVED)
+    return dict(called_off.values_list("lane").annotate(Count("pk")))

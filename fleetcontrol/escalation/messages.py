@@ -55,11 +55,14 @@ def taken(situation: Situation, take: Take, view: Scope) -> Message:
 def closed(situation: Situation, view: Scope, *, paged: bool) -> Message:
     """Never an all-clear while another halt has workers unaccounted for in the same scopes."""
     elsewhere = situation.unaccounted_in_other_halts(view)
-    if not situation.under(view):
-        outcome = f"the halt of epoch {situation.halt_epoch} has ended in {view.name}"
+    if situation.holds(view):
+        outcome, lines = f"the workers halted by epoch {situation.halt_epoch} are accounted for in {view.name}", []
     else:
-        outcome = f"the workers halted by epoch {situation.halt_epoch} are accounted for in {view.name}"
-    lines = [] if situation.under(view) else ["It was resumed. That does not show that its workers had stopped."]
+        outcome = f"the halt of epoch {situation.halt_epoch} has ended in {view.name}"
+        lines = [f"{view.name} was resumed. That does not show that its workers had stopped."]
+        lines += (
+            ["Some scopes below it stay halted, and only theirs are counted here."] if situation.under(view) else []
+        )
     if elsewhere:
         outcome += f", but {elsewhere:,} under another halt may still act"
     event, lead = (

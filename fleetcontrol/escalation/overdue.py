@@ -4,7 +4,7 @@ from functools import partial
 
 from fleetcontrol.escalation import messages
 from fleetcontrol.escalation.ladder import steps_to_call
-from fleetcontrol.escalation.letters import Letter, failing_lanes, send, unsent
+from fleetcontrol.escalation.letters import Letter, all_clears, failing_lanes, send, unsent
 from fleetcontrol.escalation.situation import Part, Situation
 from fleetcontrol.outbox.models import Delivery, Tone
 from fleetcontrol.outbox.recipients import Directory, Recipient
@@ -22,6 +22,7 @@ class Overdue:
         late = [part for part in situation.parts if part.late]
         self._failing = failing_lanes(situation) if overdue or late else set()
         self._overdue = unsent(self._letters(overdue))
+        self._overdue += self._again([part for part in overdue if not part.alarming])
         self._late = self._untold(late)
 
     def is_due(self) -> bool:
@@ -42,6 +43,15 @@ class Overdue:
             for recipient in self._first(part):
                 newest[recipient] = max(newest.get(recipient, self._situation.halt_epoch), passed)
         return [Letter(recipient, f"{self._cause}{epoch}") for recipient, epoch in newest.items()]
+
+    def _again(self, parts: list[Part]) -> list[Letter]:
+        """For those whose last word was an all-clear. Past the second deadline, they get a page instead."""
+        if not (parts and (cleared := all_clears(self._situation))):
+            return []
+        ringing = Delivery.objects.filter(thread=self._situation.thread, ringing=True).values_list("lane", flat=True)
+        at_ease = cleared.keys() - {*ringing, *(letter.recipient.lane for letter in self._overdue)}
+        first = {each for part in parts for each in self._first(part) if each.lane in at_ease}
+        return [Letter(recipient, f"{self._cause}again:{cleared[recipient.lane]}") for recipient in first]
 
     def _untold(self, parts: list[Part]) -> list[Letter]:
         if not parts:

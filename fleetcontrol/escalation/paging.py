@@ -11,7 +11,7 @@ from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.escalation import messages
 from fleetcontrol.escalation.ladder import steps_to_call
-from fleetcontrol.escalation.letters import Letter, failing_lanes, send, unsent
+from fleetcontrol.escalation.letters import Letter, all_clears, failing_lanes, send, unsent
 from fleetcontrol.escalation.models import Escalation
 from fleetcontrol.escalation.situation import Situation
 from fleetcontrol.escalation.taking import live_takes
@@ -79,12 +79,13 @@ class Paging:
             escalation.next_page_at = now + timedelta(seconds=settings.PAGE_EVERY_SECONDS)
             escalation.steps = {name: step + 1 for name, step in escalation.steps.items() if name in calling}
         opening, failing = f"page:{escalation.halt_epoch}:{escalation.opening}:", failing_lanes(self._situation)
-        letters = []
+        letters, cleared = [], all_clears(self._situation)
         for name in calling:
             ladder = self._directory.ladder(name)
             if steps := steps_to_call(ladder, escalation.steps.get(name, 1), failing):
                 escalation.steps[name] = max(steps)
-                letters += [Letter(each, f"{opening}{escalation.round}") for step in steps for each in ladder[step]]
+                called = (each for step in steps for each in ladder[step])
+                letters += [Letter(each, f"{opening}{escalation.round}:{cleared.get(each.lane, 0)}") for each in called]
         # A channel that comes back should find one page waiting, and not one for each round that it missed.
         waiting = Delivery.objects.filter(
             thread=self._situation.thread, due_at__isnull=False, cause__startswith=opening

@@ -56,6 +56,10 @@ class Situation:
     def under(self, view: Scope) -> list[Part]:
         return [part for part in self.parts if covers(view.name, part.name)]
 
+    def holds(self, scope: Scope) -> bool:
+        """False once the scope has been resumed, even if the halt goes on below it."""
+        return any(part.standing.scope == scope for part in self.parts)
+
     def tally(self, view: Scope) -> Tally:
         return total(self.under(view))
 
