@@ -7,7 +7,7 @@ from urllib.parse import parse_qsl
 import msgspec
 from django.utils import timezone
 
-from fleetcontrol.api.feed import STORED
+from fleetcontrol.api.feed import STORED, FeedQuery
 from fleetcontrol.api.gate import ALLOWED
 from fleetcontrol.front.batches import Batches, Contacts
 from fleetcontrol.front.http import Answer, Call
@@ -34,13 +34,9 @@ class Routes:
 
     async def feed(self, call: Call) -> Answer | None:
         arrived, secret = time.monotonic(), call.secret
-        query = dict(parse_qsl(call.scope["query_string"].decode("latin-1"), keep_blank_values=True))
-        typed_after, typed_wait, nonce = query.get("after", ""), query.get("wait", ""), query.get("nonce", "")
-        if not (
-            _AFTER.fullmatch(typed_after) and _WAIT.fullmatch(typed_wait) and (not nonce or NONCE.fullmatch(nonce))
-        ):
+        if (query := _feed_query(call)) is None:
             return None
-        after, wait = int(typed_after) if typed_after else None, float(typed_wait or 0)
+        after, wait, nonce = query
 
         found = await self.view.lookup(secret, fresh=False)
         if found and not found[1].hold_seconds(after, wait):
@@ -75,3 +71,15 @@ class Routes:
             return _ALLOWED
         refusal = await self.attempts.submit(Attempt(known.pk, timezone.now(), describe_call(call.header)))
         return Answer.refusing(refusal) if refusal else _ALLOWED
+
+
+def _feed_query(call: Call) -> tuple[int | None, float, str] | None:
+    """Every valid spelling is read here: a poll that DRF held would keep a thread that enrolling needs."""
+    typed = dict(parse_qsl(call.scope["query_string"].decode("latin-1"), keep_blank_values=True))
+    after, wait, nonce = typed.get("after", ""), typed.get("wait", ""), typed.get("nonce", "")
+    if _AFTER.fullmatch(after) and _WAIT.fullmatch(wait) and (not nonce or NONCE.fullmatch(nonce)):
+        return int(after) if after else None, float(wait or 0), nonce
+    query = FeedQuery(data={name: value for name, value in typed.items() if value.strip()})
+    if not query.is_valid():
+        return None
+    return query.validated_data["after"], query.validated_data["wait"], query.validated_data["nonce"]

@@ -25,7 +25,7 @@ class Feed:
 
     stop_epoch: int
     state: str
-    lease_seconds: int
+    longest_hold: float
     body: bytes
 
     @classmethod
@@ -37,11 +37,13 @@ class Feed:
             "lease_seconds": standing.policy.lease_seconds,
             "records": [record.as_published() for record in standing.records],
         }
-        return cls(standing.stop_epoch, standing.state, standing.policy.lease_seconds, msgspec.json.encode(body))
+        # A worker is seen only when it calls, so one that was held for too long would be forgotten as silent.
+        longest_hold = min(MAX_WAIT, standing.policy.lease_seconds / 3, standing.policy.forget_after_seconds / 3)
+        return cls(standing.stop_epoch, standing.state, longest_hold, msgspec.json.encode(body))
 
     def hold_seconds(self, after: int | None, wait: float) -> float:
         """How long a request may be held for news."""
-        return min(wait, MAX_WAIT, self.lease_seconds / 3) if after == self.stop_epoch else 0
+        return min(wait, self.longest_hold) if after == self.stop_epoch else 0
 
 
 def note_contact(rows: Collection[int], at: datetime) -> None:

@@ -50,6 +50,28 @@ def test_a_poll_is_held_for_a_third_of_the_lease_at_most(either):
     assert answer.json()["stop_epoch"] == 0
 
 
+def test_a_poll_is_not_held_until_its_worker_would_be_forgotten(either):
+    worker = either.enrol(either.scope(lease_seconds=600, forget_after_seconds=9))
+    answer = either.call("GET", "/feed?after=0&wait=30", worker["token"], timeout=20)
+    assert answer.json()["stop_epoch"] == 0
+
+
+def test_polls_with_an_unusual_spelling_do_not_keep_others_from_enrolling(shared_server):
+    token = shared_server.join_token(scope := shared_server.scope(lease_seconds=600))
+    workers = [shared_server.post("/workers", token, worker_id=str(n)) for n in range(5)]
+
+    def last_seen():
+        return {row["id"]: row["last_seen"] for row in shared_server.reconciliation(scope)["results"]}
+
+    enrolled = last_seen()
+    with ThreadPoolExecutor(5) as pool:
+        answers = [pool.submit(poll, shared_server, worker, after="0.0", wait="3e1") for worker in workers]
+        eventually(lambda: last_seen().items().isdisjoint(enrolled.items()))
+        shared_server.post("/workers", token, worker_id="newcomer")
+        shared_server.publish(scope)
+        assert [answer.result().json()["state"] for answer in answers] == ["pause"] * 5
+
+
 def test_a_poll_that_is_behind_is_not_held(either):
     worker = either.enrol(scope := either.scope(lease_seconds=600))
     either.publish(scope)
