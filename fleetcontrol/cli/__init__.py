@@ -18,6 +18,7 @@ _COMMANDS: dict[str, tuple[str | None, str]] = {
     "claude-hook": ("fleetcontrol.guard.integrations._claude_code.hook", "guard Claude Code, as its hook"),
     "readiness": ("fleetcontrol.cli.readiness", "check that a stop of a scope would work"),
     "drill": ("fleetcontrol.cli.drill", "rehearse a halt, or call the roll, halting no real worker"),
+    "mcp": ("fleetcontrol.cli.mcp", "guard the tool calls of a stdio MCP server"),
     "user": (None, "add a user, or set a password"),
     "token": (None, "make a token"),
     "scope": (None, "add a scope"),

@@ -12,6 +12,7 @@ from fleetcontrol.guard._changes import Changes, Status
 from fleetcontrol.guard._clock import Clock
 from fleetcontrol.guard._errors import Halted, OutOfContact, Paused, Stopped
 from fleetcontrol.guard._kinds import known_kind
+from fleetcontrol.guard._peers import Peers
 from fleetcontrol.guard._unreported import Unreported
 from fleetcontrol.guard._view import View
 
@@ -35,6 +36,7 @@ class Admission:
         self.view = View()
         self.closed = False
         self.prepare: Callable[[], None] = lambda: None  # Called before any wait: a forked child connects here.
+        self.reread: Callable[[], bool] = lambda: False  # Reads the feed now, and says whether it could.
         self._start_afresh()
         self.changes = Changes(self.status)
 
@@ -45,6 +47,7 @@ class Admission:
         self._in_flight: dict[Label, int] = {}
         self._contact = 0
         self._first_answer_due = self._exit_due = -inf
+        self.peers = Peers(lambda: self.view.epoch, lambda: self.reread())
         self.unreported = Unreported()
         self.kinds: frozenset[str] = frozenset()
         self.last_completed: Label | None = None

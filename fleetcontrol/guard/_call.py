@@ -31,6 +31,9 @@ class Call(Task):
     async def result_async(self, work: Callable[[], Awaitable[R]]) -> R:
         return cast("R", _unwrapped(await self.run_async(lambda _: self._start(work))))
 
+    def interruption(self) -> Halted | None:
+        return self._progress.interruption()
+
     def _start(self, work: Callable[[], R]) -> R:
         self.started = True
         return work()
@@ -40,8 +43,9 @@ class Call(Task):
         if met and (self.started or self._waits_to_start):
             super()._report(outcome)
 
-    def _log(self, error: Exception) -> None:
+    def _after_error(self, error: Exception) -> None:
         """The caller gets the error itself, and frameworks raise some only to steer."""
+        self._progress.finished = True
 
 
 def _unwrapped(outcome: Outcome) -> object:

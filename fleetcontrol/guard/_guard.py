@@ -85,13 +85,13 @@ class Guard:
         if sleeps := self._check(kind):
             await suspend(self._admission, sleeps)
 
-    def _check(self, kind: str) -> Sleeps | None:
+    def _check(self, kind: str, *, wait: bool = False) -> Sleeps | None:
         admission = self._admission
         if progress := current(admission):
             return progress.until_admitted((kind, ""), enter=False, effect=False)
         if admission.admits(kind):
             return None
-        return until_admitted(admission, partial(admission.admits, kind), wait=False)
+        return until_admitted(admission, partial(admission.admits, kind), wait=wait)
 
     def task(self, name: str) -> Task:
         """The task of this name, new or not. Inside its work, actions and checks wait out a pause."""

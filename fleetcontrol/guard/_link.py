@@ -11,6 +11,7 @@ import httpx
 from fleetcontrol.guard import _process
 from fleetcontrol.guard._admission import Admission
 from fleetcontrol.guard._errors import OutOfContact
+from fleetcontrol.guard._peers import LONGEST_WAIT
 from fleetcontrol.guard._session import Session
 from fleetcontrol.guard._settings import Settings, child_environment
 from fleetcontrol.guard._wire import CallFailed, Wire
@@ -28,7 +29,7 @@ class ServerLink:
         self._session: Session | None = None
         self._parent_token = ""
         self._starting = threading.RLock()
-        admission.prepare = self._start
+        admission.prepare, admission.reread = self._start, self._reread
         self._start()
 
     def child_env(self, worker_id: str) -> dict[str, str]:
@@ -69,6 +70,20 @@ class ServerLink:
             self._session = None
             self._parent_token = session.memory.hold.token if session.memory.hold else ""
             session.abandon()
+
+    def _reread(self) -> bool:
+        """On a connection of its own, since the poller's may have died unnoticed."""
+        if self._session is None or (row := self._session.enrolment.row) is None:
+            return False
+        question = self.admission.ask()
+        try:
+            with closing(Wire(self._settings.url, self._tls)) as wire:
+                answer = wire.feed(row, after=self.admission.view.epoch, wait=0, seconds=LONGEST_WAIT)
+        except CallFailed:
+            return False
+        if answer.epoch > self.admission.view.epoch:
+            self.admission.hear(answer, question)
+        return answer.live
 
     def _start(self) -> None:
         if self._session:

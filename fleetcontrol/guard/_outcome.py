@@ -3,17 +3,20 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+# The last two are only ever said of a task that was delegated to another agent.
+OutcomeState = Literal["completed", "failed", "canceled", "input_required", "working", "unreachable"]
+
 
 @dataclass(frozen=True)
 class Outcome:
-    """How a task ended. Every state but `"input_required"` is final.
+    """How a task ended. `"completed"`, `"failed"` and `"canceled"` are final.
 
     `effects` lists the side effects that ran, or may have. `result` is the whole result, or with `partial` a part of
     it. `error` is what the work raised, or the `Halted` that cut it short.
     """
 
     task: str
-    state: Literal["completed", "failed", "canceled", "input_required"]
+    state: OutcomeState
     reason: str = ""
     effects: tuple[str, ...] = ()
     result: Any = None

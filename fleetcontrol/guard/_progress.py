@@ -23,6 +23,7 @@ class Progress:
         self.label = label
         self.outer: Progress | None = None
         self.finished = False  # It ended by itself, and not by a stop or a cancel.
+        self.completed = False
         self.refusal: Halted | None = None  # What cut it short, even if the work swallowed that.
         self._opaque = opaque
         self._interruption: Halted | None = None
@@ -36,7 +37,7 @@ class Progress:
     def end(self) -> None:
         with self.admission.lock:
             self._running = False
-            self._release()
+            self.release()
 
     def interrupt(self, cause: Halted) -> None:
         with self.admission.lock:
@@ -57,7 +58,7 @@ class Progress:
         """A boundary. With `enter`, the caller must leave `label` afterwards."""
         try:
             for seconds in until_admitted(self.admission, partial(self._attempt, label, enter, effect), wait=wait):
-                self._park()
+                self.park()
                 yield seconds
         except Halted as refusal:
             self.note_refusal(refusal)
@@ -93,16 +94,17 @@ class Progress:
                 self.note_effect(describe(label))
             return True
 
-    def _park(self) -> None:
+    def park(self) -> None:
         with self.admission.lock:
             for each in self._chain():
                 if not each._opaque:
-                    each._release()
+                    each.release()
 
-    def _release(self) -> None:
-        if self._held:
-            self._held = False
-            self.admission.leave(self.label, self.finished)
+    def release(self) -> None:
+        with self.admission.lock:
+            if self._held:
+                self._held = False
+                self.admission.leave(self.label, self.completed)
 
     def _chain(self) -> Iterator["Progress"]:
         each: Progress | None = self

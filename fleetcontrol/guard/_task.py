@@ -75,7 +75,7 @@ class Task:
             self._progress.interrupt(cause := Canceled(self._admission.view.epoch, reason))
             if not self._begun:
                 self._begun = True
-                self._settle(cut_short(self.name, cause, (), self._kept))
+                self._settle(cut_short(self.name, cause, self._progress.effects(), self._kept))
 
     def answer(self, *, keep: bool) -> Outcome:
         """Settle a task that is `"input_required"`, by whether the client wants the partial result."""
@@ -125,15 +125,14 @@ class Task:
             self._kept = self._kept if result is None else Kept(result, self._kept.question if self._kept else "")
             return self._cut_short(refusal)
         with self._admission.lock:
-            self._progress.finished = True
+            self._progress.finished = self._progress.completed = True
             return self._settle(Outcome(self.name, "completed", "", self._progress.effects(), result))
 
     def _fail(self, error: Exception) -> None:
         if cause := self._progress.refusal or (error if isinstance(error, Halted) else None):
             return self._cut_short(cause)
-        self._log(error)
         with self._admission.lock:
-            self._progress.interrupt(Canceled(self._admission.view.epoch, "its task has failed"))
+            self._after_error(error)
             return self._settle(failed(self.name, error, _named(error), self._progress.effects(), self._kept))
 
     def _cut_short(self, cause: Halted) -> None:
@@ -149,7 +148,9 @@ class Task:
     def _report(self, outcome: Outcome) -> None:
         self._admission.unreported.add(outcome)
 
-    def _log(self, error: Exception) -> None:
+    def _after_error(self, error: Exception) -> None:
+        # A branch of the work that is still running must add no effect to a list that is final.
+        self._progress.interrupt(Canceled(self._admission.view.epoch, "its task has failed"))
         log.error("The task %r failed.", self.name, exc_info=error)
 
 

@@ -1,0 +1,166 @@
+"""One message to another agent, and the remote task that comes of it."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from a2a.client import Client, ClientCallContext
+from a2a.helpers import get_message_text
+from a2a.types import CancelTaskRequest, GetTaskRequest, SendMessageRequest, StreamResponse, Task
+from a2a.utils.errors import TaskNotCancelableError, TaskNotFoundError
+
+from fleetcontrol.guard._backoff import Backoff
+from fleetcontrol.guard._errors import Halted
+from fleetcontrol.guard._outcome import Outcome, OutcomeState
+from fleetcontrol.guard._progress import Progress
+from fleetcontrol.guard._waiting import Sleeps, suspend
+from fleetcontrol.guard.integrations.a2a._extension import AT_REST, PARKED, TERMINAL, effects, notes
+
+CALL_SECONDS = 5.0
+LONGEST_DELAY = 2.0
+
+
+class Delegation:
+    """It is in flight until the remote task is known to be at rest, whether or not the caller still listens."""
+
+    def __init__(
+        self, client: Client, progress: Progress, context: ClientCallContext, on_outcome: Callable[[Outcome], None]
+    ) -> None:
+        self._client, self.progress, self._context = client, progress, context
+        self._admission = progress.admission
+        self.task_id = ""
+        self.state: int | None = None
+        self.events: asyncio.Queue[StreamResponse | Exception | None] = asyncio.Queue()
+        self._on_outcome = on_outcome
+        self._told: OutcomeState | None = None
+        self.reported = asyncio.Event()
+        self.caller_is_waiting = self.parked_caller = False
+        self._guarded = self._replied = False
+        self._answered = asyncio.Event()
+
+    def interruption(self) -> Halted | None:
+        return self.progress.interruption()
+
+    async def run(self, request: SendMessageRequest, *, streaming: bool, to_the_end: bool) -> None:
+        self.task_id = request.message.task_id
+        following = asyncio.create_task(self._follow(request, streaming, to_the_end))
+        following.add_done_callback(lambda _: self._admission.changes.wake())
+        try:
+            await suspend(self._admission, self._until_over(following))
+            if (halt := self.interruption()) and self.state not in TERMINAL:
+                self.progress.hold()
+                await self._call_off(halt, following)
+        except asyncio.CancelledError:
+            if self.task_id and self.state not in AT_REST and not self._told:
+                self._report("working", "The client was closed, and left it running.")
+            raise
+        finally:
+            following.cancel()
+            self.progress.end()
+            self.events.put_nowait(None)
+            self.reported.set()
+
+    def _until_over(self, following: asyncio.Task[None]) -> Sleeps:
+        while not self.interruption() and not (following.done() and self.state not in PARKED):
+            # A guarded agent that sits out the same pause answers for itself, and would keep this one draining.
+            if self._guarded and self._admission.view.state == "pause" and self.caller_is_waiting:
+                self.parked_caller = True
+                self.progress.park()
+            elif following.done() or (self._guarded and self._admission.view.state == "pause"):
+                self.progress.release()
+            else:
+                self.progress.hold()
+            yield 1.0
+
+    async def _follow(self, request: SendMessageRequest, streaming: bool, to_the_end: bool) -> None:
+        try:
+            async for event in self._client.send_message(request, context=self._context):
+                self._note(getattr(event, event.WhichOneof("payload") or "message"))
+                if streaming or not to_the_end or self.state in AT_REST or not self.task_id:
+                    self.events.put_nowait(event)
+        except Exception as error:
+            self.events.put_nowait(error)
+        self._answered.set()
+        if not to_the_end and not streaming:
+            self.events.put_nowait(None)
+        if task := await self._poll():
+            self.events.put_nowait(StreamResponse(task=task) if isinstance(task, Task) else task)
+        self.events.put_nowait(None)
+
+    async def _poll(self) -> Any:
+        backoff, task = Backoff(), None
+        while self.task_id and self.state not in AT_REST:
+            await asyncio.sleep(backoff.next_delay(at_most=LONGEST_DELAY))
+            try:
+                self._note(task := await self._get())
+            except TaskNotFoundError as error:
+                return error
+            except Exception as error:
+                self.events.put_nowait(error)  # The caller hears of it, and the task is still open.
+        return task
+
+    def _note(self, payload: Any) -> None:
+        self._replied = True
+        if isinstance(payload, Task):
+            self.task_id = payload.id
+        if hasattr(payload, "status"):
+            self.task_id, self.state = self.task_id or payload.task_id, payload.status.state
+            if not self._guarded and notes(payload):
+                self._guarded = True
+                self._admission.changes.wake()
+        self._answered.set()
+
+    async def _call_off(self, halt: Halted, following: asyncio.Task[None]) -> None:
+        """Silence is not stoppage, so this goes on until the other agent says that the task is over."""
+        backoff = Backoff()
+        while True:
+            with suppress(TimeoutError):  # Only the answer names the task.
+                await asyncio.wait_for(self._answered.wait(), CALL_SECONDS)
+            if self._answered.is_set():
+                following.cancel()
+            over = await self._cancel(halt)
+            if not self.reported.is_set():
+                self.events.put_nowait(halt)
+                self.reported.set()
+            if over:
+                return
+            await asyncio.sleep(backoff.next_delay(at_most=LONGEST_DELAY))
+
+    async def _cancel(self, halt: Halted) -> bool:
+        if not self.task_id:
+            if not self._replied:
+                self._report("unreachable", f"{halt}. The agent has not said whether it took the work on.")
+            return self._answered.is_set()
+        try:
+            task = await self._cancel_or_get()
+        except TaskNotFoundError:
+            self._report("failed", f"{halt}. The agent no longer knows the task, so what ran is unknown.")
+            return True
+        except Exception as error:
+            self._report("unreachable", f"{halt}. It may still be running: {error!r}")
+            return False
+        self.state = task.status.state
+        reason = f"{halt}. {get_message_text(task.status.message)}".strip()
+        self._report(AT_REST.get(task.status.state, "working"), reason, task)
+        return self.state in AT_REST
+
+    async def _cancel_or_get(self) -> Task:
+        with suppress(TaskNotCancelableError):
+            async with asyncio.timeout(CALL_SECONDS):
+                return await self._client.cancel_task(CancelTaskRequest(id=self.task_id), context=self._context)
+        return await self._get()
+
+    async def _get(self) -> Task:
+        async with asyncio.timeout(CALL_SECONDS):
+            return await self._client.get_task(GetTaskRequest(id=self.task_id), context=self._context)
+
+    def _report(self, state: OutcomeState, reason: str, task: Task | None = None) -> None:
+        if self._told == state:
+            return
+        self._told = state
+        name = " ".join(filter(None, [self.progress.label[1], self.task_id]))
+        listed, partial = (effects(task), notes(task).get("partial") is True) if task else ((), False)
+        self._on_outcome(outcome := Outcome(name, state, reason, listed, task, partial))
+        self._admission.unreported.add(outcome)
+        self._admission.changes.wake()

@@ -1,0 +1,100 @@
+"""LangChain and LangGraph: `create_agent(model, tools, middleware=[GuardMiddleware(guard)])`."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, wraps
+from typing import Any, TypeVar, cast
+
+from langchain.agents.middleware import AgentMiddleware
+from langgraph.errors import GraphBubbleUp
+
+from fleetcontrol.guard._call import Call
+from fleetcontrol.guard._errors import Halted
+from fleetcontrol.guard._guard import Guard
+from fleetcontrol.guard.integrations._boundaries import Boundaries
+
+__all__ = ["GuardMiddleware"]
+
+Node = TypeVar("Node", bound=Callable[..., Any])
+
+
+class GuardMiddleware(AgentMiddleware[Any, Any]):
+    """Model calls and tools wait out a pause. On a stop the run raises `Stopped`. List it last."""
+
+    def __init__(self, guard: Guard, *, read_only: Iterable[str] = ()) -> None:
+        super().__init__()
+        self._boundaries = Boundaries(guard, read_only)
+
+    def wrap_model_call(self, request: Any, handler: Any) -> Any:
+        with _past_retries():
+            return self._model(request).result(lambda: handler(request))
+
+    async def awrap_model_call(self, request: Any, handler: Any) -> Any:
+        with _past_retries():
+            return await self._model(request).result_async(lambda: handler(request))
+
+    def wrap_tool_call(self, request: Any, handler: Any) -> Any:
+        with _past_retries():
+            return self._boundaries.tool(request.tool_call["name"]).result(lambda: handler(self._checked(request)))
+
+    async def awrap_tool_call(self, request: Any, handler: Any) -> Any:
+        with _past_retries():
+            call = self._boundaries.tool(request.tool_call["name"])
+            return await call.result_async(lambda: handler(self._checked(request)))
+
+    def node(self, function: Node) -> Node:
+        """Guard a function that is a node of your own graph, as a `transition` that may have side effects."""
+        guard, name = self._boundaries.guard, getattr(function, "__name__", "node")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise TypeError("A generator runs after its call has returned. Use guard.action inside it.")
+
+        @wraps(function)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            with _past_retries():
+                return Call(guard, "transition", name).result(lambda: function(*args, **kwargs))
+
+        @wraps(function)
+        async def guarded_async(*args: Any, **kwargs: Any) -> Any:
+            with _past_retries():
+                return await Call(guard, "transition", name).result_async(lambda: function(*args, **kwargs))
+
+        is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+        return cast("Node", guarded_async if is_async else guarded)
+
+    def _model(self, request: Any) -> Call:
+        return self._boundaries.model(hosted_tools=any(isinstance(tool, dict) for tool in request.tools))
+
+    def _checked(self, request: Any) -> Any:
+        """A retry middleware that is listed later does not come through here again, so the tool itself checks too."""
+        if (tool := request.tool) is None:
+            return request
+
+        def invoke(*args: Any, **kwargs: Any) -> Any:
+            with _past_retries():
+                self._boundaries.wait("write")
+            return tool.invoke(*args, **kwargs)
+
+        async def ainvoke(*args: Any, **kwargs: Any) -> Any:
+            with _past_retries():
+                await self._boundaries.wait_async("write")
+            return await tool.ainvoke(*args, **kwargs)
+
+        return request.override(tool=tool.model_copy(update={"invoke": invoke, "ainvoke": ainvoke}))
+
+
+@contextmanager
+def _past_retries() -> Iterator[None]:
+    """Retries and error handlers swallow every exception but LangGraph's own signals."""
+    try:
+        yield
+    except GraphBubbleUp:
+        raise
+    except Halted as halt:
+        kind: Any = type(halt)
+        raise _signal(kind)(*halt.args) from None
+
+
+@cache
+def _signal(kind: Any) -> Any:
+    return type(kind.__name__, (kind, GraphBubbleUp), {"__module__": __name__})

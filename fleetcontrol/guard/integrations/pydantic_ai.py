@@ -1,0 +1,39 @@
+"""Pydantic AI: `Agent(model, capabilities=[GuardCapability(guard)])`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+
+from fleetcontrol.guard._guard import Guard
+from fleetcontrol.guard.integrations._boundaries import Boundaries
+
+__all__ = ["GuardCapability"]
+
+
+class GuardCapability(AbstractCapability[Any]):
+    """Model calls, tools and output functions wait out a pause. A stop cancels them, and the run raises `Stopped`."""
+
+    def __init__(self, guard: Guard, *, read_only: Iterable[str] = ()) -> None:
+        self._boundaries = Boundaries(guard, read_only)
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    def get_ordering(self) -> CapabilityOrdering:
+        """Innermost, so that another capability's retry comes through here again."""
+        return CapabilityOrdering(position="innermost")
+
+    async def wrap_model_request(self, ctx: Any, *, request_context: Any, handler: Any) -> Any:
+        call = self._boundaries.model(hosted_tools=bool(request_context.model_request_parameters.native_tools))
+        return await call.result_async(lambda: handler(request_context))
+
+    async def wrap_tool_execute(self, ctx: Any, *, call: Any, tool_def: Any, args: Any, handler: Any) -> Any:
+        return await self._boundaries.tool(call.tool_name).result_async(lambda: handler(args))
+
+    async def wrap_output_process(self, ctx: Any, *, output_context: Any, output: Any, handler: Any) -> Any:
+        if not output_context.has_function:
+            return await handler(output)
+        call = self._boundaries.tool(output_context.function_name or "output function")
+        return await call.result_async(lambda: handler(output))
