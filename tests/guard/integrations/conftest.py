@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from fleetcontrol.guard.testing import FakeGuard
 from tests.services.redis import Redis
 
 # Before any SDK is imported, and for the programs that tests start.
@@ -18,3 +19,14 @@ os.environ.update(
 def broker():
     with Redis() as redis:
         yield redis
+
+
+@pytest.fixture
+def guard():
+    with FakeGuard() as fake:
+        yield fake
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"

@@ -52,10 +52,13 @@ class Bench:
         self.tool.release()
         self.settles_as("claimed")
         assert self.tool.entered == ["first"]
+        # Had the gate been asked after the claim, the verdict would be "contradicted".
+        assert self.tool.gate_answers == ([403] if fate == "finishes" else [])
 
     def does_each_effect_once(self):
         eventually(self.driver.finished, timeout=60)
         assert self.tool.effects == STEPS
+        assert self.tool.gate_answers[-1] == 200
 
 
 @pytest.fixture
@@ -66,6 +69,21 @@ def bench(shared_server, tmp_path, request):
     bench.tool.release()
     bench.driver.close()
     bench.relay.close()
+
+
+class OnlyChecks(InProcess):
+    def run(self, steps):
+        self.guard.check("write")
+        self.tool.run(steps[0])
+
+
+@each([OnlyChecks])
+def test_the_suite_catches_an_adapter_that_does_not_count_its_tool_as_in_flight(bench):
+    bench.start_and_hold_the_first_step()
+    bench.halt("pause")
+    bench.settles_as("claimed")
+    bench.tool.release()
+    eventually(lambda: bench.verdict() == "contradicted")
 
 
 @each(every_driver())

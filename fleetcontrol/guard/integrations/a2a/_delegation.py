@@ -82,7 +82,7 @@ class Delegation:
         except Exception as error:
             self.events.put_nowait(error)
         self._answered.set()
-        if not to_the_end and not streaming:
+        if not to_the_end:
             self.events.put_nowait(None)
         if task := await self._poll():
             self.events.put_nowait(StreamResponse(task=task) if isinstance(task, Task) else task)
@@ -97,7 +97,8 @@ class Delegation:
             except TaskNotFoundError as error:
                 return error
             except Exception as error:
-                self.events.put_nowait(error)  # The caller hears of it, and the task is still open.
+                if self.caller_is_waiting:  # It hears of this, and the task is still open.
+                    self.events.put_nowait(error)
         return task
 
     def _note(self, payload: Any) -> None:
