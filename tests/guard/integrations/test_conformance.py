@@ -42,9 +42,12 @@ class Bench:
         return rows[0]["verdict"] if rows else None
 
     def settles_as(self, verdict):
-        eventually(lambda: self.verdict() in {verdict, "claimed", "contradicted"}, timeout=60)
+        def settled():
+            return (seen := self.verdict()) in {verdict, "claimed", "contradicted"} and seen
+
+        eventually(settled, timeout=60)
         time.sleep(QUIET_SECONDS)
-        assert self.verdict() == verdict
+        assert eventually(settled, timeout=60) == verdict  # A second row may have enrolled meanwhile.
 
     def lets_go_of_the_first_step(self, fate):
         """The claim to have stopped comes only once the effect has happened or never will."""
