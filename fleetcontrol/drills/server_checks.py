@@ -8,7 +8,7 @@ from django.utils import timezone
 from fleetcontrol.drills.findings import Check, Finding, some_of
 from fleetcontrol.drills.models import Drill, Kind
 from fleetcontrol.outbox.models import Attempt, Delivery
-from fleetcontrol.outbox.recipients import Directory, Recipient
+from fleetcontrol.outbox.recipients import Directory, Recipient, live_channels
 from fleetcontrol.outbox.wording import when
 from fleetcontrol.scopes.authority import live_grants
 from fleetcontrol.scopes.models import Role, Scope
@@ -59,6 +59,9 @@ def check_channels(scope: Scope, roster: Roster) -> Finding:
     if untold := sorted(name for name in staffed if not directory.of(name)):
         return CHANNELS.failed(f"No channel would be told of a missed deadline in {some_of(untold)}.", ADD_A_CHANNEL)
     recipients = {each.lane: each for part in roster.standings.values() for each in directory.of(part.scope.name)}
+    # Some kinds of channel take no alarms.
+    on_chains = {each.pk for part in roster.standings.values() for each in part.chain}
+    recipients |= {each.lane: each for each in map(Recipient.of, live_channels().filter(scope_id__in=on_chains))}
     if troubles := [trouble for each in recipients.values() if (trouble := _trouble(each))]:
         return CHANNELS.failed(some_of(troubles, between="\n"), f"{MEND_CHANNEL} A rehearsal sends messages too.")
     return CHANNELS.passed(f"Delivered their last message: {some_of([each.label for each in recipients.values()])}.")

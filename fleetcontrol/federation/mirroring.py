@@ -42,8 +42,10 @@ def mirror(*, actor: Actor, link: Upstream, reading: Reading) -> str:
             link.lapsed_at = None
             actor.audit("upstream.reached", link.scope.name, link.source, url=link.url)
     link.save()
-    # A link that starts out running has nothing to say, until there is a halt or it has spoken before.
-    if (view.state, view.state_epoch) != (before.state, before.state_epoch) and (current or view.state != "run"):
+    # A link that starts out running has nothing to say, until there is a halt or it has spoken before. An upstream's
+    # roll call is answered, and is no news either.
+    is_news = view.state != "run" or (current and (current.halts or not reading.ruling.get("drill")))
+    if (view.state, view.state_epoch) != (before.state, before.state_epoch) and is_news:
         policy = _no_later_than(reading.ruling, standing.policy)
         put_in_force(_mirrored(link, reading), actor=actor, standing=standing, policy=policy)
     elif not doubt and current and current.state != view.state:

@@ -57,7 +57,7 @@ def _topic(channel: Channel) -> Topic:
 
 def _of_records(topic: Topic, posts: Posts) -> Iterator[Post]:
     bearing = at_or_below(posts.scope, "scope__name") | Q(scope__name__in=chain(posts.scope))
-    records = Record.objects.filter(bearing, stop_epoch__gt=topic.posted_epoch).select_related("scope")
+    records = Record.objects.filter(bearing, drill=False, stop_epoch__gt=topic.posted_epoch).select_related("scope")
     for record in records.order_by("stop_epoch")[:_RECORDS_PER_SWEEP]:
         topic.posted_epoch = record.stop_epoch
         view = record.scope.name if covers(posts.scope, record.scope.name) else posts.scope
@@ -82,7 +82,7 @@ def _of_halts(topic: Topic, posts: Posts) -> Iterator[Post]:
     halts: defaultdict[int, dict[int, Standing]] = defaultdict(dict)
     for pk, standing in whole.standings.items():
         # Its records go first.
-        if standing.stop_epoch > topic.posted_epoch:
+        if any(record.stop_epoch > topic.posted_epoch and not record.drill for record in standing.records):
             return
         if standing.halt:
             halts[standing.halt.epoch][pk] = standing

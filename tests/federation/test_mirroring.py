@@ -159,3 +159,10 @@ def test_one_process_holds_a_link_until_it_stops_renewing_and_then_can_change_no
         with pytest.raises(Replaced):
             job()
     assert link.states() == []
+
+
+def test_an_upstreams_roll_call_is_not_mirrored_as_a_resume_unless_a_resume_was_missed(link):
+    link.hear("pause", 1)
+    link.hear("run", 3, drill=True)
+    link.hear("run", 4, drill=True)
+    assert (link.states(), link.row.ack_epoch) == (["pause", "run"], 4)
