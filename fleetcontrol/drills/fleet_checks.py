@@ -51,7 +51,7 @@ def check_boundaries(roster: Roster) -> Finding:
         return BOUNDARIES.failed(
             "\n".join([f"Never seen to check at any boundary: {some_of(unchecked)}.", *lines]),
             "Put each claim and side effect inside guard.action(kind), or use an adapter, and let the worker do some "
-            "work. A worker without the guard lists `kinds` in its acknowledgements.",
+            "work. A worker without the guard lists 'kinds' in its acknowledgements.",
         )
     return BOUNDARIES.passed("\n".join(lines))
 

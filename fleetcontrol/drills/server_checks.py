@@ -22,7 +22,7 @@ SWEEP = Check("sweep", "The sweep is running")
 CHANNELS = Check("channels", "Each channel has delivered a message")
 DRILL = Check("drill", "A drill has passed lately")
 LATELY = timedelta(days=30)
-MEND_SWEEP = "Read the server's log for the cause, then restart `fleetcontrol serve`, and Celery if you run it."
+MEND_SWEEP = "Read the server's log for the cause, then restart the server, and Celery if you run it."
 ADD_A_CHANNEL = "Have an admin add a channel to this scope, or to one above it."
 MEND_CHANNEL = "Have an admin send the channel a test message, and replace the channel if that fails."
 

@@ -48,6 +48,8 @@ class Deliveries(Errand[Delivery]):
             row.delivered_at, row.due_at = timezone.now(), None
         elif row.event == TEST and row.failures >= _TEST_TRIES:
             row.due_at = None
+        elif row.data.get("drill") and row.tone != Tone.RESOLVED and row.scope.retired_at:
+            row.due_at = None  # Its rehearsal is over.
 
 
 DELIVERIES = Deliveries()

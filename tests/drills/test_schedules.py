@@ -3,6 +3,7 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
+from fleetcontrol.drills.attending import attend_drills
 from fleetcontrol.drills.schedules import live_schedules, schedule_drill, start_scheduled_drills, unschedule_drill
 from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.models import Drill, Entry, Uptime
@@ -34,6 +35,13 @@ def test_it_starts_once_at_its_time_and_keeps_its_time_of_day(daily, after):
     assert after(DAY - 1) == []
     assert after(30) == after(1) == [f"drill-schedule:{daily.pk}"]
     assert live_schedules().get().next_at == daily.next_at + timedelta(days=1)
+
+
+def test_a_server_process_starts_it(daily, after, clock):
+    after(DAY - 1)
+    clock.shift(1)
+    attend_drills()
+    assert Drill.objects.get().record.authority_ref == f"drill-schedule:{daily.pk}"
 
 
 def test_during_a_halt_it_is_skipped_and_the_history_says_why(daily, after, fleet):

@@ -1,5 +1,7 @@
 """A rehearsal's scope beside the real ones, with no test worker running."""
 
+from datetime import timedelta
+
 import pytest
 from django.utils import timezone
 
@@ -8,6 +10,7 @@ from fleetcontrol.drills.attending import attend_drills
 from fleetcontrol.drills.recording import Ended
 from fleetcontrol.drills.spares import set_spare, spare_for
 from fleetcontrol.drills.starting import start_drill
+from fleetcontrol.escalation.calling import call_people
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.gate.asking import Attempt, ask_gate
 from fleetcontrol.models import Delivery, Drill, Escalation, Scope
@@ -101,6 +104,21 @@ def test_when_its_process_dies_another_puts_everything_back(rehearsal, fleet, va
     # Had it only been frozen, it could not touch the next rehearsal's scope.
     with pytest.raises(Ended):
         stage.take_down(rehearsal)
+
+
+def test_its_escalation_is_marked_and_only_calling_it_off_is_retried_afterwards(
+    rehearsal, fleet, clock, receiver, board
+):
+    receiver.answers["hook"] = 500
+    fleet.channel(receiver.url())
+    disobey(fleet, rehearsal.worker, clock)
+    call_people()
+    assert "Drill. Escalated" in words(board().get("/"))
+    Delivery.objects.update(claimed_until=timezone.now() + timedelta(seconds=1))
+    stage.take_down(rehearsal)
+    clock.shift(2)
+    fleet.sweep()
+    assert list(Delivery.objects.exclude(due_at=None).values_list("event", flat=True)) == ["escalation.closed"]
 
 
 def test_evidence_that_comes_in_the_middle_of_a_sweep_is_escalated_before_it_is_fenced(rehearsal, fleet, clock):

@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.models import Delivery
 from fleetcontrol.outbox.channels import send_test
 from fleetcontrol.outbox.kinds.botnet import TEST_POST, Address
@@ -96,6 +97,17 @@ def test_counts_go_out_when_all_are_accounted_for_and_are_corrected_a_limited_nu
         fleet.ack(worker, stopped=seq % 2 == 0, seq=seq)
         fleet.sweep()
     assert [post.split()[0] for post in botnet.posts[1:]] == ["Counts", "Correction"] * 3
+
+
+def test_it_says_nothing_of_a_drill_and_goes_on_with_real_halts(fleet, botnet):
+    fleet.channel(botnet.address())
+    worker = fleet.enrol(scope="fleet/b")
+    fleet.pause("fleet/b")
+    start_drill(actor=fleet.owner, scope="fleet/a", kind="roll_call")
+    fleet.sweep()
+    fleet.ack(worker)
+    fleet.sweep()
+    assert [post.split()[0] for post in botnet.posts] == ["fleet/b", "Counts"]
 
 
 def test_it_says_nothing_of_earlier_records_or_of_other_scopes(fleet, botnet):
