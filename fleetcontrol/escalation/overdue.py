@@ -5,10 +5,13 @@ from functools import partial
 from fleetcontrol.escalation import messages
 from fleetcontrol.escalation.ladder import steps_to_call
 from fleetcontrol.escalation.letters import Letter, all_clears, failing_lanes, send, unsent
+from fleetcontrol.escalation.models import Escalation
 from fleetcontrol.escalation.situation import Part, Situation
+from fleetcontrol.escalation.taking import live_takes
 from fleetcontrol.outbox.models import Delivery, Tone
 from fleetcontrol.outbox.recipients import Directory, Recipient
 from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.scopes.names import covers
 from fleetcontrol.workers.verdicts import Verdict
 
 
@@ -21,7 +24,7 @@ class Overdue:
         overdue = [part for part in situation.parts if part.tally.counts[Verdict.OVERDUE]]
         late = [part for part in situation.parts if part.late]
         self._failing = failing_lanes(situation) if overdue or late else set()
-        self._overdue = unsent(self._letters(overdue))
+        self._overdue = unsent(self._letters(self._not_in_hand(overdue)))
         self._overdue += self._again([part for part in overdue if not part.alarming])
         self._late = self._untold(late)
 
@@ -34,6 +37,13 @@ class Overdue:
         SYSTEM.audit("deadline.missed", situation.scope.name, f"epoch:{situation.halt_epoch}", told=told)
         send(self._overdue, situation, partial(messages.overdue, situation))
         send(self._late, situation, partial(messages.late, situation))
+
+    def _not_in_hand(self, parts: list[Part]) -> list[Part]:
+        """While a person has taken its escalation, a scope's later records raise no alarms of their own."""
+        if not (parts and (escalation := Escalation.objects.filter(halt_epoch=self._situation.halt_epoch).first())):
+            return parts
+        tops = [take.scope.name for take in live_takes(escalation, self._situation.whole.now)]
+        return [part for part in parts if not (part.alarming and any(covers(top, part.name) for top in tops))]
 
     def _letters(self, parts: list[Part]) -> list[Letter]:
         """A recipient's letter is known by the newest record that is past its deadline in any of its scopes."""

@@ -271,3 +271,16 @@ def test_5000_overdue_workers_make_one_page(fleet, after, hook, receiver):
     assert page["title"] == "Escalation: 5,000 workers may still act in fleet"
     assert "and 4,990 more." in page["text"]
     assert len(page["text"]) < 1000
+
+
+def test_a_monitor_that_repeats_its_pause_does_not_undo_a_take(fleet, after, hook, receiver):
+    hook()
+    fleet.enrol()
+    fleet.pause()
+    after(600)
+    take(actor=fleet.owner, escalation_id=Escalation.objects.get().pk)
+    for _ in range(3):
+        fleet.pause(), after(300)
+    assert len(receiver.taken(event="workers.overdue")) == 1
+    after(900)
+    assert (len(receiver.taken(event="workers.overdue")), len(receiver.pages())) == (2, 2)
