@@ -31,7 +31,6 @@ class NewScope(Settings):
 
 
 class Scope(NewScope):
-    id = serializers.IntegerField()
     state = Choice(State.values, help_text="The strictest record in force on its chain.")
     stop_epoch = serializers.IntegerField()
     effective = Settings(help_text="Its settings, with what it inherits filled in.")
@@ -39,7 +38,6 @@ class Scope(NewScope):
 
 def _show(standing: Standing) -> dict[str, Any]:
     return {
-        "id": standing.scope.pk,
         "name": standing.scope.name,
         "state": standing.state,
         "stop_epoch": standing.stop_epoch,

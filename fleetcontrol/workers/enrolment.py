@@ -45,7 +45,10 @@ class Application:
 def declare(*, actor: Actor, worker_id: str, scope: str) -> Enrolled:
     """Put a worker on the roster ahead of time, so that it is missed even if it never starts."""
     with write():
-        found = Authority(actor).find(scope, Act.ADMINISTER)
+        authority = Authority(actor)
+        # As for any other token, the scope defaults to its own, if it has just one.
+        tops = authority.tops(Act.ADMINISTER)
+        found = authority.find(scope.strip() or (tops[0] if len(tops) == 1 else ""), Act.ADMINISTER)
         row = Worker(worker_id=checked_name(worker_id, field="worker_id"), scope=found, declared=True)
         return _add(actor, row, new_secret("worker"))
 

@@ -2,6 +2,7 @@ import pytest
 
 from fleetcontrol.models import Worker
 from fleetcontrol.refusals import Forbidden, Invalid, NotFound, Unauthenticated
+from fleetcontrol.scopes.grants import grant_role
 from fleetcontrol.scopes.tokens import revoke_token
 from fleetcontrol.workers.enrolment import MAX_DEPTH, Application, declare, enrol_from
 from fleetcontrol.workers.leaving import attest, retire, sign_off
@@ -107,3 +108,11 @@ def test_nesting_is_limited(fleet):
         worker = with_token_of(worker)
     with pytest.raises(Invalid, match="16 deep"):
         with_token_of(worker)
+
+
+def test_an_admin_declares_in_their_own_scope_unless_that_is_ambiguous(fleet):
+    admin = fleet.person("admin", "fleet/a")
+    assert declare(actor=admin, worker_id="cron", scope="").worker.scope.name == "fleet/a"
+    grant_role(actor=fleet.owner, user="admin", role="admin", scope="fleet/b")
+    with pytest.raises(Invalid, match="Name a scope"):
+        declare(actor=admin, worker_id="cron", scope="")
