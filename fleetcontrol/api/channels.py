@@ -19,7 +19,7 @@ class ChannelTerms(Strict):
 
 
 class NewChannel(ChannelTerms):
-    url = serializers.CharField(help_text="An Apprise URL, or a webhook's https:// address. Never shown again.")
+    url = serializers.CharField(help_text="An Apprise URL, a webhook or a Botnet topic. Never shown again.")
 
 
 class Channel(ChannelTerms):

@@ -19,8 +19,8 @@ class ChannelForm(Form):
     scope = scope_field("It hears of this scope and all below it.")
     url = forms.CharField(
         label="URL",
-        help_text="A webhook's https:// address, or an Apprise URL such as slack://TokenA/TokenB/TokenC. "
-        "It is never shown again.",
+        help_text="A webhook's https:// address, an Apprise URL such as slack://TokenA/TokenB/TokenC, or a botnet:// "
+        "topic, whose posts are public. It is never shown again.",
         widget=forms.TextInput(VERBATIM),
     )
     name = name_field("Name", "Such as 'on-call chat'. Everyone in the scope sees it.", required=False)

@@ -58,7 +58,9 @@ class Follower:
         with self._enrolling_again_on_401(row):
             patience = min(max(link.lease_seconds / 6, 2), 10)
             reading = self._feed.read(row.token, scope=row.scope, after=link.epoch, wait=wait, patience=patience)
-        news = reading.answer.epoch != link.epoch
+        if news := reading.answer.epoch != link.epoch:
+            # In a loop each record would beget another, so that is the time to look for one.
+            self._traced_at = -inf
         with self._changing(bulk=not news) as link:
             doubt = mirror(actor=link.actor, link=link, reading=reading)
         if doubt:

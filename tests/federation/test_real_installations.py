@@ -152,7 +152,12 @@ def lock_for_writing(server):
     return holder
 
 
-def test_a_crash_between_reading_a_record_and_publishing_it_ends_in_exactly_one_local_record(chain):
+def connected(server, url):
+    port = int(url.rpartition(":")[2])
+    return [each for each in server.processes() if any(c.raddr[1:2] == (port,) for c in each.net_connections())]
+
+
+def test_a_crash_between_reading_a_record_and_publishing_it_ends_in_a_take_over_and_exactly_one_local_record(chain):
     top, _, below = chain
     theirs, ours = top.scope(), below.scope(lease_seconds=600)
     locks, read = [], threading.Event()
@@ -164,13 +169,14 @@ def test_a_crash_between_reading_a_record_and_publishing_it_ends_in_exactly_one_
 
     with closing(Relay(top.port, overhear=block_the_publishing)) as cable:
         follow(below, ours, top, theirs, cable.url)
+        eventually(lambda: top.reconciliation(theirs)["results"][0]["ack"])
+        (follower,) = eventually(lambda: connected(below, cable.url))
         paused = top.publish(theirs, reason="the last thing read")
         assert read.wait(30)
         time.sleep(0.3)  # For the answer to arrive. The follower then waits for the lock.
         assert mirrored(below, ours) == []
-        below.kill()
+        follower.kill()
         locks[0].close()
-        below.start()
         eventually(lambda: mirrored(below, ours))
         resumed = top.resume(theirs)
         eventually(lambda: below.reconciliation(ours)["state"] == "run")
