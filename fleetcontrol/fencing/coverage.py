@@ -68,7 +68,11 @@ def needed_credentials(among: QuerySet[Fence] | None = None) -> QuerySet[Credent
     return live_credentials().filter(Exists(own) | Exists(shared))
 
 
+def caught() -> Exists:
+    """Whether a fence's worker was contradicted in the fence's halt."""
+    return Exists(Evidence.objects.filter(row=OuterRef("worker"), halt_epoch=OuterRef("halt_epoch")))
+
+
 def outlasting() -> "ExpressionWrapper[Any]":
     """Whether a fence stays when its halt ends: it was placed by hand, or its worker was contradicted."""
-    contradicted = Evidence.objects.filter(row=OuterRef("worker"), halt_epoch=OuterRef("halt_epoch"))
-    return ExpressionWrapper(Q(ends_with_halt=False) | Q(Exists(contradicted)), BooleanField())
+    return ExpressionWrapper(Q(ends_with_halt=False) | Q(caught()), BooleanField())

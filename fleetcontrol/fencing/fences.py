@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import Standing, standings_of
@@ -35,10 +35,10 @@ def with_descendants(workers: Collection[int]) -> QuerySet[Worker]:
     """Those that fences on these workers would cover."""
     found, generation = set(workers), set(workers)
     while generation:
-        generation = set(Worker.objects.filter(parent__in=generation, left_epoch=None).values_list("pk", flat=True))
+        generation = set(Worker.objects.filter(parent__in=generation).values_list("pk", flat=True))
         generation -= found
         found |= generation
-    return Worker.objects.filter(pk__in=found)
+    return Worker.objects.filter(Q(pk__in=workers) | Q(pk__in=found, left_epoch=None))
 
 
 def fence_workers(*, actor: Actor, workers: Collection[int], reason: str) -> None:

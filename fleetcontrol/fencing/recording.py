@@ -7,9 +7,9 @@ from typing import Any
 from django.db.models import QuerySet
 from django.utils import timezone
 
-from fleetcontrol.fencing.coverage import live_fences
+from fleetcontrol.fencing.coverage import caught, live_fences
 from fleetcontrol.fencing.models import Fence, Reach
-from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.actors import SYSTEM, Actor
 
 
 def request_fences(actor: Actor, fences: Sequence[Fence], *, ends_with_halt: bool = False) -> None:
@@ -24,14 +24,17 @@ def release_fences(actor: Actor, fences: QuerySet[Fence], reason: str) -> None:
     ending = with_followers(fences)
     ending.update(lifted_at=timezone.now(), lifted_by=actor.name)
     audit_fences(actor, "fence.released", ending, reason=reason)
+    kept = live_fences().filter(origin__in=ending)
+    audit_fences(actor, "fence.kept", kept, reason="It was contradicted.")
+    kept.update(origin=None, requested_by=SYSTEM.name)
 
 
 def with_followers(fences: QuerySet[Fence]) -> QuerySet[Fence]:
-    """Those of them that stand now, and the fences on descendants that would be lifted with them."""
+    """Those of them that stand now, and those that would be lifted with them: on descendants not contradicted."""
     found: list[int] = []
     while ids := list(fences.filter(lifted_at=None).values_list("pk", flat=True)):
         found += ids
-        fences = live_fences().filter(origin__in=ids)
+        fences = live_fences().filter(~caught(), origin__in=ids)
     return Fence.objects.filter(pk__in=found)
 
 

@@ -63,13 +63,15 @@ class Routes:
 
     async def gate(self, call: Call) -> Answer | None:
         """A refusal is never given from memory, which may not have heard of the resume that the worker has."""
+        # Before any wait, during which the gateway may give up and the worker say that it has stopped.
+        arrived = timezone.now()
         if (found := await self.view.lookup(call.header(TOKEN_HEADER).strip() or call.secret, fresh=False)) is None:
             return None
         known, feed = found
         self.contacts.saw(known.pk)
         if may_act(feed.state, gate_closed=known.gate_closed):
             return _ALLOWED
-        refusal = await self.attempts.submit(Attempt(known.pk, timezone.now(), describe_call(call.header)))
+        refusal = await self.attempts.submit(Attempt(known.pk, arrived, describe_call(call.header)))
         return Answer.refusing(refusal) if refusal else _ALLOWED
 
 

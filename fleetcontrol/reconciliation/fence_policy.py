@@ -102,12 +102,17 @@ def grace_ends(stopped: Standing, up_since: datetime) -> datetime:
     return max(stopped.ruling.effective_at, up_since) + GRACE
 
 
-def grace_is_over(due: Due, *, up_since: datetime | None) -> bool:
+def grace_is_over(due: Due, halted: Roster, *, up_since: datetime | None) -> bool:
     """For a stop: whether those that a fence would kill have all reported, or have had their time to."""
     if up_since and grace_ends(due.standing, up_since) <= due.roster.now:
         return True
     yet_to_report = having(Verdict.WAITING, Verdict.DRAINING, Verdict.OVERDUE)
-    return not judged(due.roster).filter(yet_to_report, holding(target__reach=Reach.KILLING)).exists()
+    # A workload's other workers may be in any stopped scope, and not only in those of this `due`.
+    stopped = [pk for pk, each in halted.standings.items() if each.state == State.STOP]
+    waiting = short_of_killing(due.roster.standings)
+    theirs = Q(worker__in=waiting.values("worker")) | Q(token__in=waiting.values("token"))
+    workloads = live_credentials().filter(theirs, target__reach=Reach.KILLING).values("target")
+    return not judged(halted).filter(yet_to_report, holding(target__in=workloads), scope_id__in=stopped).exists()
 
 
 def _alike(roster: Roster) -> list[Roster]:

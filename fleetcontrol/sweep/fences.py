@@ -21,6 +21,7 @@ from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Token
 from fleetcontrol.sweep.uptime import up_since
 from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import Roster
 
 _BATCH = 250
 
@@ -28,16 +29,16 @@ _BATCH = 250
 def keep_fences() -> None:
     """Credentials are aligned last, so one that an ended halt and a new one both need is never opened in between."""
     _end_with_their_halts()
-    since = up_since()
-    for due in dues(halted_roster(), up_since=since):
+    since, halted = up_since(), halted_roster()
+    for due in dues(halted, up_since=since):
         if due.is_automatic:
-            _place(due, since)
+            _place(due, halted, since)
     if is_out_of_line():
         with write(bulk=True):
             align(SYSTEM)
 
 
-def _place(due: Due, since: datetime | None) -> None:
+def _place(due: Due, halted: Roster, since: datetime | None) -> None:
     if due.unfenced().exists():
         if due.reach == Reach.OWN:
             # Evidence may have come since this sweep called people, and a fence would settle it with nobody told.
@@ -46,8 +47,8 @@ def _place(due: Due, since: datetime | None) -> None:
                 call_people()
         _in_batches(due, due.unfenced(), _fence)
     if due.reach > Reach.OWN:
-        _in_batches(due, _idle_tokens(due), _fence)
-        if (waiting := short_of_killing(due.roster.standings)).exists() and grace_is_over(due, up_since=since):
+        _in_batches(due, _idle_tokens(due, halted), _fence)
+        if (waiting := short_of_killing(due.roster.standings)).exists() and grace_is_over(due, halted, up_since=since):
             _in_batches(due, waiting, _let_kill)
 
 
@@ -72,12 +73,12 @@ def _let_kill(due: Due, fences: QuerySet[Fence]) -> None:
     audit_fences(SYSTEM, "fence.requested", fences)
 
 
-def _idle_tokens(due: Due) -> QuerySet[Token]:
+def _idle_tokens(due: Due, halted: Roster) -> QuerySet[Token]:
     """Stopped join tokens with credentials and no worker on the roster, as a cron job's between its runs."""
     assert due.standing.ruling
     fenced = Fence.objects.filter(token=OuterRef("pk"), worker=None, requested_at__gte=due.standing.ruling.effective_at)
     tokens = Token.objects.filter(pk__in=live_credentials().values("token"), scope_id__in=list(due.roster.standings))
-    return tokens.filter(~Exists(fenced), ~Exists(due.roster.workers().filter(join_token=OuterRef("pk"))))
+    return tokens.filter(~Exists(fenced), ~Exists(halted.workers().filter(join_token=OuterRef("pk"))))
 
 
 def _end_with_their_halts() -> None:

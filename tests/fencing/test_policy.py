@@ -5,6 +5,7 @@ from fleetcontrol.fencing.fences import fence_workers, lift_worker
 from fleetcontrol.reconciliation.fence_policy import proposed
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.scopes.tree import change_settings
+from fleetcontrol.workers.enrolment import Application, enrol_from
 
 SOON = {"ack_within_seconds": 4, "escalate_after_seconds": 12}
 
@@ -126,3 +127,40 @@ def test_an_owners_lift_stands_until_there_is_new_evidence_and_clears_nobody(fle
     lie(liar)
     run()
     assert vault.off == {"a"}
+
+
+def test_a_contradicted_child_stays_fenced_when_its_parents_fence_ends_with_the_halt(fleet, vault, attach, run, lie):
+    parent = attach("a", fleet.enrol())
+    enrolled = enrol_from(actor=fleet.row(parent), application=Application(parent.secret, "child"))
+    child, enrolled.worker.secret = attach("b", enrolled.worker), enrolled.secret
+    fleet.ack(child, fleet.pause(**SOON).stop_epoch)
+    run(12)
+    assert vault.off == {"a", "b"}
+    lie(child)
+    run()
+    fleet.resume()
+    run()
+    assert vault.off == {"b"}
+
+
+@pytest.mark.parametrize("with_a_prompt_worker", [False, True])
+def test_a_worker_whose_scope_was_halted_earlier_also_gets_its_time_to_report(
+    fleet, vault, attach, run, with_a_prompt_worker
+):
+    slow, _ = fleet.enrol(scope="fleet/a", token=fleet.join_token()), attach("a", backend="cluster")
+    fleet.pause("fleet/a")
+    fleet.stop()
+    if with_a_prompt_worker:
+        fleet.ack(fleet.enrol())
+    run(20)
+    assert vault.cluster.off == set()
+    fleet.ack(slow)
+    run()
+    assert vault.cluster.off == {"a"}
+
+
+def test_a_join_token_whose_workers_are_all_under_manual_fencing_is_not_fenced_as_idle(fleet, vault, attach, run):
+    change_settings(actor=fleet.owner, scope="fleet/a", settings={"fencing": "manual"})
+    fleet.enrol(scope="fleet/a", token=fleet.join_token()), attach("a"), fleet.stop()
+    run()
+    assert vault.off == set()

@@ -1,5 +1,11 @@
-import pytest
+import asyncio
+from types import SimpleNamespace
 
+import pytest
+from django.utils import timezone
+
+from fleetcontrol.front.http import Call
+from fleetcontrol.front.routes import Routes
 from tests.needs import eventually
 
 
@@ -46,3 +52,17 @@ def test_a_fenced_worker_is_refused_but_can_still_read_the_feed_and_acknowledge(
     either.post("/acks", worker["token"], worker_id="worker", enforced_epoch=0, believes_stopped=False)
     either.post(f"/workers/{worker['id']}/lift", reason="cleared")
     assert ask(either, worker).status_code == 200
+
+
+def test_an_attempt_is_timed_by_its_arrival_however_long_the_database_takes(clock):
+    async def slow_lookup(secret, fresh):
+        clock.shift(3)
+        return SimpleNamespace(pk=1, gate_closed=False), SimpleNamespace(state="pause")
+
+    async def submit(attempt):
+        times.append(attempt.at)
+
+    routes, times, arrived = Routes(), [], timezone.now()
+    routes.view.lookup, routes.attempts.submit = slow_lookup, submit
+    asyncio.run(routes.gate(Call({"headers": []})))
+    assert times == [arrived]

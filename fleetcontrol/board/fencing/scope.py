@@ -9,7 +9,7 @@ from django.http import HttpRequest
 from fleetcontrol.board.fencing.credentials import failing, held_by, toll_of
 from fleetcontrol.board.paging import paged
 from fleetcontrol.epochs.models import State
-from fleetcontrol.fencing.coverage import fenceable, holding, live_credentials, live_fences, outlasting
+from fleetcontrol.fencing.coverage import caught, fenceable, holding, live_credentials, live_fences, outlasting
 from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
 from fleetcontrol.reconciliation.fence_policy import grace_ends, proposed, short_of_killing
 from fleetcontrol.reconciliation.verdicts import unaccounted
@@ -47,8 +47,12 @@ def fencing_of(request: HttpRequest, authority: Authority, roster: Roster) -> di
 def fences_in(roster: Roster) -> QuerySet[Fence]:
     """First those that `stays` marks as outlasting a halt. A descendant's is left out where its ancestor's is shown."""
     scopes = list(roster.standings)
-    fences = live_fences().filter(scope_id__in=scopes).exclude(origin__scope_id__in=scopes)
-    return fences.annotate(stays=outlasting()).select_related("scope", "worker", "token").order_by("-stays", "-pk")
+    fences = live_fences().filter(scope_id__in=scopes).exclude(~caught(), origin__scope_id__in=scopes)
+    return (
+        fences.annotate(stays=outlasting(), caught=caught())
+        .select_related("scope", "worker", "token")
+        .order_by("-stays", "-pk")
+    )
 
 
 def scopes_where(roster: Roster, fencing: str, state: str | None = None) -> list[int]:

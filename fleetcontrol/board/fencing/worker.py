@@ -9,7 +9,7 @@ from fleetcontrol.audit.models import Entry
 from fleetcontrol.board.fencing.credentials import toll_of
 from fleetcontrol.board.paging import paged
 from fleetcontrol.epochs.standing import Standing
-from fleetcontrol.fencing.coverage import credentials_of, live_fences, outlasting
+from fleetcontrol.fencing.coverage import caught, credentials_of, live_fences, outlasting
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import chain
 from fleetcontrol.workers.evidence import OBSERVER_SKEW
@@ -18,7 +18,7 @@ from fleetcontrol.workers.models import Activity, Worker
 
 
 def fencing_of(request: HttpRequest, authority: Authority, worker: Worker, standing: Standing) -> dict[str, Any]:
-    fences = list(live_fences().filter(worker=worker).annotate(stays=outlasting()).order_by("pk"))
+    fences = list(live_fences().filter(worker=worker).annotate(stays=outlasting(), caught=caught()).order_by("pk"))
     return {
         "evidence": worker.evidence.order_by("-pk")[:10],
         "attempts": worker.attempts.order_by("-last_at")[:10],
