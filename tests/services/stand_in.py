@@ -22,7 +22,8 @@ class StandIn:
 
     def __enter__(self):
         self._server = make_server("127.0.0.1", 0, self._serve, handler_class=_Quiet)
-        self.host = f"127.0.0.1:{self._server.server_port}"
+        self.port = self._server.server_port
+        self.host = f"127.0.0.1:{self.port}"
         self.url = f"http://{self.host}"
         threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
         return self
