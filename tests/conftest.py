@@ -9,6 +9,7 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from fleetcontrol.audit.triggers import history_tables
+from tests.client import Client
 from tests.fencing.switchboard import Switchboard
 from tests.fleet import Fleet
 from tests.installation import Installation
@@ -100,6 +101,11 @@ def committed_fleet(transactional_db, drop_triggers):
     """A fleet whose writes really commit, for tests with threads. Emptying the tables afterwards needs no triggers."""
     yield Fleet()
     drop_triggers()
+
+
+@pytest.fixture
+def client():
+    return Client()
 
 
 @pytest.fixture

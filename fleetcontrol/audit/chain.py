@@ -1,15 +1,16 @@
 """Appending to the hash chain."""
 
-import hashlib
 import json
-from datetime import UTC, datetime
 from typing import Any
 
 from django.db import transaction
 from django.utils import timezone
 
+from fleetcontrol.audit.hashing import HASHED, canonical, digest, rfc3339
 from fleetcontrol.audit.listeners import wake_listeners
 from fleetcontrol.audit.models import Entry, Head
+
+__all__ = ["append", "digest", "hashed_fields", "rfc3339"]
 
 
 def append(*, actor: str, action: str, scope: str, subject: str = "", details: dict[str, Any] | None = None) -> Entry:
@@ -22,7 +23,7 @@ def append(*, actor: str, action: str, scope: str, subject: str = "", details: d
         action=action,
         scope=scope,
         subject=subject,
-        details=json.loads(_canonical(details or {})),
+        details=json.loads(canonical(details or {})),
         previous_hash=head.hash,
     )
     entry.hash = digest(hashed_fields(entry))
@@ -34,25 +35,4 @@ def append(*, actor: str, action: str, scope: str, subject: str = "", details: d
 
 def hashed_fields(entry: Entry) -> dict[str, Any]:
     """What an entry's hash covers."""
-    return {
-        "id": entry.id,
-        "at": rfc3339(entry.at),
-        "actor": entry.actor,
-        "action": entry.action,
-        "scope": entry.scope,
-        "subject": entry.subject,
-        "details": entry.details,
-        "previous_hash": entry.previous_hash,
-    }
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(_canonical(value).encode()).hexdigest()
-
-
-def rfc3339(moment: datetime) -> str:
-    return moment.astimezone(UTC).isoformat().replace("+00:00", "Z")
-
-
-def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), default=rfc3339)
+    return {name: getattr(entry, name) for name in HASHED} | {"at": rfc3339(entry.at)}

@@ -1,6 +1,6 @@
 from django.db import models
 
-GENESIS = "0" * 64
+from fleetcontrol.audit.hashing import GENESIS
 
 
 class History(models.Model):

@@ -19,6 +19,7 @@ _COMMANDS: dict[str, tuple[str | None, str]] = {
     "readiness": ("fleetcontrol.cli.readiness", "check that a stop of a scope would work"),
     "drill": ("fleetcontrol.cli.drill", "rehearse a halt, or call the roll, halting no real worker"),
     "mcp": ("fleetcontrol.cli.mcp", "guard the tool calls of a stdio MCP server"),
+    "audit": ("fleetcontrol.management.audit", "verify or export the history"),
     "user": (None, "add a user, or set a password"),
     "token": (None, "make a token"),
     "scope": (None, "add a scope"),
@@ -47,17 +48,22 @@ def main() -> NoReturn:
         sys.exit(130)
 
 
-def _run_in_django(command: str, arguments: list[str]) -> int:
-    """Django's own commands, such as `makemigrations`, work too."""
+def start_django() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "fleetcontrol.settings"
     import django
     from django.core.exceptions import ImproperlyConfigured
-    from django.core.management import execute_from_command_line, get_commands
 
     try:
         django.setup()
     except (ImproperlyConfigured, OSError) as error:
         raise Failure(f"Cannot start with these settings: {error}") from None
+
+
+def _run_in_django(command: str, arguments: list[str]) -> int:
+    """Django's own commands, such as `makemigrations`, work too."""
+    start_django()
+    from django.core.management import execute_from_command_line, get_commands
+
     if command not in get_commands():
         print(_usage(), f"\nNo command {command!r}." if command else "", file=sys.stderr)
         return 2

@@ -1,0 +1,50 @@
+"""Exports, whole reports and verifications. They share threads with the Pause button, so only a few run at once."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from django.db.models import QuerySet
+from django.http import HttpRequest, StreamingHttpResponse
+from django.utils.http import content_disposition_header
+
+from fleetcontrol.audit.models import Entry
+from fleetcontrol.refusals import Unavailable
+from fleetcontrol.reports.exports import FORMATS, export
+from fleetcontrol.reports.verifying import current_head
+
+AT_ONCE = 2
+_turns = threading.BoundedSemaphore(AT_ONCE)
+
+
+@contextmanager
+def long_read() -> Iterator[None]:
+    if not _turns.acquire(blocking=False):
+        raise Unavailable(f"{AT_ONCE} other downloads or verifications are under way. Try again when one has ended.")
+    try:
+        yield
+    finally:
+        _turns.release()
+
+
+class _Download:
+    """It keeps its turn until Django closes it, which a generator that never started would not notice."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks, turn = chunks, ExitStack()
+        turn.enter_context(long_read())
+        self.close = turn.close
+
+    def __iter__(self) -> Iterator[bytes]:
+        return self._chunks
+
+
+def export_response(request: HttpRequest, entries: QuerySet[Entry], format: str) -> StreamingHttpResponse:
+    head = current_head()
+    headers = {
+        "Content-Type": FORMATS[format].media_type,
+        "Content-Disposition": content_disposition_header(True, f"fleetcontrol-history-to-{head.entry}.{format}"),
+        "Fleetcontrol-Checkpoint": str(head),
+    }
+    chunks = () if request.method == "HEAD" else _Download(export(entries, format, head))
+    return StreamingHttpResponse(chunks, headers=headers)
