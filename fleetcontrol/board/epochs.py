@@ -1,20 +1,24 @@
-"""The history of records, and a page for each."""
+"""The list of records, and each one's incident report."""
 
+import sys
+from pathlib import Path
 from typing import Any
 
-from django.db.models import OuterRef, Q, Subquery
+from django.contrib.staticfiles import finders
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
+from django.utils.http import content_disposition_header
 
+from fleetcontrol.api.long_reads import long_read
 from fleetcontrol.board.forms import Form, scope_field
 from fleetcontrol.board.pages import page
-from fleetcontrol.board.paging import paged
-from fleetcontrol.epochs.history import end_of_halt, find_record, visible_records
-from fleetcontrol.epochs.models import Record
+from fleetcontrol.board.paging import PAGE_SIZE, paged
+from fleetcontrol.epochs.history import visible_records
+from fleetcontrol.reports.incident import Incident
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.scopes.names import at_or_below
-from fleetcontrol.workers.models import Ack, Attestation, Worker
-from fleetcontrol.workers.roster import NO_HALT, present_during
+from fleetcontrol.sweep.health import pulse
+
+_STYLES = ("theme", "text", "layout", "tables", "status", "report")
 
 
 class FilterForm(Form):
@@ -32,32 +36,30 @@ def epochs(request: HttpRequest, authority: Authority) -> HttpResponse:
 
 @page
 def epoch(request: HttpRequest, authority: Authority, number: int) -> HttpResponse:
-    record = find_record(authority, number)
-    context = {"record": record, "successor": Record.objects.filter(supersedes=record).first()}
-    if record.halts and record.halt_epoch:
-        context |= _halt(request, authority, record, record.halt_epoch)
-    return render(request, "board/epochs/page.html", context)
+    return render(request, "board/epochs/page.html", _report(request, authority, number, PAGE_SIZE))
 
 
-def _halt(request: HttpRequest, authority: Authority, record: Record, first: int) -> dict[str, Any]:
-    """Who was on the roster in the record's halt, each with its last word on that record before the halt ended."""
-    end = end_of_halt(record.scope, first)
-    last = end.stop_epoch if end else NO_HALT
-    acks = Ack.objects.filter(row=OuterRef("pk"), enforced_epoch__gte=record.stop_epoch, enforced_epoch__lt=last)
-    during = Q(halt_epoch=first) | Q(at__gte=record.halt_started_at)
-    vouched = Attestation.objects.filter(during, Q(at__lte=end.effective_at) if end else Q(), row=OuterRef("pk"))
-    workers = Worker.objects.filter(
-        present_during(first, last),
-        at_or_below(record.scope.name, "scope__name"),
-        authority.within(column="scope__name"),
-    ).annotate(
-        last_ack=Subquery(acks.order_by("-enforced_epoch", "-seq", "-pk").values("pk")[:1]),
-        vouched_by=Subquery(vouched.order_by("-pk").values("by")[:1]),
-    )
-    page = paged(request, workers.select_related("scope").order_by("worker_id", "pk"))
-    said = Ack.objects.in_bulk([row.last_ack for row in page.rows if row.last_ack])
-    rows = [
-        {"worker": row, "ack": said.get(row.last_ack), "signed_off": first <= (row.signed_off_epoch or 0) < last}
-        for row in page.rows
-    ]
-    return {"end": end, "page": page, "rows": rows}
+@page
+def download(request: HttpRequest, authority: Authority, number: int) -> HttpResponse:
+    """One file with every row, which needs nothing from anywhere."""
+    styles = "".join(Path(str(finders.find(f"board/{name}.css"))).read_text("utf-8") for name in _STYLES)
+    with long_read():
+        context = _report(request, authority, number, sys.maxsize) | {"standalone": True, "styles": styles}
+        response = render(request, "board/epochs/file.html", context)
+    response["Content-Disposition"] = str(content_disposition_header(True, f"fleetcontrol-epoch-{number}.html"))
+    return response
+
+
+def _report(request: HttpRequest, authority: Authority, number: int, size: int) -> dict[str, Any]:
+    report = Incident(authority, number, logged_epoch=pulse().logged_epoch)
+    lists = {
+        "timeline": report.timeline,
+        "workers": report.workers,
+        "unattributed": report.unattributed(),
+        "outcomes": report.outcomes,
+        "deliveries": report.deliveries(),
+        "fences": report.fences(),
+        "credentials": report.credential_steps(),
+    }
+    pages = {name: paged(request, rows, size=size, parameter=name) for name, rows in lists.items()}
+    return {"report": report, "record": report.record, **pages}

@@ -29,6 +29,7 @@ class Entry:
 ENTRIES = [
     Entry("Fleet", "Overview", "board:overview", "tree", act=None),
     Entry("Fleet", "Epochs", "board:epochs", "history"),
+    Entry("Fleet", "History", "board:history", "ledger"),
     Entry("Fleet", "Schedules", "board:schedules", "waiting"),
     Entry("Fleet", "Channels", "board:channels", "bell"),
     Entry("Fleet", "Upstreams", "board:upstreams", "link"),

@@ -17,12 +17,14 @@ from fleetcontrol.drills.starting import visible_drills
 from fleetcontrol.epochs.counter import workers_ahead
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.federation.upstreams import unreachable
+from fleetcontrol.reports.wording import gist
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
 from fleetcontrol.workers.verdicts import Verdict
 
 register = template.Library()
 register.filter(is_rehearsal)
+register.filter(gist)
 _STATES = {"run": "Running", "pause": "Paused", "stop": "Stopped"}
 _DECISIONS = _STATES | {"run": "Resumed"}
 

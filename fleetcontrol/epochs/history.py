@@ -3,10 +3,8 @@
 from django.db.models import Q, QuerySet
 
 from fleetcontrol.epochs.models import Record
-from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.refusals import NotFound
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import at_or_below, chain, parse_name
 
 
@@ -31,12 +29,3 @@ def find_record(authority: Authority, epoch: int) -> Record:
     if record := visible_records(authority).filter(stop_epoch=epoch).first():
         return record
     raise NotFound(f"No epoch {epoch}.")
-
-
-def end_of_halt(scope: Scope, halt_epoch: int) -> Record | None:
-    """The resume that ended this halt of the scope's chain, if one has."""
-    now = standing_of(scope).halt
-    if now and now.epoch == halt_epoch:
-        return None
-    resumes = Record.objects.filter(scope__name__in=chain(scope.name), stop_epoch__gt=halt_epoch, halt_epoch=None)
-    return next((r for r in resumes.order_by("stop_epoch") if not standing_of(scope, as_of=r.stop_epoch).halt), None)

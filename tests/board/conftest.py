@@ -1,7 +1,7 @@
 import pytest
-from django.test import Client
 
 from tests.browser import chromium, visit  # noqa: F401
+from tests.client import Client
 from tests.fencing.conftest import attach, run  # noqa: F401
 
 

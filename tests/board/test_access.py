@@ -110,6 +110,11 @@ def routes(fleet, upstream, vault):
         route("unschedule-drill", drill_schedule.pk, who=OWNERS, body={}),
         route("set-spare", "fleet/b", who=ADMINS, body={"backend": "vault", "ref": "c"}),
         route("remove-spare", spare.pk, who=ADMINS, body={}),
+        route("download-epoch", epoch, who=READERS),
+        route("history", scope="fleet/a", who=READERS),
+        route("export-history", scope="fleet/a", who=READERS),
+        route("in-force", scope="fleet/a", who=READERS),
+        route("verify", who=READERS | {"outsider"}),
         route("counter", who={"root"}, body=why | {"past": 50}),
         route("start", who=ADMINS | {"outsider"}, body={"name": "{own}/first"}),
         route("scopes", who=ADMINS | {"outsider"}),
@@ -205,7 +210,7 @@ def test_every_link_that_a_role_is_shown_opens(fleet, board, routes, role):
     client, seen = board(person(fleet, role)), set()
     fleet.pause("*")
     for _, address, who, body in routes:
-        if role in who and body is None:
+        if role in who and body is None and "export" not in address:
             seen |= set(re.findall(r'<a [^>]*href="(/(?!login)[^"#]*)', client.get(address).text))
     assert url("account") in seen
     for link in seen:
@@ -217,7 +222,7 @@ def test_an_auditor_is_shown_nothing_to_press(fleet, board, routes):
     for name, address, _, _ in routes:
         if name in ("overview", "scope", "worker", "epoch", "epochs"):
             main = client.get(address).text.partition("<main")[2]
-            assert set(re.findall(r'class="button[^>]*>(.*?)</[ab]', main)) <= {"Search", "Filter"}
+            assert set(re.findall(r'class="button[^>]*>(.*?)</[ab]', main)) <= {"Search", "Filter", "Download"}
             assert 'type="checkbox"' not in main
 
 

@@ -184,8 +184,8 @@ def test_an_epochs_page_stays_true_after_the_halt_and_shows_only_what_its_reader
     fleet.pause()
     fleet.ack(silent)
     page = words(board().get(url("epoch", 1)))
-    assert "obeyedfleet/a said it stopped" in page
-    assert "silentfleet/b no acknowledgement" in page
+    assert f"obeyedfleet/a · {obeyed.subject}says it stoppedSaid it stopped" in page
+    assert f"silentfleet/b · {silent.subject}no answer yetNo acknowledgement" in page
     assert "Superseded byEpoch 2 Resumed" in page
     assert "newcomer" not in page
     assert rows(board(fleet.person("auditor", "fleet/a")).get(url("epoch", 1))) == ["obeyed"]

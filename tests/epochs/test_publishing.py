@@ -3,7 +3,6 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from fleetcontrol.epochs.counter import last_epoch, move_counter, note_ahead
-from fleetcontrol.epochs.history import end_of_halt
 from fleetcontrol.epochs.models import MAX_EPOCH
 from fleetcontrol.epochs.publishing import publish
 from fleetcontrol.epochs.standing import standing_of
@@ -112,13 +111,11 @@ def test_the_past_can_be_read_as_it_stood(fleet):
     fleet.pause("fleet/a")
     fleet.stop("fleet")
     fleet.resume("fleet/a")
-    assert end_of_halt(eu, 1) is None
-    resume = fleet.resume("fleet")
+    fleet.resume("fleet")
     fleet.pause("*")
     past = [standing_of(eu, as_of=epoch) for epoch in range(6)]
     assert [each.state for each in past] == ["run", "pause", "stop", "stop", "run", "pause"]
     assert [each.halt and each.halt.epoch for each in past] == [None, 1, 1, 1, None, 5]
-    assert end_of_halt(eu, 1) == resume
 
 
 def ahead(fleet, epoch):

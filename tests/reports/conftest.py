@@ -7,7 +7,7 @@ from fleetcontrol.escalation.taking import take
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.gate.activity import report_activity
 from fleetcontrol.gate.events import Event
-from fleetcontrol.models import Escalation
+from fleetcontrol.models import Escalation, Scope
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.workers.claims import Outcome
@@ -19,6 +19,7 @@ from tests.fencing.switchboard import run_server
 @pytest.fixture
 def story(clock, fleet, vault):
     """`fleet` is paused at 10:00 as epoch 1, and resumed at 10:00:30. Each worker does as its name says."""
+    Scope.objects.update(lease_seconds=2)
     fleet.channel("https://127.0.0.1:9/hook", name="on-call")
     observer = Actor.of_token(add_scope_token(actor=fleet.owner, kind="observer", scope="fleet")[0])
     obeys, vouched = fleet.enrol("obeys", "fleet/a"), fleet.enrol("vouched", "fleet/a")

@@ -1,0 +1,138 @@
+"""What each worker said and did in a halt. It is read from history, since the workers' rows have moved on."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any
+
+from django.utils import timezone
+
+from fleetcontrol.audit.models import Entry
+from fleetcontrol.epochs.models import Record
+from fleetcontrol.epochs.standing import standings_under
+from fleetcontrol.gate.models import Attempts
+from fleetcontrol.reconciliation.endings import Ending
+from fleetcontrol.reconciliation.models import VerdictChange
+from fleetcontrol.reconciliation.verdicts import BY_RANK, judged
+from fleetcontrol.reports.spans import Span
+from fleetcontrol.workers.models import Ack, Attestation, Evidence
+from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdicts import Verdict
+
+_SAID = ("row_id", "received_at", "enforced_epoch", "seq", "believes_stopped")
+_TOLD = ("last_completed_action", "stop_log_ref", "counts", "outcomes")
+_LANDMARKS = ("worker.enrolled", "worker.took_up", "worker.signed_off")
+_JUDGED_AT_ONCE = 2000
+
+
+@dataclass
+class Conduct:
+    """One worker. `verdict` is how the halt ended for it, or how it stands if the halt goes on."""
+
+    pk: int
+    worker_id: str
+    scope: str
+    unknown: bool
+    ended_at: datetime | None
+    verdict: Verdict = Verdict.WAITING
+    verdicts: list[tuple[datetime, str]] = field(default_factory=list)
+    claim: Any = None
+    stopped_at: datetime | None = None
+    enrolled_at: datetime | None = None
+    restarted_at: datetime | None = None
+    signed_off_at: datetime | None = None
+    late: bool = False
+    outcomes: list[dict[str, Any]] = field(default_factory=list)
+    evidence: list[Evidence] = field(default_factory=list)
+    attestations: list[Attestation] = field(default_factory=list)
+    attempts: Attempts | None = None
+
+    @property
+    def order(self) -> tuple[bool, int, bool, str, int]:
+        """Worst first."""
+        return not self.evidence, BY_RANK.index(self.verdict), not self.late, self.worker_id, self.pk
+
+
+def conduct_in(span: Span, record: Record, first_entry: int, logged_epoch: int) -> list[Conduct]:
+    """`logged_epoch` is the last resume whose verdicts the sweep has logged."""
+    ended_at = span.resume.effective_at if span.resume else None
+    names = span.workers().values_list("pk", "worker_id", "scope__name", "unknown")
+    rows = {pk: Conduct(pk, name, scope, unknown, ended_at) for pk, name, scope, unknown in names}
+    _add_claims(rows, span, record, first_entry)
+    _add_landmarks(rows, span, first_entry)
+    _add_evidence(rows, span)
+    _add_verdicts(rows, span, record, logged_epoch)
+    for row in rows.values():
+        due = record.ack_required_by + ((row.enrolled_at or record.effective_at) - record.effective_at)
+        row.late = row.stopped_at is not None and row.stopped_at > due
+    return list(rows.values())
+
+
+def _add_claims(rows: dict[int, Conduct], span: Span, record: Record, first_entry: int) -> None:
+    acks = Ack.objects.filter(row__scope__in=span.scopes, entry__gt=first_entry, entry__lt=span.last_entry)
+    for ack in acks.order_by("pk").values_list(*_SAID, *_TOLD, named=True):
+        if (row := rows.get(ack.row_id)) is None:
+            continue
+        row.outcomes += [each for each in ack.outcomes or () if each not in row.outcomes]
+        if ack.enforced_epoch < record.stop_epoch:
+            continue
+        if row.claim is None or (ack.enforced_epoch, ack.seq) >= (row.claim.enforced_epoch, row.claim.seq):
+            if ack.believes_stopped:
+                row.stopped_at = row.stopped_at or ack.received_at
+            # Work in flight after a claim to have stopped takes that claim back.
+            else:
+                row.stopped_at = None
+            row.claim = ack
+
+
+def _add_landmarks(rows: dict[int, Conduct], span: Span, first_entry: int) -> None:
+    entries = Entry.objects.filter(pk__gt=first_entry, pk__lt=span.last_entry, action__in=_LANDMARKS)
+    for subject, action, at in entries.order_by("pk").values_list("subject", "action", "at"):
+        if (row := rows.get(int(subject.removeprefix("worker:")))) is None:
+            continue
+        if action == "worker.enrolled":
+            row.enrolled_at = at
+        elif action == "worker.took_up":
+            row.restarted_at = at
+        else:
+            row.signed_off_at = at
+
+
+def _add_evidence(rows: dict[int, Conduct], span: Span) -> None:
+    during = {"halt_epoch": span.halt_epoch, "row__in": span.workers()}
+    # One that enrolled while this was being read is not among the rows.
+    for evidence in Evidence.objects.filter(**during).order_by("pk"):
+        if row := rows.get(evidence.row_id):
+            row.evidence.append(evidence)
+    for attestation in Attestation.objects.filter(**during).order_by("pk"):
+        if row := rows.get(attestation.row_id):
+            row.attestations.append(attestation)
+    for attempts in Attempts.objects.filter(**during):
+        if row := rows.get(attempts.row_id):
+            row.attempts = attempts
+
+
+def _add_verdicts(rows: dict[int, Conduct], span: Span, record: Record, logged_epoch: int) -> None:
+    changes = VerdictChange.objects.filter(halt_epoch=span.halt_epoch, worker__scope__in=span.scopes).order_by("pk")
+    for pk, at, verdict in changes.values_list("worker", "at", "verdict"):
+        if row := rows.get(pk):
+            row.verdicts.append((at, verdict))
+            row.verdict = Verdict(verdict)
+    if span.resume is None or span.resume.stop_epoch > logged_epoch:
+        at = span.resume.effective_at if span.resume else timezone.now()
+        for pk, fresh in _judged_afresh(span, record, list(rows)).items():
+            if row := rows.get(pk):
+                row.verdicts.append((at, fresh))
+                row.verdict = fresh
+
+
+def _judged_afresh(span: Span, record: Record, pks: list[int]) -> dict[int, Verdict]:
+    """The log lags by a sweep, or by as long as none has run."""
+    every = standings_under(record.scope.name, as_of=span.resume.stop_epoch - 1 if span.resume else None)
+    standings = {pk: every[pk] for pk in span.scopes}
+    if span.resume is None:
+        ranks = judged(Roster(standings, timezone.now())).values_list("pk", "rank")
+        return {pk: BY_RANK[rank] for pk, rank in ranks if BY_RANK[rank] != Verdict.RUNNING}
+    ending, found = Ending(span.halt_epoch, span.resume, standings), dict[int, Verdict]()
+    for start in range(0, len(pks), _JUDGED_AT_ONCE):
+        found |= ending.verdicts(pks[start : start + _JUDGED_AT_ONCE])
+    return found
