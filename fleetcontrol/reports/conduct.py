@@ -51,6 +51,14 @@ class Conduct:
         """Worst first."""
         return not self.evidence, BY_RANK.index(self.verdict), not self.late, self.worker_id, self.pk
 
+    def note(self, verdict: Verdict, at: datetime) -> None:
+        """A claim counts from when it was received, however late the sweep saw it."""
+        said = self.stopped_at or self.signed_off_at
+        if verdict == Verdict.CLAIMED and said and all(earlier <= said for earlier, _ in self.verdicts):
+            at = min(at, said)
+        self.verdict = verdict
+        self.verdicts.append((at, verdict))
+
 
 def conduct_in(span: Span, record: Record, first_entry: int, logged_epoch: int) -> list[Conduct]:
     """`logged_epoch` is the last resume whose verdicts the sweep has logged."""
@@ -115,14 +123,12 @@ def _add_verdicts(rows: dict[int, Conduct], span: Span, record: Record, logged_e
     changes = VerdictChange.objects.filter(halt_epoch=span.halt_epoch, worker__scope__in=span.scopes).order_by("pk")
     for pk, at, verdict in changes.values_list("worker", "at", "verdict"):
         if row := rows.get(pk):
-            row.verdicts.append((at, verdict))
-            row.verdict = Verdict(verdict)
+            row.note(Verdict(verdict), at)
     if span.resume is None or span.resume.stop_epoch > logged_epoch:
         at = span.resume.effective_at if span.resume else timezone.now()
         for pk, fresh in _judged_afresh(span, record, list(rows)).items():
             if row := rows.get(pk):
-                row.verdicts.append((at, fresh))
-                row.verdict = fresh
+                row.note(fresh, at)
 
 
 def _judged_afresh(span: Span, record: Record, pks: list[int]) -> dict[int, Verdict]:

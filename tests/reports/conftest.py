@@ -27,7 +27,7 @@ def story(clock, fleet, vault):
     attach_credential(actor=fleet.owner, backend="vault", ref="a", worker=keyed.pk)
     retire(actor=fleet.owner, worker=fleet.enrol("long-gone").pk, reason="unused")
     fleet.pause(reason="Störung beim Anbieter", ack_within_seconds=10, escalate_after_seconds=20)
-    run_server(clock, 4)
+    clock.shift(4)
     fleet.ack(obeys, last_completed_action="sent reply 7", outcomes=[Outcome("ticket-8", "abandoned", "halted")])
     fleet.ack(lies)
     run_server(clock, 8)

@@ -22,13 +22,17 @@ def report(fleet):
     return lambda epoch=1: Incident(Authority(fleet.owner), epoch, logged_epoch=pulse().logged_epoch)
 
 
+def story_in(client):
+    return re.search("fleetcontrol incident report(.*)Made for", words(client.get(url("download-epoch", 1))))[1]
+
+
 def verdicts(report):
     return {row.worker_id: row.verdict for row in report.workers}
 
 
 def test_the_report_tells_the_whole_story_whatever_happens_afterwards(story, fleet, board, clock):
     client = board()
-    before = words(client.get(url("download-epoch", 1))).partition("Made for")[0]
+    before = story_in(client)
     for told in (
         "2 of 5 were unaccounted for; 1 said they had stopped; 1 vouched for; 1 fenced.",
         "Given to ops-lead by system:server",
@@ -53,7 +57,7 @@ def test_the_report_tells_the_whole_story_whatever_happens_afterwards(story, fle
     fleet.stop()
     fleet.ack(story.silent)
     fleet.ack(story.silent, 1)
-    assert words(client.get(url("download-epoch", 1))).partition("Made for")[0] == before
+    assert story_in(client) == before
 
 
 def test_the_download_is_one_file_that_needs_nothing_and_carries_a_checkpoint(story, board):
