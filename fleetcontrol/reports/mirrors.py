@@ -11,6 +11,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 
 from fleetcontrol.audit.hashing import rfc3339
 from fleetcontrol.audit.models import Entry
+from fleetcontrol.drills.models import Readiness
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.escalation.models import Take
 from fleetcontrol.gate.activity import activity_digest
@@ -115,6 +116,14 @@ def _take(row: Take, entry: Entry) -> bool:
     )
 
 
+def _readiness(row: Readiness, entry: Entry) -> bool:
+    return (
+        _done(entry, row.by, f"readiness:{row.pk}", row.at)
+        and _says(entry, ready=row.ready, checks=row.checks)
+        and entry.scope == row.scope.name
+    )
+
+
 _FIRST_OF_HALT = Subquery(Record.objects.filter(pk=OuterRef("halt_epoch")).values("effective_at"))
 SINGLE = (
     Single(
@@ -137,6 +146,7 @@ SINGLE = (
     ),
     Single("evidence", Evidence.objects.all(), Q(action="worker.contradicted"), _evidence),
     Single("taking of an escalation", Take.objects.prefetch_related("scope"), Q(action="escalation.taken"), _take),
+    Single("readiness check", Readiness.objects.prefetch_related("scope"), Q(action="readiness.checked"), _readiness),
 )
 BATCHED = (
     Batched("acknowledgements", Ack.objects.all(), "ack.stored", batch_digest),

@@ -6,6 +6,7 @@ from django.db.models import F
 
 from fleetcontrol.audit.chain import digest, hashed_fields
 from fleetcontrol.audit.triggers import install_triggers
+from fleetcontrol.drills.readiness import check_readiness
 from fleetcontrol.models import (
     Ack,
     Activity,
@@ -16,6 +17,7 @@ from fleetcontrol.models import (
     Evidence,
     Head,
     InForce,
+    Readiness,
     Record,
     Take,
     VerdictChange,
@@ -166,6 +168,14 @@ def test_a_row_that_is_inserted_with_no_entry_is_found(after):
     for forgery in forgeries:
         assert any("900" in each.problem and "has no entry" in each.problem for each in after(forgery))
     assert "added to" in after(copy(Ack))[0].problem
+
+
+def test_a_failed_readiness_check_cannot_be_turned_into_a_pass(fleet, drop_triggers):
+    assert not check_readiness(actor=fleet.owner, scope="fleet").ready
+    assert findings() == ()
+    drop_triggers()
+    Readiness.objects.update(ready=True)
+    assert findings()[0].entry == entry_of("readiness.checked")
 
 
 def test_missing_triggers_are_reported(fleet, drop_triggers):
