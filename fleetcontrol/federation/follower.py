@@ -22,7 +22,7 @@ from fleetcontrol.scopes.actors import SYSTEM
 LOOP = "It closed a loop: the upstream scope follows this one."
 _LONGEST_WAIT = 5.0
 _LINEAGE_SECONDS = 3.0
-# Upstream keeps every acknowledgement for good, so counts that alter no claim are not sent at each change.
+# Upstream keeps every acknowledgement for good, so counts that alter no claim are looked at only so often.
 _COUNTS_SECONDS = {True: 0.5, False: 10.0}
 
 
@@ -75,7 +75,7 @@ class Follower:
         if (row := self._row) is None:
             return None
         with self._enrolling_again_on_401(row):
-            if self._is_due(report_of(link), halted=link.state != State.RUN):
+            if self._is_due(link):
                 self._send(row)
             if time.monotonic() > self._traced_at + _LINEAGE_SECONDS:
                 self._trace(link, row)
@@ -102,13 +102,17 @@ class Follower:
         self._row, self._contact = row, object()
         return row
 
-    def _is_due(self, report: Report, *, halted: bool) -> bool:
+    def _is_due(self, link: Upstream) -> bool:
         if self._sent is None:
             return True
         sent, at, contact = self._sent
-        if not report.says_the_same_as(sent) or contact is not self._contact:
+        if contact is not self._contact or sent.enforced_epoch != link.ack_epoch:
             return True
-        return report != sent and time.monotonic() >= at + _COUNTS_SECONDS[halted]
+        halted = link.state != State.RUN
+        if time.monotonic() >= at + _COUNTS_SECONDS[halted]:
+            self._sent = sent, time.monotonic(), contact
+            return report_of(link) != sent
+        return (halted and report_of(link).believes_stopped) != sent.believes_stopped
 
     def _send(self, row: Row) -> None:
         """Counted and numbered in one write, so that of two reports the later always has the higher `seq`."""

@@ -14,10 +14,6 @@ class Report:
     believes_stopped: bool
     counts: dict[str, int]
 
-    def says_the_same_as(self, other: "Report") -> bool:
-        """Whatever the counts."""
-        return (self.enforced_epoch, self.believes_stopped) == (other.enforced_epoch, other.believes_stopped)
-
     def as_ack(self, seq: int) -> dict[str, Any]:
         return asdict(self) | {"seq": seq, "last_completed_action": "", "stop_log_ref": ""}
 
