@@ -6,6 +6,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def one_round(top, scope, guard):
     began = time.monotonic()
     top.publish(scope)
     down = seconds_until(lambda: guard.state == "pause", began, 0.002)
-    back = seconds_until(lambda: top.verdicts(scope) == {"below": "claimed"}, began, 0.02)
+    back = seconds_until(lambda: top.verdicts(scope) == {"below": "claimed"}, began, 0.05)
     top.resume(scope)
     return down, back
 
@@ -37,7 +38,8 @@ def main(rounds):
     logging.disable(logging.WARNING)
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        top, middle, bottom = (stack.enter_context(Installation(folder / name)) for name in "abc")
+        installations = [Installation(folder / name) for name in "abc"]
+        top, middle, bottom = stack.enter_context(ThreadPoolExecutor()).map(stack.enter_context, installations)
         (scope,) = {each.scope("fleet") for each in (top, middle, bottom)}
         for above, below in ((top, middle), (middle, bottom)):
             below.post("/upstreams", scope=scope, url=above.url, token=above.join_token(scope), worker_id="below")
