@@ -1,6 +1,7 @@
-"""Exports, whole reports and verifications. They share threads with the Pause button, so only a few run at once."""
+"""Exports, whole reports and verifications. Only a few run at once, and they give way to decisions."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
@@ -15,6 +16,24 @@ from fleetcontrol.reports.verifying import current_head
 
 AT_ONCE = 2
 _turns = threading.BoundedSemaphore(AT_ONCE)
+_decisions: list[object] = []
+
+
+@contextmanager
+def deciding() -> Iterator[None]:
+    _decisions.append(None)
+    try:
+        yield
+    finally:
+        _decisions.pop()
+
+
+def give_way(done: int, total: int) -> None:
+    """Between batches, for a second at most. A busy thread slows every other, since they share one interpreter."""
+    for _ in range(100):
+        if not _decisions:
+            return
+        time.sleep(0.01)
 
 
 @contextmanager
@@ -46,5 +65,5 @@ def export_response(request: HttpRequest, entries: QuerySet[Entry], format: str)
         "Content-Disposition": content_disposition_header(True, f"fleetcontrol-history-to-{head.entry}.{format}"),
         "Fleetcontrol-Checkpoint": str(head),
     }
-    chunks = () if request.method == "HEAD" else _Download(export(entries, format, head))
+    chunks = () if request.method == "HEAD" else _Download(export(entries, format, head, give_way))
     return StreamingHttpResponse(chunks, headers=headers)

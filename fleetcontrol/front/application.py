@@ -28,7 +28,7 @@ class Application:
             self._fast = {("GET", feed): self._routes.feed, ("POST", acks): self._routes.acks, _GATE: self._routes.gate}
         # Each kind of traffic has threads of its own, so that no crowd of workers or readers can keep a stop waiting.
         fleet = Handoff(threads=4 if settings.FRONT else 200)
-        deciding, self._people = Handoff(threads=4), Handoff(threads=8)
+        deciding, self._people = Handoff(threads=4, urgent=True), Handoff(threads=8)
         self._handoffs = {
             ("GET", feed): fleet,
             ("POST", acks): fleet,
@@ -44,7 +44,7 @@ class Application:
         if scope["type"] == "lifespan":
             return await self._live(receive, send)
         scope["path"] = self._unprefixed(scope["path"])
-        call, route = Call(scope), (scope["method"], scope["path"].rstrip("/"))
+        call, route = Call(scope, receive=receive), (scope["method"], scope["path"].rstrip("/"))
         if f"{route[1]}/".startswith(f"{self._gate}/"):
             route = _GATE
         try:

@@ -1,5 +1,8 @@
 """Handing a request to Django, on a bounded pool of threads."""
 
+import asyncio
+from contextlib import closing, nullcontext
+from functools import partial
 from string import punctuation
 from typing import Any
 from urllib.parse import quote
@@ -7,12 +10,15 @@ from urllib.parse import quote
 from a2wsgi import WSGIMiddleware
 from django.core.handlers.wsgi import WSGIHandler
 
+from fleetcontrol.api.long_reads import deciding
 from fleetcontrol.front.http import Call, Message, Send
+from fleetcontrol.front.relay import Relay, while_read
 
 
 class Handoff:
-    def __init__(self, threads: int) -> None:
-        application: Any = WSGIHandler()
+    def __init__(self, threads: int, *, urgent: bool = False) -> None:
+        self._precedence = deciding if urgent else nullcontext
+        application: Any = partial(while_read, WSGIHandler())
         self._django: Any = WSGIMiddleware(application, workers=threads)
 
     async def __call__(self, call: Call, send: Send) -> None:
@@ -23,4 +29,7 @@ class Handoff:
         headers = [pair for pair in call.scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")]
         headers.append((b"content-length", str(len(call.body)).encode()))
         query = quote(call.scope["query_string"], safe=punctuation).encode()
-        await self._django({**call.scope, "headers": headers, "query_string": query}, receive, send)
+        with closing(Relay(call, send)) as relay, self._precedence():
+            scope = {**call.scope, "headers": headers, "query_string": query, "relay": relay}
+            # If this were cancelled, nothing would take what the thread has yet to hand over.
+            await asyncio.shield(self._django(scope, receive, relay))

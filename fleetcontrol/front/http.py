@@ -23,6 +23,7 @@ class Call:
 
     scope: Message
     body: bytes = b""
+    receive: Receive | None = None
 
     def header(self, name: str) -> str:
         wanted = name.lower().encode()

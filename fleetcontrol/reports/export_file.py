@@ -38,6 +38,8 @@ def _entry(line: str, where: str) -> dict[str, Any]:
         raise Invalid(f"{where} is not a line of JSON ({error}). Give a whole JSON Lines export, not CSV.") from None
     if not isinstance(entry, dict) or entry.keys() != _FIELDS:
         raise Invalid(f"{where} is not an entry, which has exactly these fields: {', '.join(HASHED)}, hash.")
+    if type(entry["id"]) is not int:
+        raise Invalid(f"{where} has an id that is not a whole number. Give the export as it was made.")
     return entry
 
 

@@ -7,7 +7,7 @@ import re
 import pytest
 from django.test import Client
 
-from fleetcontrol.api.long_reads import AT_ONCE
+from fleetcontrol.api.long_reads import AT_ONCE, deciding
 from fleetcontrol.refusals import Invalid
 from fleetcontrol.reports.export_file import verify_export
 from fleetcontrol.reports.verifying import current_head
@@ -47,7 +47,15 @@ def test_an_export_that_is_altered_deleted_from_reordered_or_truncated_fails(fle
     assert verify_export(lines[:4], current_head()).findings[0].entry == 5
     assert "Only a full export" in verify_export(lines_of(start("scope=fleet"))).findings[0].problem
     twice, extra = (lines[0].replace("{", f'{{"{name}":"someone",', 1) for name in ("actor", "note"))
-    for bad in ([], [lines[0][:40]], [twice], [extra], ["[]"], lines_of(start("format=csv"))):
+    for bad in (
+        [],
+        [lines[0][:40]],
+        [twice],
+        [extra],
+        ["[]"],
+        [lines[0].replace(":1,", ':"1",', 1)],
+        lines_of(start("format=csv")),
+    ):
         with pytest.raises(Invalid):
             verify_export(bad)
 
@@ -80,3 +88,13 @@ def test_only_a_few_downloads_run_at_once_and_each_gives_its_turn_back(start):
     assert (refused.status_code, refused["Retry-After"]) == (503, "1")
     assert all(map(lines_of, running))
     assert lines_of(start())
+
+
+def test_a_download_waits_between_batches_only_while_a_decision_is_under_way(start, monkeypatch):
+    waits = []
+    monkeypatch.setattr("fleetcontrol.api.long_reads.time.sleep", waits.append)
+    assert lines_of(start())
+    assert not waits
+    with deciding():
+        assert lines_of(start())
+    assert sum(waits) == pytest.approx(1)
