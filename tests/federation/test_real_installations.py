@@ -4,8 +4,9 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 
+import httpx
 import psycopg
 import pytest
 
@@ -167,6 +168,11 @@ def test_a_crash_between_reading_a_record_and_publishing_it_ends_in_a_take_over_
             locks.append(lock_for_writing(below))
             read.set()
 
+    def is_published():
+        # The call may go to the process that is dying.
+        with suppress(httpx.TransportError):
+            return mirrored(below, ours)
+
     with closing(Relay(top.port, overhear=block_the_publishing)) as cable:
         follow(below, ours, top, theirs, cable.url)
         eventually(lambda: top.reconciliation(theirs)["results"][0]["ack"])
@@ -177,7 +183,7 @@ def test_a_crash_between_reading_a_record_and_publishing_it_ends_in_a_take_over_
         assert mirrored(below, ours) == []
         follower.kill()
         locks[0].close()
-        eventually(lambda: mirrored(below, ours))
+        eventually(is_published)
         resumed = top.resume(theirs)
         eventually(lambda: below.reconciliation(ours)["state"] == "run")
     assert mirrored(below, ours) == named(paused, resumed)
