@@ -62,7 +62,7 @@ class SearchForm(ZonedForm):
 
 
 class InForceForm(ZonedForm):
-    at = _time_field("Time", "YYYY-MM-DD hh:mm:ss", "Leave it empty for now.")
+    at = _time_field("Time", "YYYY-MM-DD hh:mm:ss", "Empty means the present.")
     field_order = ("scope", "at", "zone")
 
 
