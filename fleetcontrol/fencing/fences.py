@@ -46,7 +46,7 @@ def fence_workers(*, actor: Actor, workers: Collection[int], reason: str) -> Non
     with write():
         authority = Authority(actor)
         authority.require_somewhere(Act.DECIDE)
-        rows = Worker.objects.prefetch_related("scope").in_bulk(workers)
+        rows = Worker.objects.select_related("scope").in_bulk(workers)
         if missing := set(workers) - set(rows):
             raise NotFound(f"No worker {min(missing)}.")
         for name, pk in {row.scope.name: row.pk for row in rows.values()}.items():

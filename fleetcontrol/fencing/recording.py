@@ -41,7 +41,7 @@ def with_followers(fences: QuerySet[Fence]) -> QuerySet[Fence]:
 def audit_fences(actor: Actor, action: str, fences: QuerySet[Fence], **details: Any) -> None:
     """One entry for all that share a scope and a cause, so that a stop of thousands is not thousands of entries."""
     groups = defaultdict(list)
-    for fence in fences.order_by("pk").prefetch_related("scope"):
+    for fence in fences.order_by("pk").select_related("scope"):
         groups[fence.scope.name, fence.revocation_ref, fence.reason, fence.reach].append(fence.subject)
     for (scope, revocation_ref, reason, reach), subjects in groups.items():
         facts = {"revocation_ref": revocation_ref, "reason": reason, "reach": Reach(reach).name.lower()}
