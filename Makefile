@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := dev,celery,claude-code,httpx,a2a,langchain,mcp,openai-agents,pydantic-ai
 
+# Modules are compiled as they are first used, and the many processes that tests start must not each do it again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo stack test lint pins
 
 demo: .venv/installed
@@ -35,10 +38,10 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml .ci/constraints.txt | $(BIN)/pip
 	@echo "Installing fleetcontrol into .venv"
-	@$(BIN)/pip install --quiet --constraint .ci/constraints.txt --editable .
+	@$(BIN)/pip install --quiet --no-compile --constraint .ci/constraints.txt --editable .
 	@touch $@
 
 .venv/installed-dev: pyproject.toml .ci/constraints.txt | $(BIN)/pip
 	@echo "Installing fleetcontrol and its test tools into .venv"
-	@$(BIN)/pip install --quiet --constraint .ci/constraints.txt --editable '.[$(EXTRAS)]'
+	@$(BIN)/pip install --quiet --no-compile --constraint .ci/constraints.txt --editable '.[$(EXTRAS)]'
 	@touch $@ .venv/installed

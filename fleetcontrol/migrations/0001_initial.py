@@ -1,8 +1,9 @@
 import django.db.models.deletion
 import django.utils.timezone
-import fleetcontrol.federation.models
 from django.conf import settings
 from django.db import migrations, models
+
+import fleetcontrol.federation.models
 
 
 class Migration(migrations.Migration):

@@ -128,13 +128,13 @@ _FIRST_OF_HALT = Subquery(Record.objects.filter(pk=OuterRef("halt_epoch")).value
 SINGLE = (
     Single(
         "record",
-        Record.objects.annotate(first_took_effect=_FIRST_OF_HALT).prefetch_related("scope"),
+        Record.objects.annotate(first_took_effect=_FIRST_OF_HALT).select_related("scope"),
         Q(action="epoch.published"),
         _record,
     ),
     Single(
         "worker",
-        Worker.objects.only("worker_id", "scope").prefetch_related("scope"),
+        Worker.objects.only("worker_id", "scope").select_related("scope"),
         Q(action__in=("worker.enrolled", "worker.declared", "worker.unknown")),
         _worker,
     ),
@@ -145,8 +145,8 @@ SINGLE = (
         _attestation,
     ),
     Single("evidence", Evidence.objects.all(), Q(action="worker.contradicted"), _evidence),
-    Single("taking of an escalation", Take.objects.prefetch_related("scope"), Q(action="escalation.taken"), _take),
-    Single("readiness check", Readiness.objects.prefetch_related("scope"), Q(action="readiness.checked"), _readiness),
+    Single("taking of an escalation", Take.objects.select_related("scope"), Q(action="escalation.taken"), _take),
+    Single("readiness check", Readiness.objects.select_related("scope"), Q(action="readiness.checked"), _readiness),
 )
 BATCHED = (
     Batched("acknowledgements", Ack.objects.all(), "ack.stored", batch_digest),
