@@ -71,7 +71,7 @@ class VerifyQuery(Shape):
     checkpoint = Optional(help_text="`entry:hash`, from a notification, a report or an earlier verification.")
 
 
-class Finding(Shape):
+class Fault(Shape):
     entry = serializers.IntegerField(allow_null=True)
     problem = serializers.CharField()
 
@@ -79,7 +79,7 @@ class Finding(Shape):
 class Verification(Shape):
     intact = serializers.BooleanField()
     head = serializers.CharField(help_text="If intact, a checkpoint to keep.")
-    findings = Finding(many=True, help_text="The first altered entry comes first.")
+    findings = Fault(many=True, help_text="The first altered entry comes first.")
 
 
 class VerifyView(Endpoint):

@@ -69,11 +69,10 @@ class Contacts:
     async def run(self) -> None:
         with self._thread:
             while True:
-                since = timezone.now()
                 await asyncio.sleep(CONTACT_SECONDS)
-                seen, self._seen = iter(self._seen), set()
+                seen, self._seen, now = iter(self._seen), set(), timezone.now()
                 while batch := list(islice(seen, CONTACTS_PER_BATCH)):
                     try:
-                        await self._thread.run(note_contact, batch, since)
+                        await self._thread.run(note_contact, batch, now)
                     except Error as error:
                         logger.warning("Cannot note which workers are in contact: %s", error)

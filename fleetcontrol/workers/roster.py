@@ -13,6 +13,7 @@ from django.db.models import (
     Exists,
     F,
     Field,
+    Func,
     Max,
     OuterRef,
     Q,
@@ -101,15 +102,25 @@ class Roster:
 
     def _by_halt(
         self, value: Callable[[Standing, Halt], Any], otherwise: Any, field: "Field[Any, Any] | None" = None
-    ) -> Case | Value:
+    ) -> Case | Func | Value:
         """A value for each row, by its scope. Scopes mostly share one, so the commonest needs no test."""
         scopes = defaultdict(list)
         for pk, standing in self.standings.items():
             scopes[value(standing, standing.halt) if standing.halt else otherwise].append(pk)
-        field = field or BigIntegerField()
         commonest = max(scopes, key=lambda each: len(scopes[each]), default=otherwise)
-        others = [When(scope_id__in=pks, then=Value(each, field)) for each, pks in scopes.items() if each != commonest]
-        return Case(*others, default=Value(commonest, field)) if others else Value(commonest, field)
+        if not (others := {each: pks for each, pks in scopes.items() if each != commonest}):
+            return Value(commonest, field or BigIntegerField())
+        if field is None:
+            return _numbers_by_scope(others, commonest)
+        whens = (When(scope_id__in=pks, then=Value(each, field)) for each, pks in others.items())
+        return Case(*whens, default=Value(commonest, field))
+
+
+def _numbers_by_scope(scopes: dict[int, list[int]], otherwise: int) -> Func:
+    """Written out, since a verdict uses these a dozen times and Django is slow to build a `When` for each halt."""
+    listed = {number: ", ".join(f"{pk:d}" for pk in pks) for number, pks in scopes.items()}
+    whens = " ".join(f"WHEN %(expressions)s IN ({pks}) THEN {number:d}" for number, pks in listed.items())
+    return Func(F("scope_id"), template=f"(CASE {whens} ELSE {otherwise:d} END)", output_field=BigIntegerField())
 
 
 def present_during(first: int, end: int | None) -> Q:
