@@ -1,5 +1,6 @@
 import json
 import os
+import re
 from datetime import UTC, datetime
 
 import pytest
@@ -39,13 +40,16 @@ def pytest_make_collect_report():
 
 
 _DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "either"}
+# These take long, and what they prove does not depend on the database, so CI runs them on SQLite only.
+_SLOW_AND_ABOUT_ELSE = re.compile(
+    r"^tests/guard/|chromium|test_gateways|test_real_workers|test_access.py::(?!test_bad_input)"
+)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # The guard's tests use a server, but prove nothing about its database.
-        if _DATABASE_FIXTURES.intersection(item.fixturenames) and not item.nodeid.startswith("tests/guard/"):
+        if _DATABASE_FIXTURES.intersection(item.fixturenames) and not _SLOW_AND_ABOUT_ELSE.search(item.nodeid):
             item.add_marker("database")
 
 
@@ -127,8 +131,8 @@ def server(tmp_path):
         yield installation
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def shared_server(tmp_path_factory):
-    """A real server for many tests. Keep to a scope of your own, from `shared_server.scope()`."""
+    """A real server for one module, since each halt left on it slows its sweep. Use `shared_server.scope()`."""
     with Installation(tmp_path_factory.mktemp("shared-server")) as installation:
         yield installation

@@ -3,7 +3,7 @@ import pytest
 from tests.installation import Installation
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def server_without_front(tmp_path_factory):
     with Installation(tmp_path_factory.mktemp("no-front"), env={"FLEETCONTROL_FRONT": "off"}) as installation:
         yield installation

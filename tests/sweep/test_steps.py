@@ -41,4 +41,4 @@ def test_an_idle_sweep_writes_nothing_even_with_an_escalation_open(fleet, clock,
     with CaptureQueriesContext(connection) as queries:
         fleet.sweep()
     assert {query["sql"].split()[0] for query in queries} == {"SELECT"}
-    assert len(queries) < 50
+    assert len(queries) < 75  # Fewer than there are workers.

@@ -2,6 +2,7 @@ from io import BytesIO
 from urllib.parse import parse_qs, quote
 
 import boto3
+from moto.backends import get_backend
 from moto.server import DomainDispatcherApplication, create_backend_app
 from werkzeug import Response
 
@@ -24,6 +25,8 @@ class Aws(StandIn):
 
     def __enter__(self):
         super().__enter__()
+        # moto keeps its state in the process, which may have run another module's tests.
+        get_backend("iam").reset()
         session = boto3.Session("test-setup", "test-setup", region_name="us-east-1")
         self.iam, self.sts = (session.client(service, endpoint_url=self.url) for service in ("iam", "sts"))
         self.iam.create_user(UserName="fence")
