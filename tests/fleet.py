@@ -1,6 +1,7 @@
 """A fleet in the test's own database, driven through the functions that every way in calls."""
 
 from datetime import timedelta
+from unittest.mock import patch
 
 from django.utils import timezone
 
@@ -12,6 +13,7 @@ from fleetcontrol.federation.upstreams import add_upstream
 from fleetcontrol.models import Scope, Worker
 from fleetcontrol.outbox.carrying import carry_out
 from fleetcontrol.outbox.channels import add_channel
+from fleetcontrol.outbox.deliveries import DELIVERIES
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import judged, verdict_of
 from fleetcontrol.scopes.actors import SYSTEM, Actor
@@ -104,8 +106,9 @@ class Fleet:
         return add_upstream(actor=self.owner, scope=scope, **given)
 
     def sweep(self):
-        """One sweep, which waits for whatever it carries out."""
-        assert sweep(carry=carry_out) == []
+        """One sweep, which waits for whatever it carries out. A channel gets one message at a time, so in order."""
+        with patch.object(DELIVERIES, "lane_width", 1):
+            assert sweep(carry=carry_out) == []
 
     def verdict(self, worker):
         """None once it has left the roster."""

@@ -120,6 +120,12 @@ ROUTES = [
 ]
 
 
+@pytest.fixture(params=["GET", "POST", "PATCH", "DELETE"])
+def rows(request):
+    """Every call is rolled back, so a method's routes share one world, which is slow to make."""
+    return [row for row in ROUTES if row[0].split()[0] == request.param]
+
+
 @pytest.fixture
 def world(fleet, upstream, vault):
     """Each caller's secret, and the ids that the table's paths and bodies name."""
@@ -158,8 +164,12 @@ def world(fleet, upstream, vault):
     return SimpleNamespace(secrets=secrets, ids=ids)
 
 
-@pytest.mark.parametrize(("route", "path", "body", "allowed"), ROUTES, ids=[route for route, *_ in ROUTES])
-def test_a_route_serves_exactly_those_who_may_call_it(api, world, route, path, body, allowed):
+def test_a_route_serves_exactly_those_who_may_call_it(api, world, rows):
+    for row in rows:
+        check_who_is_served(api, world, *row)
+
+
+def check_who_is_served(api, world, route, path, body, allowed):
     served, head = set(), Head.objects.get().entry
     for caller in EVERYONE:
         with transaction.atomic():
@@ -168,10 +178,10 @@ def test_a_route_serves_exactly_those_who_may_call_it(api, world, route, path, b
                 served.add(caller)
             else:
                 nobody = caller in ("revoked", "unknown", "anonymous")
-                assert answer.status_code in ((401,) if nobody else (403, 404)), (caller, answer.json())
+                assert answer.status_code in ((401,) if nobody else (403, 404)), (route, caller, answer.json())
                 assert (set(answer.json()), Head.objects.get().entry) == ({"detail", "errors"}, head)
             transaction.set_rollback(True)
-    assert served == allowed
+    assert served == allowed, (route, body)
 
 
 def test_the_table_has_every_route():
@@ -183,8 +193,12 @@ def test_the_table_has_every_route():
 BAD_VALUES = [None, True, -1, 10**30, 1e400, "", " ", "\x00", "\ud800", "x" * 3000, [], {}, [[]], {"\ud800": 1}]
 
 
-@pytest.mark.parametrize(("route", "path", "body", "allowed"), ROUTES, ids=[route for route, *_ in ROUTES])
-def test_bad_input_is_refused_by_field_and_writes_nothing(api, world, route, path, body, allowed):
+def test_bad_input_is_refused_by_field_and_writes_nothing(api, world, rows):
+    for row in rows:
+        check_bad_input(api, world, *row)
+
+
+def check_bad_input(api, world, route, path, body, allowed):
     method, secret = route.split()[0], world.secrets["root" if "root" in allowed else min(allowed, default="worker")]
     operation = openapi()["paths"][f"/api/v1{route.split()[1]}"][method.lower()]
     body = filled(body, world)
@@ -198,10 +212,10 @@ def test_bad_input_is_refused_by_field_and_writes_nothing(api, world, route, pat
     for name, bad_path, bad_body in calls:
         with transaction.atomic():
             answer = api(method, bad_path, secret, bad_body)
-            assert answer.status_code < 500
+            assert answer.status_code < 500, (route, name)
             if answer.status_code >= 400:
                 assert Head.objects.get().entry == head
-                assert answer.status_code != 400 or answer.json()["errors"], (name, answer.json())
+                assert answer.status_code != 400 or answer.json()["errors"], (route, name, answer.json())
             transaction.set_rollback(True)
 
 
