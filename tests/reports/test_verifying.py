@@ -156,7 +156,7 @@ def test_a_change_to_what_the_board_shows_names_the_entry_that_it_departs_from(a
 
 def test_a_row_that_is_inserted_with_no_entry_is_found(after):
     def copy(model, **columns):
-        return lambda: model.objects.create(**model.objects.values().first() | {model._meta.pk.name: 900} | columns)
+        return lambda: model.objects.create(**model.objects.values().first() | {model._meta.pk.name: 10**9} | columns)
 
     forgeries = [
         *map(copy, (Record, Attestation, Evidence, Take)),
@@ -166,7 +166,7 @@ def test_a_row_that_is_inserted_with_no_entry_is_found(after):
         copy(Activity, entry_id=1, event_id="2"),
     ]
     for forgery in forgeries:
-        assert any("900" in each.problem and "has no entry" in each.problem for each in after(forgery))
+        assert any(str(10**9) in each.problem and "has no entry" in each.problem for each in after(forgery))
     assert "added to" in after(copy(Ack))[0].problem
 
 
