@@ -5,7 +5,7 @@ EXTRAS := dev,celery,claude-code,httpx,a2a,langchain,mcp,openai-agents,pydantic-
 # Modules are compiled as they are first used, and the many processes that tests start must not each do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo stack test lint pins
+.PHONY: demo stack test lint pins wheels
 
 demo: .venv/installed
 	@exec $(BIN)/fleetcontrol demo $(ARGS)
@@ -24,6 +24,10 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/fleetcontrol makemigrations --check --dry-run
+
+# fleetcontrol and fleetcontrol-guard, into dist/.
+wheels: | $(BIN)/pip
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist . ./docs/deploy/guard
 
 # Pin the newest version of everything that pyproject.toml allows.
 pins:

@@ -5,6 +5,8 @@ import sys
 from importlib import import_module
 from typing import NoReturn
 
+from fleetcontrol.cli.distributions import NO_SERVER, describe_version, has_server
+
 # Each command's module, which has `main(command, arguments) -> int`. None is a Django command.
 _COMMANDS: dict[str, tuple[str | None, str]] = {
     "serve": (None, "migrate, then serve the board and the API"),
@@ -37,11 +39,10 @@ def main() -> NoReturn:
         print(_usage())
         sys.exit(0)
     if command == "--version":
-        print(import_module("importlib.metadata").version("fleetcontrol"))
+        print(describe_version())
         sys.exit(0)
-    module, _ = _COMMANDS.get(command, (None, ""))
     try:
-        sys.exit(import_module(module).main(command, arguments) if module else _run_in_django(command, arguments))
+        sys.exit(_run(command, arguments))
     except Failure as failure:
         sys.exit(f"fleetcontrol {command}: {failure}")
     except KeyboardInterrupt:
@@ -59,18 +60,35 @@ def start_django() -> None:
         raise Failure(f"Cannot start with these settings: {error}") from None
 
 
+def _run(command: str, arguments: list[str]) -> int:
+    module, _ = _COMMANDS.get(command, (None, ""))
+    if _is_installed(module):
+        return int(import_module(module).main(command, arguments)) if module else _run_in_django(command, arguments)
+    if command in _COMMANDS:
+        raise Failure(NO_SERVER)
+    return _refuse_unknown(command)
+
+
+def _is_installed(module: str | None) -> bool:
+    return (module or "").startswith(("fleetcontrol.cli.", "fleetcontrol.guard.")) or has_server()
+
+
 def _run_in_django(command: str, arguments: list[str]) -> int:
     """Django's own commands, such as `makemigrations`, work too."""
     start_django()
     from django.core.management import execute_from_command_line, get_commands
 
     if command not in get_commands():
-        print(_usage(), f"\nNo command {command!r}." if command else "", file=sys.stderr)
-        return 2
+        return _refuse_unknown(command)
     execute_from_command_line(["fleetcontrol", command, *arguments])
     return 0
 
 
+def _refuse_unknown(command: str) -> int:
+    print(_usage(), f"\nNo command {command!r}." if command else "", file=sys.stderr)
+    return 2
+
+
 def _usage() -> str:
-    lines = [f"  {name:<13}{summary}" for name, (_, summary) in _COMMANDS.items()]
+    lines = [f"  {name:<13}{summary}" for name, (module, summary) in _COMMANDS.items() if _is_installed(module)]
     return "\n".join(["usage: fleetcontrol COMMAND [--help]", "", *lines, ""])

@@ -4,10 +4,6 @@ import json
 from argparse import ArgumentParser
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 from fleetcontrol.cli.remote import Remote
 
 STATES = {"run": "running", "pause": "paused", "stop": "stopped"}
@@ -53,13 +49,12 @@ def print_workers(report: dict[str, Any]) -> None:
     print(summary(report))
     if not (worst := report["results"][: min(report["unaccounted"], _SHOWN)]):
         return
-    table = Table("id", "worker", "scope", "verdict", "last seen", box=None)
-    for column in table.columns:
-        column.overflow = "fold"
+    rows = [["id", "worker", "scope", "verdict", "last seen"]]
     for worker in worst:
         seen = f"{worker['last_seen'][:19]}Z" if worker["last_seen"] else "never"
-        table.add_row(*(Text(str(worker[key])) for key in ("id", "worker_id", "scope", "verdict")), seen)
-    console = Console()
-    console.print(table) if console.is_terminal else Console(width=500).print(table)
+        rows.append([*(str(worker[key]) for key in ("id", "worker_id", "scope", "verdict")), seen])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("", "  ".join(map(str.ljust, row, widths)).rstrip())
     if report["unaccounted"] > len(worst):
         print(f" and {report['unaccounted'] - len(worst)} more")
