@@ -10,6 +10,7 @@ import platformdirs
 from csp.constants import NONE, SELF
 from django.core.exceptions import ImproperlyConfigured
 
+from fleetcontrol.public_url import read_public_url
 from fleetcontrol.secret_key import read_or_create_secret_key
 
 django_stubs_ext.monkeypatch()
@@ -30,7 +31,7 @@ SECRET_KEY = env.str("FLEETCONTROL_SECRET_KEY", "").strip() or read_or_create_se
 DEBUG = False
 
 # Where people reach the board. Without it, links use the address that `serve` listens on.
-PUBLIC_URL = env.str("FLEETCONTROL_PUBLIC_URL", "").strip().rstrip("/")
+PUBLIC_URL = read_public_url(env.str("FLEETCONTROL_PUBLIC_URL", ""))
 SERVED_AT = env.str("FLEETCONTROL_SERVED_AT", "http://127.0.0.1:8000")
 _public = urlsplit(PUBLIC_URL)
 FORCE_SCRIPT_NAME = _public.path or None
@@ -139,8 +140,11 @@ ACCOUNT_SESSION_REMEMBER = True
 ACCOUNT_RATE_LIMITS = False
 
 # Browsers share cookies between ports, so two installations on one host need names of their own.
-_installation = hashlib.sha256(f"cookie:{SECRET_KEY}".encode()).hexdigest()[:8]
+# So does each path: a cookie left at a wider one would hide the new one, and nobody could log in.
+_installation = hashlib.sha256(f"cookie:{SECRET_KEY}{_public.path}".encode()).hexdigest()[:8]
 SESSION_COOKIE_NAME = f"fleetcontrol-session-{_installation}"
+CSRF_COOKIE_NAME = f"fleetcontrol-csrf-{_installation}"
+SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = _public.path or "/"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
 CONTENT_SECURITY_POLICY = {
     "DIRECTIVES": {"default-src": [SELF], "base-uri": [NONE], "form-action": [SELF], "frame-ancestors": [NONE]},

@@ -57,6 +57,10 @@ def log_in(page, user=OWNER, password=PASSWORD):
     expect(page.locator("#refresher")).to_be_attached()
 
 
+def press(page, name):
+    page.get_by_role("link", name=name, exact=True).or_(page.get_by_role("button", name=name, exact=True)).click()
+
+
 def refreshed(page, times=1):
     """Wait until the page has applied this many answers that were asked for after now."""
     page.evaluate(

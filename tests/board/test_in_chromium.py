@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import PHONE, log_in, overflows, refreshed
+from tests.browser import PHONE, log_in, overflows, press, refreshed
 from tests.installation import OWNER, PASSWORD, Installation
 from tests.needs import eventually
 
@@ -25,10 +25,6 @@ def ack(server, worker, epoch, **said):
 
 def row(page, worker):
     return page.locator(f"#worker-{worker['id']}")
-
-
-def press(page, name):
-    page.get_by_role("link", name=name, exact=True).or_(page.get_by_role("button", name=name, exact=True)).click()
 
 
 @contextmanager
