@@ -46,7 +46,7 @@ def _parser() -> ArgumentParser:
     actions = parser.add_subparsers(dest="action", required=True)
     verify = actions.add_parser("verify", help="check the history, and exit 1 if any of it was altered")
     verify.add_argument("file", nargs="?", help="a full JSON Lines export (- for standard input), not the database")
-    verify.add_argument("--checkpoint", type=_checkpoint, metavar="ENTRY:HASH", help="from a notification or report")
+    verify.add_argument("--checkpoint", type=checkpoint, metavar="ENTRY:HASH", help="from a notification or report")
     export = actions.add_parser("export", help="write the history, oldest first")
     export.add_argument("-o", "--output", type=Path, metavar="FILE", help="by default, standard output")
     formats = ("jsonl", "csv")
@@ -57,7 +57,7 @@ def _parser() -> ArgumentParser:
     return parser
 
 
-def _checkpoint(typed: str) -> Checkpoint:
+def checkpoint(typed: str) -> Checkpoint:
     try:
         return Checkpoint.parse(typed)
     except Refusal as refusal:

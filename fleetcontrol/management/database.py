@@ -9,6 +9,7 @@ from django.core.management import BaseCommand, CommandError, call_command
 from django.db import Error, connection
 from filelock import FileLock
 
+from fleetcontrol.backups.seal import TABLE as BACKUP_TABLE
 from fleetcontrol.refusals import Refusal
 
 _MIGRATION_LOCK = 0x666C656574
@@ -39,13 +40,18 @@ class DatabaseCommand(BaseCommand):
 
 
 def migrate() -> None:
-    with _alone():
+    with alone():
+        if BACKUP_TABLE in connection.introspection.table_names():
+            raise CommandError(
+                f"{connection.settings_dict['NAME']} is a backup, or was moved to PostgreSQL, so it may lack a halt. "
+                "Set DATABASE_URL, or put it to use with `fleetcontrol restore --replace`."
+            )
         call_command("migrate", verbosity=0, skip_checks=True)
 
 
 @contextmanager
-def _alone() -> Iterator[None]:
-    """Several servers may start at once."""
+def alone() -> Iterator[None]:
+    """Several servers may start at once, or one during a restore."""
     if connection.vendor != "postgresql":
         with FileLock(settings.DATA_DIR / "migrate.lock"):
             yield

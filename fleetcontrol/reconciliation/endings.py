@@ -51,7 +51,7 @@ class Ending:
             return Verdict.CONTRADICTED
         if row.fenced_at <= self.resume.effective_at if row.fenced_at else logged == Verdict.FENCED:
             return Verdict.FENCED
-        if attested and (row.attested_halt >= halt or row.pk not in self._restarts):
+        if attested and (row.attested_halt >= halt or not (row.pk in self._restarts or self._restored)):
             return Verdict.ATTESTED
         return None
 
@@ -71,7 +71,7 @@ class Ending:
         return Verdict.DRAINING if covers >= standing.owed else Verdict.WAITING
 
     def _signed_off(self, row: Worker) -> bool:
-        return self._sign_offs.get(row.pk, 0) > self._restarts.get(row.pk, 0)
+        return self._sign_offs.get(row.pk, 0) > max(self._restarts.get(row.pk, 0), self._restored)
 
     def _said(self, pks: Collection[int]) -> defaultdict[int, list[Ack]]:
         said = defaultdict(list)
@@ -98,6 +98,12 @@ class Ending:
     @cached_property
     def _restarts(self) -> dict[int, int]:
         return self._last_entries("worker.took_up")
+
+    @cached_property
+    def _restored(self) -> int:
+        """The entry of the last restore in this halt, which voided attestations and sign-offs, or 0."""
+        restores = Entry.objects.filter(pk__range=self._entries, action="backup.restored")
+        return restores.values_list("pk", flat=True).last() or 0
 
     @cached_property
     def _sign_offs(self) -> dict[int, int]:
