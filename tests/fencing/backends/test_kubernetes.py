@@ -3,6 +3,7 @@ import socket
 import pytest
 
 from fleetcontrol.fencing.backends import BackendError, ReadBack, Refused
+from tests.deploy.manifests import create, manifests
 from tests.fencing.backends.credentials import unique
 from tests.fencing.backends.workloads import CORE, KINDS, MARK, Workload, service_account
 from tests.needs import eventually
@@ -136,3 +137,25 @@ def test_short_kinds_are_understood_and_other_kinds_refused(backend):
     for ref in "a/pod/b", "a/daemonset/b", "deployment/b", "a/deployment/..", "a/deployment/b/scale":
         with pytest.raises(Refused, match="namespace/kind/name"):
             backend.canonical(ref)
+
+
+def test_the_manifests_for_deploying_are_valid_and_their_pods_pass_the_restricted_level(cluster):
+    """Here, and not in tests/deploy, to share this module's API server."""
+    for manifest in manifests():
+        create(cluster, manifest)
+
+    def pods(labels):
+        selector = ",".join(f"{name}={value}" for name, value in labels.items())
+        return cluster.request("GET", f"/api/v1/namespaces/fleetcontrol/pods?labelSelector={selector}")["items"]
+
+    specifications = {manifest["kind"]: manifest.get("spec") for manifest in manifests()}
+    eventually(lambda: len(pods({})) == 3)
+    assert len(pods(specifications["Service"]["selector"])) == 2
+    assert len(pods(specifications["PodDisruptionBudget"]["selector"]["matchLabels"])) == 2
+
+    pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "lax", "namespace": "fleetcontrol"}}
+    specification = specifications["Deployment"]["template"]["spec"]
+    with pytest.raises(AssertionError, match="unknown field"):
+        create(cluster, pod | {"spec": specification | {"mistyped": True}})
+    with pytest.raises(AssertionError, match="violates PodSecurity"):
+        create(cluster, pod | {"spec": specification | {"securityContext": {}}})
