@@ -37,6 +37,8 @@ _LABELLED = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
+# Every match of the pattern above holds one of these, which are far quicker to look for.
+_ANY_LABEL = re.compile("passw|secret|token|key|bearer|://")
 
 
 def clean(text: str) -> str:
@@ -46,7 +48,10 @@ def clean(text: str) -> str:
 
 def mask_secrets(text: str) -> str:
     """Replace whatever looks like a key, a token or a password."""
-    return _LABELLED.sub(lambda found: found[found.lastgroup or 0] + MASK, _KEY.sub(MASK, text))
+    text = _KEY.sub(MASK, text)
+    if not _ANY_LABEL.search(text.casefold()):
+        return text
+    return _LABELLED.sub(lambda found: found[found.lastgroup or 0] + MASK, text)
 
 
 def checked(text: str, *, field: str, limit: int, required: bool = True) -> str:

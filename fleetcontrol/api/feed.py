@@ -17,7 +17,7 @@ from fleetcontrol.api.epochs import Record
 from fleetcontrol.api.fields import Choice, Number, Shape
 from fleetcontrol.api.schema import struct_body
 from fleetcontrol.api.workers import WorkerEndpoint
-from fleetcontrol.audit.listeners import listening
+from fleetcontrol.audit.listeners import ROUTINE, listening
 from fleetcontrol.epochs.counter import note_ahead
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import standing_of
@@ -57,7 +57,7 @@ class FeedView(WorkerEndpoint):
         if (query["after"] or 0) > feed.stop_epoch:
             note_ahead(actor=row.actor, worker=row.pk, worker_id=row.worker_id, scope=row.scope, epoch=query["after"])
         news = threading.Event()
-        with listening(news.set):
+        with listening(news.set, ignoring=ROUTINE):
             while (left := arrived + feed.hold_seconds(query["after"], query["wait"]) - time.monotonic()) > 0:
                 news.wait(min(left, REREAD_SECONDS))
                 news.clear()

@@ -1,6 +1,8 @@
 """Appending to the hash chain."""
 
 import json
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from django.db import transaction
@@ -10,27 +12,21 @@ from fleetcontrol.audit.hashing import HASHED, canonical, digest, rfc3339
 from fleetcontrol.audit.listeners import wake_listeners
 from fleetcontrol.audit.models import Entry, Head
 
-__all__ = ["append", "digest", "hashed_fields", "rfc3339"]
+__all__ = ["append_all", "digest", "hashed_fields", "rfc3339"]
 
 
-def append(*, actor: str, action: str, scope: str, subject: str = "", details: dict[str, Any] | None = None) -> Entry:
-    """Add an entry, inside the `write()` that makes the change. `subject` is like "worker:12"."""
-    head = Head.objects.select_for_update().get()
-    entry = Entry(
-        id=head.entry + 1,
-        at=timezone.now(),
-        actor=actor,
-        action=action,
-        scope=scope,
-        subject=subject,
-        details=json.loads(canonical(details or {})),
-        previous_hash=head.hash,
-    )
-    entry.hash = digest(hashed_fields(entry))
-    entry.save(force_insert=True)
-    Head.objects.update(entry=entry.id, hash=entry.hash)
-    transaction.on_commit(wake_listeners)
-    return entry
+def append_all(entries: Sequence[Entry]) -> None:
+    """Number, time, hash and store them in order, inside the `write()` that makes the change."""
+    if not entries:
+        return
+    number, last_hash = Head.objects.select_for_update().values_list("entry", "hash").get()
+    for entry in entries:
+        entry.id = number = number + 1
+        entry.at, entry.details, entry.previous_hash = timezone.now(), json.loads(canonical(entry.details)), last_hash
+        entry.hash = last_hash = digest(hashed_fields(entry))
+    Entry.objects.bulk_create(entries)
+    Head.objects.update(entry=number, hash=last_hash)
+    transaction.on_commit(partial(wake_listeners, {entry.action for entry in entries}))
 
 
 def hashed_fields(entry: Entry) -> dict[str, Any]:

@@ -1,10 +1,12 @@
 """Reading the log of verdicts."""
 
 from collections.abc import Sequence
+from functools import cache
+from typing import Any
 
 from django.db.models import Case, OuterRef, Subquery
 
-from fleetcontrol.audit.chain import digest
+from fleetcontrol.audit.chain import digest, rfc3339
 from fleetcontrol.reconciliation.models import VerdictChange
 
 
@@ -14,6 +16,7 @@ def last_logged(halt_epoch: int | OuterRef, value: str | Case = "verdict") -> Su
     return Subquery(changes.order_by("-pk").values_list(value)[:1])
 
 
-def changes_digest(changes: Sequence[VerdictChange]) -> str:
+def changes_digest(changes: Sequence[Any]) -> str:
     """What a `verdicts.logged` entry holds, of its changes in the order of their ids."""
-    return digest([[change.worker_id, change.halt_epoch, change.verdict, change.at] for change in changes])
+    spelled = cache(rfc3339)
+    return digest([[change.worker_id, change.halt_epoch, change.verdict, spelled(change.at)] for change in changes])

@@ -5,8 +5,12 @@ import secrets
 
 
 def new_secret(kind: str) -> str:
-    """The prefix tells a reader, and a secret scanner, what it is."""
-    return f"fc{kind[0]}_{secrets.token_urlsafe(32)}"
+    return prefix_of(kind) + secrets.token_urlsafe(32)
+
+
+def prefix_of(kind: str) -> str:
+    """It tells a reader, and a secret scanner, what a secret is."""
+    return f"fc{kind[0]}_"
 
 
 def hash_secret(secret: str) -> str:

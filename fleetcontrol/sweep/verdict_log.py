@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Iterable, Iterator
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any
 
 from django.db.models import BigIntegerField, Case, ExpressionWrapper, F, OuterRef, QuerySet, When
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
+from fleetcontrol import bulk
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.standing import standings_of
@@ -25,8 +26,26 @@ from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdicts import Verdict
 
-BATCH = 250
+BATCH = 1000
 _SECONDS_PER_SWEEP = 0.25
+_LARGE_FLEET = 500
+_RUSH = timedelta(seconds=4)
+
+
+class _Changed(bulk.Row):
+    id: int
+    scope__name: str
+    halt: int
+    rank: int
+
+
+class _Change(bulk.Row):
+    worker_id: int
+    halt_epoch: int
+    verdict: str
+    at: datetime
+    entry_id: int = 0
+    id: int = 0
 
 
 def log_verdicts() -> None:
@@ -38,17 +57,26 @@ def log_verdicts() -> None:
 
 
 def _log_present() -> Iterator[None]:
-    halted = halted_roster()
-    changed = list(_changed(halted).values_list("pk", "scope__name")) if halted.standings else []
+    halted = _past_the_rush(halted_roster())
+    changed = bulk.select(_changed(halted), _Changed) if halted.standings else []
     for start in range(0, len(changed), BATCH):
-        batch = dict(changed[start : start + BATCH])
+        batch = {row.id: row.scope__name for row in changed[start : start + BATCH]}
         with write(bulk=True):
             # Judged again, since another sweeper may have logged them, or the halt have ended.
             roster = Roster(standings_of(batch.values()), timezone.now())
-            rows = list(_changed(roster).filter(roster.halted(), pk__in=batch).values_list("pk", "halt", "rank"))
-            changes = [_change(pk, halt, BY_RANK[rank], roster.now) for pk, halt, rank in rows]
+            rows = bulk.select(_changed(roster).filter(roster.halted(), pk__in=bulk.among(batch)), _Changed)
+            changes = [_Change(row.id, row.halt, BY_RANK[row.rank].value, roster.now) for row in rows]
             _store(changes, batch.values())
         yield
+
+
+def _past_the_rush(halted: Roster) -> Roster:
+    """While a large fleet is hearing of a halt and answering, logging that each is waiting would only slow them."""
+    since = halted.now - _RUSH
+    fresh = {pk: each for pk, each in halted.standings.items() if each.halt and each.halt.started_at > since}
+    if not fresh or Roster(fresh, halted.now).workers().count() <= _LARGE_FLEET:
+        return halted
+    return Roster({pk: each for pk, each in halted.standings.items() if pk not in fresh}, halted.now)
 
 
 def _changed(roster: Roster) -> QuerySet[Any]:
@@ -82,10 +110,10 @@ def _after(ending: Ending, worker: int) -> Iterable[int]:
     return ending.workers().filter(pk__gt=worker).values_list("pk", flat=True)
 
 
-def _last(ending: Ending, verdicts: dict[int, Verdict]) -> list[VerdictChange]:
+def _last(ending: Ending, verdicts: dict[int, Verdict]) -> list[_Change]:
     logged = Worker.objects.filter(pk__in=verdicts).values_list("pk", last_logged(ending.halt_epoch))
     at = ending.resume.effective_at
-    return [_change(pk, ending.halt_epoch, verdicts[pk], at) for pk, verdict in logged if verdict != verdicts[pk]]
+    return [_Change(pk, ending.halt_epoch, verdicts[pk].value, at) for pk, last in logged if last != verdicts[pk]]
 
 
 def _move_on(done: Pulse, epoch: int, worker: int) -> bool:
@@ -98,15 +126,11 @@ def _move_on(done: Pulse, epoch: int, worker: int) -> bool:
     return True
 
 
-def _change(worker: int, halt_epoch: int, verdict: Verdict, at: datetime) -> VerdictChange:
-    return VerdictChange(worker_id=worker, halt_epoch=halt_epoch, verdict=verdict.value, at=at)
-
-
-def _store(changes: list[VerdictChange], scopes: Iterable[str]) -> None:
+def _store(changes: list[_Change], scopes: Iterable[str]) -> None:
     if not changes:
         return
     above_all = max(set.intersection(*(set(chain(name)) for name in set(scopes))), key=lambda name: len(chain(name)))
     entry = SYSTEM.audit("verdicts.logged", above_all, count=len(changes), digest=changes_digest(changes))
     for change in changes:
         change.entry_id = entry.pk
-    VerdictChange.objects.bulk_create(changes)
+    bulk.insert(VerdictChange, changes)

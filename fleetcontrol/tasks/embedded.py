@@ -10,7 +10,7 @@ from django.conf import settings
 from django.db import Error, connections
 from kombu.exceptions import KombuError
 
-from fleetcontrol.audit.listeners import listening
+from fleetcontrol.audit.listeners import ROUTINE, listening
 from fleetcontrol.celery import TICK_SECONDS
 from fleetcontrol.drills.attending import attend_drills
 from fleetcontrol.federation.following import Followers
@@ -33,14 +33,13 @@ def keeping_deadlines() -> Iterator[None]:
     duties.append(_Duty("attend to drills", attend_drills))
 
     def committed() -> None:
-        followers.wake()
         for duty in woken:
             duty.wake()
 
     for duty in duties:
         duty.start()
     try:
-        with listening(committed):
+        with listening(followers.wake), listening(committed, ignoring=ROUTINE):
             yield
     finally:
         for duty in duties:

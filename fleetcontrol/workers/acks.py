@@ -4,13 +4,14 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Sequence
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 import msgspec
-from django.db import connection
 from django.utils import timezone
 
-from fleetcontrol.audit.chain import digest, rfc3339
+from fleetcontrol import bulk
+from fleetcontrol.audit.chain import append_all, digest, rfc3339
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import standings_of
@@ -18,58 +19,84 @@ from fleetcontrol.refusals import Conflict, Forbidden, Refusal
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.workers.claims import Claim
 from fleetcontrol.workers.lookup import must_enrol_again
-from fleetcontrol.workers.models import Ack, Worker
+from fleetcontrol.workers.models import MAY_CALL, Ack, Worker
 from fleetcontrol.workers.roster import Roster
 
-_SUMMARY = [
-    "ack_id",
-    "ack_covers",
-    "ack_seq",
-    "ack_stopped",
-    "ack_digest",
-    "highest_seq",
-    "deadlines_met",
-    "late_halt",
-    "kinds",
-    "last_seen",
-]
+
+class _Summary(bulk.Row):
+    """The columns of a worker's row that its acknowledgements change."""
+
+    ack_id: int | None
+    ack_covers: int
+    ack_seq: int
+    ack_stopped: bool
+    ack_digest: str
+    highest_seq: int
+    deadlines_met: int
+    late_halt: int
+    kinds: list[str]
+
+
+class _Caller(_Summary):
+    id: int
+    worker_id: str
+    scope_id: int
+    scope__name: str
+
+
+class _NewAck(bulk.Row):
+    row_id: int
+    received_at: datetime
+    enforced_epoch: int
+    believes_stopped: bool
+    seq: int
+    last_completed_action: str
+    stop_log_ref: str
+    counts: Any
+    outcomes: Any
+    entry_id: int = 0
+    id: int = 0
 
 
 def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
     """Store each claim for the row whose token it came with. Returns, in order, why any was refused."""
+    fingerprints = [hashlib.sha256(msgspec.json.encode(claim)).hexdigest() for _, claim in batch]
+    callers = Worker.objects.filter(MAY_CALL, pk__in=bulk.among(pk for pk, _ in batch))
     with write(bulk=True):
         now = timezone.now()
-        rows = Worker.objects.prefetch_related("scope").in_bulk({pk for pk, _ in batch})
-        roster = Roster(standings_of({row.scope.name for row in rows.values()}), now)
-        late = set(Worker.objects.filter(roster.missed("ack_required_by"), pk__in=rows).values_list("pk", flat=True))
+        rows = {row.id: row for row in bulk.select(callers, _Caller)}
+        roster = Roster(standings_of({row.scope__name for row in rows.values()}), now)
+        late = set(callers.filter(roster.missed("ack_required_by")).values_list("pk", flat=True))
         epochs = {claim.enforced_epoch for _, claim in batch}
         published = {0, *Record.objects.filter(stop_epoch__in=epochs).values_list("stop_epoch", flat=True)}
 
         refusals = [_refusal(rows.get(pk), claim, published) for pk, claim in batch]
-        new: list[Ack] = []
-        standing: dict[int, Ack] = {}
-        for (pk, claim), refusal in zip(batch, refusals, strict=True):
-            if refusal or (fingerprint := _fingerprint(claim)) == rows[pk].ack_digest:
+        new: list[_NewAck] = []
+        standing: dict[int, _NewAck] = {}
+        for (pk, claim), fingerprint, refusal in zip(batch, fingerprints, refusals, strict=True):
+            if refusal or fingerprint == (row := rows[pk]).ack_digest:
                 continue
             new.append(ack := _ack(pk, claim, now))
-            if _summarise(rows[pk], ack, claim, fingerprint):
+            if _summarise(row, ack, claim, fingerprint):
                 standing[pk] = ack
-            if pk in late and ack.believes_stopped and (halt := roster.standings[rows[pk].scope_id].halt):
-                rows[pk].late_halt = halt.epoch
+            if pk in late and ack.believes_stopped and (halt := roster.standings[row.scope_id].halt):
+                row.late_halt = halt.epoch
         _audit(new, rows)
-        Ack.objects.bulk_create(new)
+        bulk.insert(Ack, new)
         for pk, ack in standing.items():
-            rows[pk].ack_id = ack.pk
-        _save_summaries([rows[pk] for pk in {ack.row_id for ack in new}])
+            rows[pk].ack_id = ack.id
+        changed = [rows[pk] for pk in {ack.row_id for ack in new}]
+        bulk.update(Worker, changed, _Summary.__struct_fields__, last_seen=now)
         return refusals
 
 
-def batch_digest(acks: Sequence[Ack]) -> str:
+def batch_digest(acks: Sequence[Ack | _NewAck]) -> str:
     """What an `ack.stored` entry holds, of its acknowledgements in the order of their ids."""
+    spelled = cache(rfc3339)
     return digest(
         [
             [
-                *(a.row_id, rfc3339(a.received_at), a.enforced_epoch, a.believes_stopped, a.seq),
+                *(a.row_id, spelled(a.received_at), a.enforced_epoch, a.believes_stopped, a.seq),
                 *(a.last_completed_action, a.stop_log_ref, a.counts, a.outcomes),
             ]
             for a in acks
@@ -77,8 +104,8 @@ def batch_digest(acks: Sequence[Ack]) -> str:
     )
 
 
-def _refusal(row: Worker | None, claim: Claim, published: set[int]) -> Refusal | None:
-    if row is None or not row.may_call:
+def _refusal(row: _Caller | None, claim: Claim, published: set[int]) -> Refusal | None:
+    if row is None:
         return must_enrol_again()
     if claim.worker_id != row.worker_id:
         return Forbidden(f"This token is worker {row.worker_id!r}'s, and answers for no other.", field="worker_id")
@@ -87,12 +114,8 @@ def _refusal(row: Worker | None, claim: Claim, published: set[int]) -> Refusal |
     return None
 
 
-def _fingerprint(claim: Claim) -> str:
-    return hashlib.sha256(msgspec.json.encode(claim)).hexdigest()
-
-
-def _ack(pk: int, claim: Claim, now: datetime) -> Ack:
-    return Ack(
+def _ack(pk: int, claim: Claim, now: datetime) -> _NewAck:
+    return _NewAck(
         row_id=pk,
         received_at=now,
         enforced_epoch=claim.enforced_epoch,
@@ -100,16 +123,16 @@ def _ack(pk: int, claim: Claim, now: datetime) -> Ack:
         seq=claim.seq or 0,
         last_completed_action=claim.last_completed_action or "",
         stop_log_ref=claim.stop_log_ref or "",
-        counts=msgspec.to_builtins(claim.counts),
-        outcomes=msgspec.to_builtins(claim.outcomes or None),
+        counts=claim.counts and msgspec.to_builtins(claim.counts),
+        outcomes=msgspec.to_builtins(claim.outcomes) if claim.outcomes else None,
     )
 
 
-def _summarise(row: Worker, ack: Ack, claim: Claim, fingerprint: str) -> bool:
+def _summarise(row: _Summary, ack: _NewAck, claim: Claim, fingerprint: str) -> bool:
     """Fold it into the row, and say whether it now stands."""
-    row.last_seen = ack.received_at
     row.highest_seq = max(row.highest_seq, ack.seq)
-    row.kinds = sorted({*row.kinds, *(claim.kinds or ())})[:30]
+    if claim.kinds and claim.kinds != row.kinds:
+        row.kinds = sorted({*row.kinds, *claim.kinds})[:30]
     if (ack.enforced_epoch, ack.seq) < (row.ack_covers, row.ack_seq):
         return False
     row.ack_covers, row.ack_seq, row.ack_stopped = ack.enforced_epoch, ack.seq, ack.believes_stopped
@@ -120,22 +143,15 @@ def _summarise(row: Worker, ack: Ack, claim: Claim, fingerprint: str) -> bool:
     return True
 
 
-def _audit(acks: list[Ack], rows: dict[int, Worker]) -> None:
+def _audit(acks: list[_NewAck], rows: dict[int, _Caller]) -> None:
     by_scope = defaultdict(list)
     for ack in acks:
-        by_scope[rows[ack.row_id].scope.name].append(ack)
-    for scope, stored in by_scope.items():
-        entry = SYSTEM.audit("ack.stored", scope, count=len(stored), digest=batch_digest(stored))
+        by_scope[rows[ack.row_id].scope__name].append(ack)
+    entries = [
+        SYSTEM.entry("ack.stored", scope, count=len(stored), digest=batch_digest(stored))
+        for scope, stored in by_scope.items()
+    ]
+    append_all(entries)
+    for entry, stored in zip(entries, by_scope.values(), strict=True):
         for ack in stored:
-            ack.entry_id = entry.pk
-
-
-def _save_summaries(rows: list[Worker]) -> None:
-    """One prepared statement, since `bulk_update` builds a CASE for every column of every row."""
-    fields: list[Any] = [Worker._meta.get_field(name) for name in _SUMMARY]
-    assignments = ", ".join(f"{field.column} = %s" for field in fields)
-    with connection.cursor() as cursor:
-        cursor.executemany(
-            f"UPDATE {Worker._meta.db_table} SET {assignments} WHERE id = %s",
-            [[*(f.get_db_prep_save(getattr(row, f.attname), cursor.db) for f in fields), row.pk] for row in rows],
-        )
+            ack.entry_id = entry.id

@@ -2,21 +2,24 @@
 
 import hmac
 from base64 import urlsafe_b64encode
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.counter import last_epoch
-from fleetcontrol.epochs.standing import Standing, standing_of
-from fleetcontrol.refusals import Forbidden, Invalid, Unauthenticated
+from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.refusals import Forbidden, Invalid, Refusal, Unauthenticated
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_scopes, no_such_scope
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.scopes.names import at_or_below, covers, is_rehearsal, parse_name
-from fleetcontrol.scopes.secrets import hash_secret, new_secret
+from fleetcontrol.scopes.names import at_or_below, covers, parse_name
+from fleetcontrol.scopes.secrets import hash_secret, new_secret, prefix_of
 from fleetcontrol.text import checked_name
-from fleetcontrol.workers.lookup import is_on_roster, must_enrol_again, worker_with_token
+from fleetcontrol.workers.intake import Intake, start_stay
+from fleetcontrol.workers.lookup import is_on_roster, must_enrol_again
 from fleetcontrol.workers.models import PastStay, Worker
 
 MAX_DEPTH = 16
@@ -50,16 +53,42 @@ def declare(*, actor: Actor, worker_id: str, scope: str) -> Enrolled:
         tops = authority.tops(Act.ADMINISTER)
         found = authority.find(scope.strip() or (tops[0] if len(tops) == 1 else ""), Act.ADMINISTER)
         row = Worker(worker_id=checked_name(worker_id, field="worker_id"), scope=found, declared=True)
-        return _add(actor, row, new_secret("worker"))
+        with Intake() as intake:
+            return Enrolled(row, intake.add(actor, row, new_secret("worker")))
 
 
 def join(*, actor: Actor, application: Application) -> Enrolled:
     """Enrol with a join token."""
+    if isinstance(outcome := join_all([(actor, application)])[0], Refusal):
+        raise outcome
+    return outcome
+
+
+def join_all(batch: Sequence[tuple[Actor, Application]]) -> list[Enrolled | Refusal]:
+    """In one write. Returns, in order, each one's row or why it was refused."""
+    with write(bulk=True), Intake() as intake:
+        scope_for = cache(_scope_to_join)
+        asked = [(actor, scope_for(actor, each.scope.strip()), each) for actor, each in batch]
+        intake.look_up(_derive(each.secret, scope, each) for _, scope, each in asked if isinstance(scope, Scope))
+        return [_join(intake, *each) for each in asked]
+
+
+def _scope_to_join(actor: Actor, typed: str) -> Scope | Refusal:
     assert actor.token
     assert actor.token.scope
-    with write(bulk=True):
-        scope = Authority(actor).find(application.scope.strip() or actor.token.scope.name, Act.ENROL)
-        return _add_once(actor, Worker(scope=scope, join_token=actor.token), application)
+    try:
+        return Authority(actor).find(typed or actor.token.scope.name, Act.ENROL)
+    except Refusal as refusal:
+        return refusal
+
+
+def _join(intake: Intake, actor: Actor, scope: Scope | Refusal, application: Application) -> Enrolled | Refusal:
+    if isinstance(scope, Refusal):
+        return scope
+    try:
+        return _add_once(intake, actor, Worker(scope=scope, join_token=actor.token), application)
+    except Refusal as refusal:
+        return refusal
 
 
 def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
@@ -77,7 +106,8 @@ def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
         scope = _scope_below(actor.scope, application.scope)
         child = Worker(scope=scope, parent=actor, depth=actor.depth + 1, join_token_id=actor.join_token_id)
         child.gate_closed_at = actor.gate_closed_at
-        return _add_once(actor.actor, child, application)
+        with Intake() as intake:
+            return _add_once(intake, actor.actor, child, application)
 
 
 def _scope_below(top: Scope, typed: str) -> Scope:
@@ -97,37 +127,28 @@ def _check_may_return(row: Worker) -> None:
         raise Unauthenticated("This worker has left, and the token that it joined with was revoked. Use a new one.")
 
 
-def _add_once(actor: Actor, row: Worker, application: Application) -> Enrolled:
+def _add_once(intake: Intake, actor: Actor, row: Worker, application: Application) -> Enrolled:
     """With an instance, the row's token follows from the request, so that a retry finds the same row."""
     row.worker_id = application.worker_id
     if not application.instance:
         row.last_seen = None if row.parent else timezone.now()
-        return _add(actor, row, new_secret("worker"))
+        return Enrolled(row, intake.add(actor, row, new_secret("worker")))
     secret = application.secret
     while True:
-        secret = _derive(secret, f"{row.scope.name}\n{row.worker_id}\n{application.instance}")
-        earlier = worker_with_token(secret)
+        secret = _derive(secret, row.scope, application)
+        earlier = intake.holder(secret)
         if earlier is None:
             row.instance_hash, row.last_seen = hash_secret(application.instance), timezone.now()
-            return _add(actor, row, secret)
+            return Enrolled(row, intake.add(actor, row, secret))
         # A row that was retired, or that another process has since taken up, is no longer this caller's.
         if earlier.retired_at is None and earlier.instance_hash == hash_secret(application.instance):
             return _take_up(earlier, secret, application.instance)
 
 
-def _derive(key: str, message: str) -> str:
-    return "fcw_" + urlsafe_b64encode(hmac.digest(key.encode(), message.encode(), "sha256")).decode().rstrip("=")
-
-
-def _add(actor: Actor, row: Worker, secret: str) -> Enrolled:
-    if is_rehearsal(row.scope.name) and not (row.join_token and row.join_token.scope_id == row.scope_id):
-        raise Forbidden(f"'{row.scope.name}' holds only a drill's test workers.", field="scope")
-    row.secret_hash = hash_secret(secret)
-    _start_stay(row, standing_of(row.scope))
-    row.save()
-    action = "worker.declared" if row.declared else "worker.enrolled"
-    actor.audit(action, row.scope.name, row.subject, worker_id=row.worker_id, parent=row.parent_id)
-    return Enrolled(row, secret)
+def _derive(key: str, scope: Scope, application: Application) -> str:
+    message = f"{scope.name}\n{application.worker_id}\n{application.instance}"
+    signature = hmac.digest(key.encode(), message.encode(), "sha256")
+    return prefix_of("worker") + urlsafe_b64encode(signature).decode().rstrip("=")
 
 
 def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
@@ -143,7 +164,7 @@ def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
             left_at=row.left_at or timezone.now(),
             left_epoch=last_epoch() if row.left_epoch is None else row.left_epoch,
         )
-        _start_stay(row, standing)
+        start_stay(row, standing, last_epoch())
     # Whatever was said by or of the process before says nothing of this one. Evidence and fences stay.
     row.ack, row.ack_covers, row.ack_seq, row.ack_stopped, row.ack_digest, row.attested_halt = None, -1, 0, False, "", 0
     row.deadlines_met = min(row.deadlines_met, max(standing.owed - 1, 0))
@@ -152,12 +173,3 @@ def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
     row.save()
     row.actor.audit("worker.took_up", row.scope.name, row.subject, worker_id=row.worker_id)
     return Enrolled(row, secret)
-
-
-def _start_stay(row: Worker, standing: Standing) -> None:
-    """During a halt, it gets from now the shortest time that a record in force allows."""
-    now = timezone.now()
-    row.enrolled_at, row.enrolled_epoch, row.entry_owed = now, last_epoch(), standing.owed
-    if halting := [record for record in standing.records if record.halts]:
-        row.entry_ack_required_by = now + min(r.ack_required_by - r.effective_at for r in halting)
-        row.entry_escalate_at = now + min(r.escalate_at - r.effective_at for r in halting)

@@ -7,6 +7,7 @@ from datetime import datetime
 
 import msgspec
 
+from fleetcontrol import bulk
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.workers.models import Worker
@@ -49,4 +50,4 @@ class Feed:
 def note_contact(rows: Collection[int], at: datetime) -> None:
     """Heartbeats overwrite one column and add no history, so an idle fleet does not grow the database."""
     with write(bulk=True):
-        Worker.objects.filter(pk__in=rows).exclude(last_seen__gte=at).update(last_seen=at)
+        Worker.objects.filter(pk__in=bulk.among(rows)).exclude(last_seen__gte=at).update(last_seen=at)

@@ -4,6 +4,9 @@ from fleetcontrol.audit.models import Entry, History
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import Scope, Token
 
+# `Worker.may_call`, for the database.
+MAY_CALL = models.Q(signed_off_at=None, left_at=None)
+
 
 class Worker(models.Model):
     """One process's row on the roster, with a summary of its history from which its verdict follows.

@@ -6,11 +6,12 @@ import pytest
 from django.core.management import call_command
 from django.db import IntegrityError, connection, transaction
 
+from fleetcontrol.audit import chain
+from fleetcontrol.audit.chain import hashed_fields
 from fleetcontrol.audit.models import GENESIS, Entry, Head
 from fleetcontrol.audit.triggers import history_tables, missing_triggers
 from fleetcontrol.epochs.counter import move_counter
 from fleetcontrol.models import Ack, Record
-from fleetcontrol.scopes import actors
 from fleetcontrol.scopes.grants import grant_role, revoke_grant
 from fleetcontrol.scopes.people import add_user, remove_user
 from fleetcontrol.scopes.tokens import add_scope_token, revoke_token
@@ -56,14 +57,13 @@ def test_audited(fleet, monkeypatch, action):
     fleet.pause()
     before, last = everything(), Head.objects.get().entry
 
-    def failing(**entry):
-        if entry["action"] == action:
+    def failing(entry):
+        if entry.action == action:
             raise OSError("disk full")
-        return append(**entry)
+        return hashed_fields(entry)
 
-    append = actors.append
     with monkeypatch.context() as patch:
-        patch.setattr(actors, "append", failing)
+        patch.setattr(chain, "hashed_fields", failing)
         with pytest.raises(OSError, match="disk full"):
             WRITES[action](fleet)
     assert everything() == before

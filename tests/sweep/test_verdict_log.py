@@ -66,6 +66,19 @@ def test_each_batch_has_an_audit_entry_with_its_digest_and_cannot_be_changed(fle
         VerdictChange.objects.update(verdict="claimed")
 
 
+def test_a_large_fleet_is_logged_only_once_it_has_had_time_to_answer_and_holds_up_no_older_halt(fleet, clock):
+    older = fleet.enrol(scope="fleet/b")
+    fleet.crowd(501, "fleet/a")
+    fleet.pause("fleet/b")
+    clock.shift(4)
+    fleet.pause("fleet/a")
+    fleet.sweep()
+    assert list(VerdictChange.objects.values_list("worker", flat=True)) == [older.pk]
+    clock.shift(4)
+    fleet.pause("fleet/a")
+    eventually(lambda: fleet.sweep() or VerdictChange.objects.count() == 502)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_the_log_ends_each_halt_with_the_verdict_that_the_board_last_showed(fleet, clock, seed):
     chance, scopes = random.Random(seed), ["fleet", "fleet/a", "fleet/b"]

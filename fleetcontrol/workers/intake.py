@@ -1,0 +1,69 @@
+"""New rows on their way to the roster, which are stored and audited together."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Self
+
+from django.utils import timezone
+
+from fleetcontrol import bulk
+from fleetcontrol.audit.chain import append_all
+from fleetcontrol.audit.models import Entry
+from fleetcontrol.epochs.counter import last_epoch
+from fleetcontrol.epochs.standing import Standing, standing_of
+from fleetcontrol.refusals import Forbidden
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.names import is_rehearsal
+from fleetcontrol.scopes.secrets import hash_secret
+from fleetcontrol.workers.lookup import worker_with_token
+from fleetcontrol.workers.models import Worker
+
+
+class Intake:
+    """Use it inside a `write()`. Its rows have no ids until its `with` ends."""
+
+    def __init__(self) -> None:
+        self._added: list[tuple[Actor, Worker]] = []
+        self._holders: dict[str, Worker | None] = {}
+        self._standing_of, self._last_epoch = cache(standing_of), cache(last_epoch)
+
+    def look_up(self, secrets: Iterable[str]) -> None:
+        """Saves `holder` a query for each of these that no row has."""
+        hashes = set(map(hash_secret, secrets))
+        taken = Worker.objects.filter(secret_hash__in=hashes).values_list("secret_hash", flat=True)
+        self._holders |= dict.fromkeys(hashes.difference(taken))
+
+    def holder(self, secret: str) -> Worker | None:
+        hashed = hash_secret(secret)
+        return self._holders[hashed] if hashed in self._holders else worker_with_token(secret)
+
+    def add(self, actor: Actor, row: Worker, secret: str) -> str:
+        if is_rehearsal(row.scope.name) and not (row.join_token and row.join_token.scope_id == row.scope_id):
+            raise Forbidden(f"'{row.scope.name}' holds only a drill's test workers.", field="scope")
+        row.secret_hash = hash_secret(secret)
+        start_stay(row, self._standing_of(row.scope), self._last_epoch())
+        self._added.append((actor, row))
+        self._holders[row.secret_hash] = row
+        return secret
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        if failure is None:
+            bulk.insert(Worker, [row for _, row in self._added])
+            append_all([_entry(actor, row) for actor, row in self._added])
+
+
+def _entry(actor: Actor, row: Worker) -> Entry:
+    action = "worker.declared" if row.declared else "worker.enrolled"
+    return actor.entry(action, row.scope.name, row.subject, worker_id=row.worker_id, parent=row.parent_id)
+
+
+def start_stay(row: Worker, standing: Standing, last_epoch: int) -> None:
+    """During a halt, it gets from now the shortest time that a record in force allows."""
+    now = timezone.now()
+    row.enrolled_at, row.enrolled_epoch, row.entry_owed = now, last_epoch, standing.owed
+    if halting := [record for record in standing.records if record.halts]:
+        row.entry_ack_required_by = now + min(r.ack_required_by - r.effective_at for r in halting)
+        row.entry_escalate_at = now + min(r.escalate_at - r.effective_at for r in halting)
