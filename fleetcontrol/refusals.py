@@ -44,5 +44,9 @@ class KeyReused(Refusal):
     status = 422
 
 
+class Flooding(Refusal):
+    status = 429
+
+
 class Unavailable(Refusal):
     status = 503

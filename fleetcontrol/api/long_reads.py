@@ -28,6 +28,10 @@ def deciding() -> Iterator[None]:
         _decisions.pop()
 
 
+def decisions_under_way() -> bool:
+    return bool(_decisions)
+
+
 def give_way(done: int, total: int) -> None:
     """Between batches, for a second at most. A busy thread slows every other, since they share one interpreter."""
     for _ in range(100):

@@ -14,7 +14,7 @@ from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import judged
 from fleetcontrol.scopes.models import TokenKind
 from fleetcontrol.workers import models
-from fleetcontrol.workers.enrolment import Application, declare, enrol_from, join
+from fleetcontrol.workers.enrolment import Application, Enrolled, declare, enrol_from, join
 from fleetcontrol.workers.leaving import sign_off
 
 
@@ -40,6 +40,11 @@ class Enrolment(Shape):
     scope = serializers.CharField()
     token = serializers.CharField(help_text="The worker's own. Use it for every other call.")
     seq = serializers.IntegerField(help_text="The highest that this row has acknowledged with. Count on from it.")
+
+
+def show_enrolment(enrolled: Enrolled) -> dict[str, object]:
+    row, token = enrolled.worker, enrolled.secret
+    return {"id": row.pk, "worker_id": row.worker_id, "scope": row.scope.name, "token": token, "seq": row.highest_seq}
 
 
 class WorkersView(Endpoint):
@@ -69,17 +74,7 @@ class WorkersView(Endpoint):
             enrolled = join(actor=self.actor, application=Application(self.caller.secret, **body))
         else:
             enrolled = declare(actor=self.actor, worker_id=body["worker_id"], scope=body["scope"])
-        row = enrolled.worker
-        return Response(
-            {
-                "id": row.pk,
-                "worker_id": row.worker_id,
-                "scope": row.scope.name,
-                "token": enrolled.secret,
-                "seq": row.highest_seq,
-            },
-            201,
-        )
+        return Response(show_enrolment(enrolled), 201)
 
 
 class SignOffView(WorkerEndpoint):

@@ -6,35 +6,50 @@ from collections.abc import Awaitable, Callable
 from django.conf import settings
 from django.urls import reverse
 
+from fleetcontrol.front.alarms import Alarms
+from fleetcontrol.front.allowance import HeldPolls, Rate
 from fleetcontrol.front.bodies import read_body
 from fleetcontrol.front.handoff import Handoff
 from fleetcontrol.front.http import Answer, Call, Message, Receive, Send
+from fleetcontrol.front.polls import read_poll
 from fleetcontrol.front.routes import Routes
+from fleetcontrol.front.turns import Turns
 from fleetcontrol.refusals import Refusal
+from fleetcontrol.scopes.secrets import prefix_of
 from fleetcontrol.tasks.embedded import keeping_deadlines
 
 Route = Callable[[Call], Awaitable[Answer | None]]
 _BOARD_DECISIONS = ("board:publish", "board:pause-everything")
 _GATE = ("any method", "any path below the gate")
+_WORKER = prefix_of("worker")
+# More would wait for longer than a guard does, and be served when it had already asked again.
+_ENROLMENTS_WAITING = 1000
 
 
 class Application:
     def __init__(self) -> None:
         self._prefix = settings.FORCE_SCRIPT_NAME or ""
-        self._routes = Routes()
-        feed, acks, self._gate = self._path("api:feed"), self._path("api:acks"), self._path("api:gate")
+        self._turns, self._alarms = Turns(), Alarms()
+        self._routes = Routes(self._turns)
+        self._gate = self._path("api:gate") + "/"
+        self._feed, acks = ("GET", self._path("api:feed")), ("POST", self._path("api:acks"))
+        self._enrol = ("POST", self._path("api:workers"))
+        self._crowded = {self._feed, acks, self._enrol}
         self._fast: dict[tuple[str, str], Route] = {}
         if settings.FRONT:
-            self._fast = {("GET", feed): self._routes.feed, ("POST", acks): self._routes.acks, _GATE: self._routes.gate}
+            routes = self._routes
+            self._fast = {self._feed: routes.feed, acks: routes.acks, self._enrol: routes.enrol, _GATE: routes.gate}
+        # A worker that floods any other route can still hear a stop.
+        self._polling, self._calling, self._held = Rate(), Rate(), HeldPolls()
         # Each kind of traffic has threads of its own, so that no crowd of workers or readers can keep a stop waiting.
         fleet = Handoff(threads=4 if settings.FRONT else 200)
         deciding, self._people = Handoff(threads=4, urgent=True), Handoff(threads=8)
         self._handoffs = {
-            ("GET", feed): fleet,
-            ("POST", acks): fleet,
+            self._feed: fleet,
+            acks: fleet,
             _GATE: Handoff(threads=4),
             ("POST", self._path("api:activity")): Handoff(threads=2),
-            ("POST", self._path("api:workers")): fleet,
+            self._enrol: Handoff(threads=2, waiting=_ENROLMENTS_WAITING),
             ("DELETE", self._path("api:sign-off")): fleet,
             ("POST", self._path("api:epochs")): deciding,
             **{(method, self._path(name)): deciding for method in ("GET", "POST") for name in _BOARD_DECISIONS},
@@ -45,18 +60,33 @@ class Application:
             return await self._live(receive, send)
         scope["path"] = self._unprefixed(scope["path"])
         call, route = Call(scope, receive=receive), (scope["method"], scope["path"].rstrip("/"))
-        if f"{route[1]}/".startswith(f"{self._gate}/"):
+        if f"{route[1]}/".startswith(self._gate):
             route = _GATE
+        if route in self._crowded and (turn := self._turns.arrive()):
+            await turn
+        held = False
         try:
             # A gateway may pass on the length of a body that it does not send.
             if route != _GATE and scope["method"] not in ("GET", "HEAD"):
-                call.body = await read_body(receive)
-            answer = await self._fast[route](call) if route in self._fast else None
+                call.body = await read_body(receive, self._alarms)
+            if call.secret.startswith(_WORKER) and route not in (_GATE, self._enrol):
+                held = self._admit(call, route)
+            if route in self._fast and (answer := await self._fast[route](call)):
+                return await answer.send(send)
+            return await self._handoffs.get(route, self._people)(call, send)
         except Refusal as refusal:
-            answer = Answer.refusing(refusal)
-        if answer:
-            return await answer.send(send)
-        return await self._handoffs.get(route, self._people)(call, send)
+            return await Answer.refusing(refusal).send(send)
+        finally:
+            if held:
+                self._held.end(call.secret)
+
+    def _admit(self, call: Call, route: tuple[str, str]) -> bool:
+        """Refuse a worker that floods. True for a poll that may be held."""
+        (self._polling if route == self._feed else self._calling).spend(call.secret, len(call.body))
+        if route != self._feed or not ((poll := read_poll(call)) and poll.wait):
+            return False
+        self._held.begin(call.secret)
+        return True
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()

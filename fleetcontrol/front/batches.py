@@ -12,48 +12,53 @@ from django.utils import timezone
 
 from fleetcontrol.api.errors import database_unavailable
 from fleetcontrol.front.threads import DatabaseThread
+from fleetcontrol.front.turns import Turns
 from fleetcontrol.refusals import Refusal
 from fleetcontrol.workers.feed import note_contact
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
+R = TypeVar("R")
 
-# Small, because a publish may have to wait for one.
-REQUESTS_PER_BATCH = 250
+_CROWD = 100
+_FILLING_SECONDS = 0.02
 CONTACTS_PER_BATCH = 2000
 CONTACT_SECONDS = 0.5
 
 
-class Batches(Generic[T]):
+class Batches(Generic[T, R]):
     """Whatever arrives while one batch is being committed makes up the next."""
 
-    def __init__(self, commit: Callable[[Sequence[T]], list[Refusal | None]]) -> None:
-        self._commit = commit
+    def __init__(self, commit: Callable[[Sequence[T]], list[R]], turns: Turns, *, at_most: int) -> None:
+        """A publish may have to wait for one batch, so `at_most` keeps each to some hundredths of a second."""
+        self._commit, self._turns, self._at_most = commit, turns, at_most
         self._thread = DatabaseThread(commit.__name__)
-        self._queue: deque[tuple[T, asyncio.Future[Refusal | None]]] = deque()
+        self._queue: deque[tuple[T, asyncio.Future[R | Refusal]]] = deque()
         self._waiting = asyncio.Event()
 
-    async def submit(self, item: T) -> Refusal | None:
-        """Returns once its batch is durable."""
-        future: asyncio.Future[Refusal | None] = asyncio.get_running_loop().create_future()
+    def submit(self, item: T) -> asyncio.Future[R | Refusal]:
+        """Settled once its batch is durable."""
+        future: asyncio.Future[R | Refusal] = asyncio.get_running_loop().create_future()
         self._queue.append((item, future))
         self._waiting.set()
-        return await future
+        return future
 
     async def run(self) -> None:
         with self._thread:
             while await self._waiting.wait():
-                batch = [self._queue.popleft() for _ in range(min(len(self._queue), REQUESTS_PER_BATCH))]
+                batch = [self._queue.popleft() for _ in range(min(len(self._queue), self._at_most))]
                 if not self._queue:
                     self._waiting.clear()
+                results: Sequence[R | Refusal]
                 try:
-                    refusals = await self._thread.run(self._commit, [item for item, _ in batch])
+                    results = await self._thread.run(self._commit, [item for item, _ in batch])
                 except Exception as error:
                     logger.warning("%s failed: %s", self._commit.__name__, error, exc_info=not isinstance(error, Error))
-                    refusals = [database_unavailable()] * len(batch)
-                for (_, future), refusal in zip(batch, refusals, strict=True):
-                    if not future.done():
-                        future.set_result(refusal)
+                    results = [database_unavailable()] * len(batch)
+                self._turns.answer(zip([future for _, future in batch], results, strict=True))
+                # Much of a batch's cost is the same whatever its size, so in a crowd the next one is let fill.
+                if len(batch) >= _CROWD and len(self._queue) < self._at_most:
+                    await asyncio.sleep(_FILLING_SECONDS)
 
 
 class Contacts:

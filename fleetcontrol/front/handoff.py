@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing, nullcontext
 from functools import partial
+from math import inf
 from string import punctuation
 from typing import Any
 from urllib.parse import quote
@@ -13,15 +14,26 @@ from django.core.handlers.wsgi import WSGIHandler
 from fleetcontrol.api.long_reads import deciding
 from fleetcontrol.front.http import Call, Message, Send
 from fleetcontrol.front.relay import Relay, while_read
+from fleetcontrol.refusals import Unavailable
 
 
 class Handoff:
-    def __init__(self, threads: int, *, urgent: bool = False) -> None:
+    def __init__(self, threads: int, *, urgent: bool = False, waiting: float = inf) -> None:
+        self._room = threads + waiting
         self._precedence = deciding if urgent else nullcontext
         application: Any = partial(while_read, WSGIHandler())
         self._django: Any = WSGIMiddleware(application, workers=threads)
 
     async def __call__(self, call: Call, send: Send) -> None:
+        if self._room < 1:
+            raise Unavailable("The server has too many such requests waiting. Try again.")
+        self._room -= 1
+        try:
+            await self._hand_over(call, send)
+        finally:
+            self._room += 1
+
+    async def _hand_over(self, call: Call, send: Send) -> None:
         async def receive() -> Message:
             return {"type": "http.request", "body": call.body}
 

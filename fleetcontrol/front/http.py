@@ -1,7 +1,7 @@
 """The little of ASGI that the front needs."""
 
 from collections.abc import Awaitable, Callable, Iterable, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
@@ -24,14 +24,14 @@ class Call:
     scope: Message
     body: bytes = b""
     receive: Receive | None = None
+    secret: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.secret = bearer_secret(self.header("Authorization"))
 
     def header(self, name: str) -> str:
         wanted = name.lower().encode()
         return ",".join([value.decode("latin-1") for key, value in self.scope["headers"] if key == wanted])
-
-    @property
-    def secret(self) -> str:
-        return bearer_secret(self.header("Authorization"))
 
 
 @dataclass(slots=True)

@@ -4,11 +4,12 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from fleetcontrol.audit.listeners import ROUTINE
 from fleetcontrol.audit.models import Entry, Head
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.scopes.secrets import hash_secret
 from fleetcontrol.workers.feed import Feed
-from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.models import MAY_CALL, Worker
 
 Position = tuple[int, str]
 
@@ -35,7 +36,7 @@ def read_news(since: Position, secrets: Collection[str], scopes: Collection[str]
     """The chain is read first. Whatever commits after that is read early or not at all, and found again next time."""
     news = _changes(since)
     if by_hash := {hash_secret(secret): secret for secret in secrets}:
-        rows = Worker.objects.filter(secret_hash__in=by_hash, signed_off_at=None, left_at=None)
+        rows = Worker.objects.filter(MAY_CALL, secret_hash__in=by_hash)
         for secret_hash, pk, scope, closed_at in rows.values_list("secret_hash", "pk", "scope__name", "gate_closed_at"):
             news.workers[by_hash[secret_hash]] = Known(pk, scope, closed_at is not None)
     wanted = {known.scope for known in news.workers.values()}
@@ -52,7 +53,7 @@ def _changes(since: Position) -> News:
     if not Entry.objects.filter(pk=since[0], hash=since[1]).exists():
         news.feeds_are_stale = news.workers_are_stale = True
         return news
-    entries = Entry.objects.filter(pk__gt=since[0], pk__lte=news.position[0])
+    entries = Entry.objects.filter(pk__gt=since[0], pk__lte=news.position[0]).exclude(action__in=ROUTINE)
     for pk, action, subject in entries.values_list("pk", "action", "subject"):
         news.feeds_are_stale |= action.startswith(("epoch.", "scope."))
         subjects = entries.get(pk=pk).details["subjects"] if action.startswith("fence.gate_") else [subject]

@@ -1,40 +1,50 @@
 """The usual cases of the workers' routes. Each returns None for anything else, and DRF answers."""
 
-import re
 import time
-from urllib.parse import parse_qsl
 
 import msgspec
 from django.utils import timezone
 
-from fleetcontrol.api.feed import STORED, FeedQuery
+from fleetcontrol.api.feed import STORED
 from fleetcontrol.api.gate import ALLOWED
 from fleetcontrol.front.batches import Batches, Contacts
 from fleetcontrol.front.http import Answer, Call
+from fleetcontrol.front.joining import join_together
+from fleetcontrol.front.polls import read_poll
+from fleetcontrol.front.turns import Turns
 from fleetcontrol.front.view import View
 from fleetcontrol.gate.asking import TOKEN_HEADER, Attempt, ask_gate, describe_call, may_act
+from fleetcontrol.refusals import Refusal
+from fleetcontrol.scopes.models import TokenKind
+from fleetcontrol.scopes.secrets import prefix_of
 from fleetcontrol.workers.acks import store_acks
 from fleetcontrol.workers.claims import Claim
-from fleetcontrol.workers.feed import NONCE
 
-_AFTER = re.compile(r"[0-9]{0,15}")
-_WAIT = re.compile(r"([0-9]{1,9}(\.[0-9]{1,20})?)?")
+# Cleaning the text of a larger acknowledgement would hold up the event loop.
+_USUAL_BYTES = 16 * 1024
 _claims = msgspec.json.Decoder(Claim)
 _STORED = Answer(201, msgspec.json.encode(STORED))
 _ALLOWED = Answer(200, msgspec.json.encode(ALLOWED))
 
 
 class Routes:
-    def __init__(self) -> None:
-        self.view = View()
+    def __init__(self, turns: Turns) -> None:
+        self.view = View(turns)
         self.contacts = Contacts()
-        self.claims = Batches(store_acks)
-        self.attempts = Batches(ask_gate)
-        self.duties = (self.view.follow, self.contacts.run, self.claims.run, self.attempts.run)
+        self.claims = Batches(store_acks, turns, at_most=1000)
+        self.attempts = Batches(ask_gate, turns, at_most=250)
+        self.joiners = Batches(join_together, turns, at_most=200)
+        self.duties = (self.view.follow, self.contacts.run, self.claims.run, self.attempts.run, self.joiners.run)
+
+    async def enrol(self, call: Call) -> Answer | None:
+        if len(call.body) > _USUAL_BYTES or not call.secret.startswith(prefix_of(TokenKind.JOIN)):
+            return None
+        answer = await self.joiners.submit(call)
+        return Answer.refusing(answer) if isinstance(answer, Refusal) else answer
 
     async def feed(self, call: Call) -> Answer | None:
         arrived, secret = time.monotonic(), call.secret
-        if (query := _feed_query(call)) is None:
+        if (query := read_poll(call)) is None:
             return None
         after, wait, nonce = query
 
@@ -49,10 +59,10 @@ class Routes:
             await self.view.changed(found[0].scope, left)
             if (found := await self.view.lookup(secret, fresh=False)) is None:
                 return None
-        return Answer(200, found[1].body, [(b"fleetcontrol-nonce", nonce.encode())] if nonce else ())
+        return Answer(200, found[1].body, [(b"fleetcontrol-nonce", nonce)] if nonce else ())
 
     async def acks(self, call: Call) -> Answer | None:
-        if (found := await self.view.lookup(call.secret, fresh=False)) is None:
+        if len(call.body) > _USUAL_BYTES or (found := await self.view.lookup(call.secret, fresh=False)) is None:
             return None
         try:
             claim = _claims.decode(call.body)
@@ -73,15 +83,3 @@ class Routes:
             return _ALLOWED
         refusal = await self.attempts.submit(Attempt(known.pk, arrived, describe_call(call.header)))
         return Answer.refusing(refusal) if refusal else _ALLOWED
-
-
-def _feed_query(call: Call) -> tuple[int | None, float, str] | None:
-    """Every valid spelling is read here: a poll that DRF held would keep a thread that enrolling needs."""
-    typed = dict(parse_qsl(call.scope["query_string"].decode("latin-1"), keep_blank_values=True))
-    after, wait, nonce = typed.get("after", ""), typed.get("wait", ""), typed.get("nonce", "")
-    if _AFTER.fullmatch(after) and _WAIT.fullmatch(wait) and (not nonce or NONCE.fullmatch(nonce)):
-        return int(after) if after else None, float(wait or 0), nonce
-    query = FeedQuery(data={name: value for name, value in typed.items() if value.strip()})
-    if not query.is_valid():
-        return None
-    return query.validated_data["after"], query.validated_data["wait"], query.validated_data["nonce"]

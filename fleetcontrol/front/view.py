@@ -5,13 +5,16 @@ import logging
 import time
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
 
 from django.db import Error
 
 from fleetcontrol.api.errors import database_unavailable
-from fleetcontrol.audit.listeners import listening
+from fleetcontrol.audit.listeners import ROUTINE, listening
+from fleetcontrol.front.alarms import Alarms
 from fleetcontrol.front.news import Known, News, Position, read_news
 from fleetcontrol.front.threads import DatabaseThread
+from fleetcontrol.front.turns import Turns, settle
 from fleetcontrol.workers.feed import REREAD_SECONDS, TRUSTED_SECONDS, Feed
 
 logger = logging.getLogger(__name__)
@@ -23,14 +26,15 @@ _LOOKUPS_PER_READ = 2000
 class View:
     """Everything here runs on the event loop, except the listener in `follow`."""
 
-    def __init__(self) -> None:
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
         self._thread = DatabaseThread("front-reader")
         self._position: Position = (-1, "")
         self._workers: dict[str, Known] = {}
         self._secrets: dict[int, str] = {}
         self._feeds: dict[str, Feed] = {}
         self._confirmed_at = self._committed_at = float("-inf")
-        self._due = asyncio.Event()
+        self._due, self._alarms = asyncio.Event(), Alarms()
         self._asking: dict[asyncio.Future[bool], str] = {}
         self._parked: defaultdict[str, set[asyncio.Future[bool]]] = defaultdict(set)
 
@@ -44,10 +48,11 @@ class View:
 
     async def changed(self, scope: str, seconds: float) -> None:
         """Wait until the scope's feed changes, or for so long."""
-        future = asyncio.get_running_loop().create_future()
-        parked = self._parked[scope]
+        future, parked = asyncio.get_running_loop().create_future(), self._parked[scope]
         parked.add(future)
-        await _settled(future, seconds)
+        due = self._alarms.call(give_up := partial(settle, future, False), after=seconds)
+        await future
+        due.discard(give_up)
         parked.discard(future)
 
     async def follow(self) -> None:
@@ -58,7 +63,7 @@ class View:
             self._committed_at = time.monotonic()
             loop.call_soon_threadsafe(self._due.set)
 
-        with self._thread, listening(committed):
+        with self._thread, listening(committed, ignoring=ROUTINE):
             while True:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(0 if self._asking else REREAD_SECONDS):
@@ -70,7 +75,9 @@ class View:
         future = asyncio.get_running_loop().create_future()
         self._asking[future] = secret
         self._due.set()
-        confirmed = await _settled(future, PATIENCE_SECONDS)
+        due = self._alarms.call(give_up := partial(settle, future, False), after=PATIENCE_SECONDS)
+        confirmed = await future
+        due.discard(give_up)
         self._asking.pop(future, None)
         if not confirmed:
             raise database_unavailable()
@@ -98,7 +105,7 @@ class View:
             # One that this very read made stale waits for the next, which looks it up again.
             if not confirmed or secret in self._workers or secret in unknown:
                 self._asking.pop(future, None)
-                _settle(future, confirmed)
+                settle(future, confirmed)
         if not confirmed:
             await asyncio.sleep(REREAD_SECONDS)
 
@@ -115,19 +122,4 @@ class View:
         for scope, feed in news.feeds.items():
             if feed != self._feeds.get(scope):
                 self._feeds[scope] = feed
-                for future in self._parked.pop(scope, ()):
-                    _settle(future, True)
-
-
-async def _settled(future: asyncio.Future[bool], seconds: float) -> bool:
-    """Its result, or False after so long. Lighter than `asyncio.timeout`, which counts with a whole fleet parked."""
-    timer = future.get_loop().call_later(seconds, _settle, future, False)
-    try:
-        return await future
-    finally:
-        timer.cancel()
-
-
-def _settle(future: asyncio.Future[bool], result: bool) -> None:
-    if not future.done():
-        future.set_result(result)
+                self._turns.tell(self._parked.pop(scope, ()))

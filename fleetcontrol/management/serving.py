@@ -1,5 +1,6 @@
 """Running the application under Granian."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -58,7 +59,17 @@ def _load() -> Any:
     from fleetcontrol.front.application import Application
 
     threading.Thread(target=_end_with_parent, name="parent-watch", daemon=True).start()
-    return Application()
+    application = Application()
+    _tune_interpreter()
+    return application
+
+
+def _tune_interpreter() -> None:
+    # Each waiting worker is a dozen objects, which by default would be searched for garbage many times in one halt.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    # A publish lets go of the interpreter at each query, and waits this long to get it back from a busy event loop.
+    sys.setswitchinterval(0.001)
 
 
 def _end_with_parent() -> None:

@@ -1,0 +1,47 @@
+import asyncio
+
+from fleetcontrol.api.long_reads import deciding
+from fleetcontrol.front.turns import AT_ONCE, Turns
+
+
+def futures(count, order, name):
+    made = [asyncio.get_running_loop().create_future() for _ in range(count)]
+    for future in made:
+        future.add_done_callback(lambda _: order.append(name))
+    return made
+
+
+def test_news_goes_before_answers_and_other_work_gets_in_between():
+    async def crowd():
+        turns, order = Turns(), []
+        answers, news = futures(1000, order, "answer"), futures(1000, order, "news")
+        turns.answer((future, None) for future in answers)
+        turns.tell(news)
+        await news[0]
+        assert sum(future.done() for future in news) <= 2 * AT_ONCE
+        await asyncio.gather(*answers)
+        return order
+
+    assert asyncio.run(crowd()) == ["news"] * 1000 + ["answer"] * 1000
+
+
+def test_only_those_beyond_a_crowd_wait_and_all_get_their_turn():
+    async def crowd():
+        turns = Turns()
+        waits = [turns.arrive() for _ in range(AT_ONCE + 500)]
+        assert [wait is None for wait in waits] == [True] * AT_ONCE + [False] * 500
+        await asyncio.gather(*waits[AT_ONCE:])
+        await asyncio.sleep(0)
+        return turns.arrive()
+
+    assert asyncio.run(crowd()) is None
+
+
+def test_a_decision_that_never_ends_cannot_keep_news_from_the_workers():
+    async def crowd():
+        turns, news = Turns(), futures(1000, [], "news")
+        with deciding():
+            turns.tell(news)
+            return await asyncio.wait_for(asyncio.gather(*news), 60)
+
+    assert asyncio.run(crowd()) == [True] * 1000
