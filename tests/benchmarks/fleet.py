@@ -1,0 +1,82 @@
+"""What both sides of the comparison share: light workers that hear each record and acknowledge it."""
+
+import asyncio
+import time
+from collections import defaultdict
+
+import msgspec
+import psutil
+
+from tests.needs import eventually
+
+_CONNECTING_AT_ONCE = 100
+
+
+def claim(worker_id, record):
+    """What a guard sends."""
+    return msgspec.json.encode(
+        {
+            "worker_id": worker_id,
+            "enforced_epoch": record["stop_epoch"],
+            "believes_stopped": record["state"] != "run",
+            "last_completed_action": f"send: reply to ticket {worker_id}-{record['stop_epoch']}",
+            "seq": record["stop_epoch"],
+            "stop_log_ref": f"host:/var/lib/agent/{worker_id}/stop-log.jsonl",
+            "kinds": ["claim", "send"],
+        }
+    )
+
+
+class Fleet:
+    """A side has `connect(number)`, which gives a worker with `hear` and `acknowledge`, and `publish` and `servers`."""
+
+    def __init__(self, count):
+        self.count, self.workers, self._tasks = count, [], []
+        self.heard, self.acknowledged = defaultdict(list), defaultdict(list)
+
+    async def __aenter__(self):
+        for start in range(0, self.count, _CONNECTING_AT_ONCE):
+            numbers = range(start, min(start + _CONNECTING_AT_ONCE, self.count))
+            self.workers += (connected := await asyncio.gather(*map(self.connect, numbers)))
+            self._tasks += [asyncio.create_task(self._follow(worker)) for worker in connected]
+        return self
+
+    async def __aexit__(self, *_):
+        for task in self._tasks:
+            task.cancel()
+        for worker in self.workers:
+            worker.connection.close()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _follow(self, worker):
+        while True:
+            record = await worker.hear()
+            self.heard[record["stop_epoch"]].append(time.perf_counter())
+            await worker.acknowledge(record)
+            self.acknowledged[record["stop_epoch"]].append(time.perf_counter())
+
+    async def accounted_for(self, epoch):
+        while len(self.acknowledged[epoch]) < self.count:
+            await asyncio.sleep(0.1)
+            for task in self._tasks[:: max(self.count // 50, 1)]:
+                if task.done():
+                    task.result()
+
+    def memory(self):
+        """Megabytes, with each page that the server's processes share counted once."""
+        return sum(process.memory_full_info().pss for process in self.servers()) / 1e6
+
+    async def settle(self):
+        """Until the server has finished what the last record gave it to do."""
+        servers = self.servers()
+
+        def is_idle():
+            before = _cpu_seconds(servers)
+            time.sleep(0.7)
+            return _cpu_seconds(servers) - before < 0.2
+
+        await asyncio.to_thread(eventually, is_idle, 120)
+
+
+def _cpu_seconds(processes: list[psutil.Process]):
+    return sum(sum(process.cpu_times()[:2]) for process in processes)

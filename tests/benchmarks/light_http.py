@@ -1,0 +1,43 @@
+"""As little HTTP/1.1 as a worker needs, so that thousands of clients leave the machine to the server."""
+
+import asyncio
+
+
+class HttpConnection(asyncio.Protocol):
+    @classmethod
+    async def open(cls, port):
+        return (await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port))[1]
+
+    def connection_made(self, transport):
+        self.transport, self._received, self._answer = transport, b"", None
+        self._future = asyncio.get_running_loop().create_future
+
+    def call(self, line, token, body=b""):
+        """A future of the status and the body."""
+        self._answer = self._future()
+        if self.transport.is_closing():
+            raise ConnectionResetError
+        self.transport.write(
+            b"%b HTTP/1.1\r\nHost: bench\r\nAuthorization: Bearer %b\r\nContent-Length: %d\r\n\r\n%b"
+            % (line, token, len(body), body)
+        )
+        return self._answer
+
+    def data_received(self, data):
+        self._received += data
+        head, whole, body = self._received.partition(b"\r\n\r\n")
+        if length := head.partition(b"content-length: ")[2].partition(b"\r")[0]:
+            whole = whole and len(body) >= int(length)
+        elif whole := body.endswith(b"0\r\n\r\n"):
+            # Chunks of JSON, which has no line ends of its own.
+            body = b"".join(body.split(b"\r\n")[1::2])
+        if whole and not self._answer.done():
+            self._received = b""
+            self._answer.set_result((int(head[9:12]), body))
+
+    def connection_lost(self, error):
+        if self._answer and not self._answer.done():
+            self._answer.set_exception(ConnectionResetError())
+
+    def close(self):
+        self.transport.close()
