@@ -3,6 +3,7 @@
 import json
 import ssl
 import time
+from functools import cache
 from typing import Any
 
 import httpx
@@ -10,11 +11,13 @@ import httpx
 from ._interface import TIMEOUT_SECONDS, BackendError
 
 MAX_ANSWER_BYTES = 1_000_000
+# Loading the certificates costs more than an exchange does.
+_tls = cache(httpx.create_ssl_context)
 
 
 def exchange(method: str, url: str, *, ca: str | None, **request: Any) -> tuple[int, dict[str, Any]]:
     """The status, and the answer if it is a JSON object. Redirects are not followed."""
-    verify = ssl.create_default_context(cafile=ca) if ca else True
+    verify = ssl.create_default_context(cafile=ca) if ca else _tls()
     body = b""
     with httpx.stream(method, url, verify=verify, timeout=TIMEOUT_SECONDS, **request) as response:
         deadline = time.monotonic() + TIMEOUT_SECONDS
