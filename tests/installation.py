@@ -35,7 +35,7 @@ class Installation:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = folder / "serve.log"
-        self.http = httpx.Client(timeout=60, trust_env=False)
+        self.http = httpx.Client(timeout=60, trust_env=False, verify=False)
         postgres = postgres or settings.POSTGRES
         folder.mkdir(parents=True, exist_ok=True)
         self.env = {"FLEETCONTROL_DATA_DIR": str(folder / "data")}

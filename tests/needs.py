@@ -26,8 +26,11 @@ def free_port():
 
 def eventually(condition, timeout=30):
     """Wait for another process or thread to make `condition()` true, and return its value."""
-    deadline = time.monotonic() + timeout
+    started = asked = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"still {value!r} after {timeout} s"
-        time.sleep(0.05)
+        now = time.monotonic()
+        assert now < started + timeout, f"still {value!r} after {timeout} s"
+        # More rarely the longer a wait or an answer takes, since asking takes CPU from what is being waited for.
+        time.sleep(min(0.01 + (now - started) / 5 + (now - asked), 0.25))
+        asked = time.monotonic()
     return value

@@ -31,4 +31,6 @@ os.environ.pop("DATABASE_URL", None)
 if not POSTGRES:
     # A file, as in a real installation: threads cannot share an in-memory database in WAL mode.
     DATABASES["default"]["TEST"] = {"NAME": str(DATA_DIR / "test.sqlite3")}
+# Otherwise each new client in this process lists every static file. Real servers do that, once.
+WHITENOISE_AUTOREFRESH = True
 PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]

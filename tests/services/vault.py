@@ -29,4 +29,4 @@ class Vault(Service):
     def request(self, method, path, body=None, token=root_token):
         headers = {"X-Vault-Token": token}
         url = f"{self.url}/v1/{path}"
-        return httpx.request(method, url, json=body, headers=headers, timeout=30, trust_env=False)
+        return httpx.request(method, url, json=body, headers=headers, timeout=30, trust_env=False, verify=False)

@@ -63,15 +63,21 @@ class Bench:
         assert self.tool.effects == STEPS
         assert self.tool.gate_answers[-1] == 200
 
+    def close(self):
+        self.tool.release()
+        self.driver.close()
+        self.relay.close()
+        # A halt that was left would slow each sweep of the shared server.
+        if any(record["state"] != "run" for record in self.server.reconciliation(self.scope)["records"]):
+            self.server.resume(self.scope)
+
 
 @pytest.fixture
 def bench(shared_server, tmp_path, request):
     (tmp_path / "tool").mkdir()
     bench = Bench(shared_server, tmp_path / "tool", request)
     yield bench
-    bench.tool.release()
-    bench.driver.close()
-    bench.relay.close()
+    bench.close()
 
 
 class OnlyChecks(InProcess):
