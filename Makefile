@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip
 EXTRAS := dev,celery,claude-code,httpx,a2a,langchain,mcp,openai-agents,pydantic-ai
 
 # Modules are compiled as they are first used, and the many processes that tests start must not each do it again.
@@ -14,7 +15,7 @@ stack: .venv/installed
 	@exec $(BIN)/fleetcontrol stack $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
 
 # Django's settings make a data folder when they load, so the checks get one of their own.
 lint: export FLEETCONTROL_DATA_DIR := $(CURDIR)/.venv/lint-data
@@ -42,10 +43,10 @@ $(BIN)/pip:
 
 .venv/installed: pyproject.toml .ci/constraints.txt | $(BIN)/pip
 	@echo "Installing fleetcontrol into .venv"
-	@$(BIN)/pip install --quiet --no-compile --constraint .ci/constraints.txt --editable .
+	@$(PIP) install --quiet --no-compile --constraint .ci/constraints.txt --editable .
 	@touch $@
 
 .venv/installed-dev: pyproject.toml .ci/constraints.txt | $(BIN)/pip
 	@echo "Installing fleetcontrol and its test tools into .venv"
-	@$(BIN)/pip install --quiet --no-compile --constraint .ci/constraints.txt --editable '.[$(EXTRAS)]'
+	@$(PIP) install --quiet --no-compile --constraint .ci/constraints.txt --editable '.[$(EXTRAS)]'
 	@touch $@ .venv/installed

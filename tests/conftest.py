@@ -1,6 +1,6 @@
+import gc
 import json
 import os
-import re
 from datetime import UTC, datetime
 
 import pytest
@@ -10,6 +10,7 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from fleetcontrol.audit.triggers import history_tables
+from tests import planning
 from tests.client import Client
 from tests.fencing.switchboard import Switchboard
 from tests.fleet import Fleet
@@ -39,18 +40,33 @@ def pytest_make_collect_report():
     return _fail_a_skip_in_ci((yield))
 
 
-_DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "either"}
-# These take long, and what they prove does not depend on the database, so CI runs them on SQLite only.
-_SLOW_AND_ABOUT_ELSE = re.compile(
-    r"^tests/guard/|chromium|test_gateways|test_real_workers|test_access.py::(?!test_bad_input)"
-)
-
-
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if _DATABASE_FIXTURES.intersection(item.fixturenames) and not _SLOW_AND_ABOUT_ELSE.search(item.nodeid):
+        item.add_marker(pytest.mark.xdist_group(planning.group_of(item)))
+        if planning.depends_on_the_database(item):
             item.add_marker("database")
+    yield
+    items.sort(key=planning.turn_of)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Only for speed: it has no `database` test, and imports every SDK."""
+    if config.option.markexpr == "database" and collection_path.match("tests/guard/integrations"):
+        return True
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Collecting imports every SDK, and the garbage collector would go through them all again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.set_threshold(20_000)
+        gc.enable()
 
 
 @pytest.fixture

@@ -1,0 +1,49 @@
+"""Which tests run again on PostgreSQL, and how the tests are shared out between processes."""
+
+import re
+
+_DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "either"}
+# These take long, and what they prove does not depend on the database. docs/contributing.md lists them.
+_SQLITE_ONLY = re.compile(
+    r"^tests/(guard|cli|deploy)/|test_gateways|test_real_workers|test_access.py::(?!test_bad_input)"
+    r"|::test_killing_serve_alone"
+)
+# A package whose servers are slow to start stays in one process. Elsewhere, a module does.
+_KEPT_TOGETHER = ("tests/fencing/backends",)
+# Started first, so that none of them is left running alone at the end.
+_LONGEST = (
+    "tests/guard/integrations/test_conformance.py",
+    "tests/fencing/backends",
+    "tests/chaos",
+    "tests/board/test_in_chromium.py",
+    "tests/front/test_server.py",
+    "tests/stack",
+    "tests/gate/test_real_workers.py",
+    "tests/bad_input",
+    "tests/federation/test_real_installations.py",
+    "tests/guard/test_real_fleet.py",
+    "tests/board/test_access.py",
+    "tests/api/test_access.py",
+    "tests/deploy",
+    "tests/backups",
+    "tests/demo",
+    "tests/drills/test_on_a_real_server.py",
+    "tests/guard",
+    "tests/front",
+    "tests/gate",
+    "tests/cli",
+)
+
+
+def depends_on_the_database(test):
+    fixtures = set(test.fixturenames)
+    return fixtures & _DATABASE_FIXTURES and "chromium" not in fixtures and not _SQLITE_ONLY.search(test.nodeid)
+
+
+def group_of(test):
+    module = test.nodeid.partition("::")[0]
+    return next(filter(module.startswith, _KEPT_TOGETHER), module)
+
+
+def turn_of(test):
+    return next((turn for turn, path in enumerate(_LONGEST) if test.nodeid.startswith(path)), len(_LONGEST))
