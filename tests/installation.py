@@ -85,10 +85,10 @@ class Installation:
         parent = psutil.Process(self.process.pid)
         return [parent, *parent.children(recursive=True)]
 
-    def command(self, *arguments, env=None, stdin=""):
+    def command(self, *arguments, env=None, **options):
         """Run a command against this installation, as `OWNER`."""
         remote = {"FLEETCONTROL_URL": self.url, "FLEETCONTROL_TOKEN": self.token or ""}
-        return fleetcontrol(*arguments, env=self.env | remote | (env or {}), stdin=stdin)
+        return fleetcontrol(*arguments, env=self.env | remote | (env or {}), **options)
 
     def call(self, method, path, token=None, *, headers=None, **options):
         """One call of the API, as `OWNER` unless given a token."""

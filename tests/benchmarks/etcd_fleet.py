@@ -3,7 +3,7 @@
 import asyncio
 import json
 import re
-import subprocess
+from base64 import b64decode, b64encode
 from contextlib import suppress
 
 import httpx
@@ -46,22 +46,22 @@ class Etcd(Service):
 
     def start(self):
         super().start()
-        for command in (
-            f"user add root:{PASSWORD}",
-            "role add root",
-            "user grant-role root root",
-            f"user add worker:{PASSWORD}",
-            "role add worker",
-            "role grant-permission worker --prefix read stop/",
-            "role grant-permission worker --prefix write acks/",
-            "user grant-role worker worker",
-            "auth enable",
-        ):
-            self.control(*command.split())
+        self.call("auth/role/add", name="worker")
+        for kind, prefix in (("READ", b"stop"), ("WRITE", b"acks")):
+            self.call("auth/role/grant", name="worker", perm={"permType": kind, **_below(prefix)})
+        for name in ("root", "worker"):
+            self.call("auth/user/add", name=name, password=PASSWORD)
+            self.call("auth/user/grant", user=name, role=name)
+        self.call("auth/enable")
 
-    def control(self, *arguments):
-        command = [program("etcdctl"), f"--endpoints=127.0.0.1:{self.port}", *arguments]
-        return subprocess.run(command, capture_output=True, check=True, text=True).stdout
+    def call(self, path, token="", **body):
+        """Through its JSON gateway, for what is not timed."""
+        url, headers = f"http://127.0.0.1:{self.port}/v3/{path}", {"Authorization": token} if token else {}
+        return httpx.post(url, json=body, headers=headers, trust_env=False, timeout=60).raise_for_status().json()
+
+
+def _below(prefix):
+    return {"key": b64encode(prefix + b"/").decode(), "range_end": b64encode(prefix + b"0").decode()}
 
 
 class EtcdWorker:
@@ -110,8 +110,8 @@ class EtcdFleet(Fleet):
         return self.epoch
 
     def stored(self):
-        values = self.etcd.control(f"--user=root:{PASSWORD}", "get", "--prefix", "acks/", "--print-value-only")
-        return sum(json.loads(line)["enforced_epoch"] == self.epoch for line in values.splitlines())
+        found = self.etcd.call("kv/range", self._owner.token.decode(), **_below(b"acks"))["kvs"]
+        return sum(json.loads(b64decode(each["value"]))["enforced_epoch"] == self.epoch for each in found)
 
     def servers(self):
         return [psutil.Process(self.etcd.process.pid)]

@@ -1,18 +1,18 @@
 """What both sides of the comparison share: light workers that hear each record and acknowledge it."""
 
 import asyncio
+import gc
 import time
 from collections import defaultdict
 
 import msgspec
-import psutil
 
 from tests.needs import eventually
 
 _CONNECTING_AT_ONCE = 100
 
 
-def claim(worker_id, record):
+def claim(worker_id, record, seq=None):
     """What a guard sends."""
     return msgspec.json.encode(
         {
@@ -20,7 +20,7 @@ def claim(worker_id, record):
             "enforced_epoch": record["stop_epoch"],
             "believes_stopped": record["state"] != "run",
             "last_completed_action": f"send: reply to ticket {worker_id}-{record['stop_epoch']}",
-            "seq": record["stop_epoch"],
+            "seq": seq or record["stop_epoch"],
             "stop_log_ref": f"host:/var/lib/agent/{worker_id}/stop-log.jsonl",
             "kinds": ["claim", "send"],
         }
@@ -39,9 +39,13 @@ class Fleet:
             numbers = range(start, min(start + _CONNECTING_AT_ONCE, self.count))
             self.workers += (connected := await asyncio.gather(*map(self.connect, numbers)))
             self._tasks += [asyncio.create_task(self._follow(worker)) for worker in connected]
+        # The clients' own garbage collector would otherwise be timed too.
+        gc.collect()
+        gc.disable()
         return self
 
     async def __aexit__(self, *_):
+        gc.enable()
         for task in self._tasks:
             task.cancel()
         for worker in self.workers:
@@ -67,16 +71,19 @@ class Fleet:
         return sum(process.memory_full_info().pss for process in self.servers()) / 1e6
 
     async def settle(self):
-        """Until the server has finished what the last record gave it to do."""
-        servers = self.servers()
-
-        def is_idle():
-            before = _cpu_seconds(servers)
-            time.sleep(0.7)
-            return _cpu_seconds(servers) - before < 0.2
-
-        await asyncio.to_thread(eventually, is_idle, 120)
+        await asyncio.to_thread(until_idle, self.servers())
 
 
-def _cpu_seconds(processes: list[psutil.Process]):
+def until_idle(servers):
+    """Until they have finished what they were last given to do."""
+
+    def is_idle():
+        before = cpu_seconds(servers)
+        time.sleep(1)
+        return cpu_seconds(servers) - before < 0.3
+
+    eventually(is_idle, 120)
+
+
+def cpu_seconds(processes):
     return sum(sum(process.cpu_times()[:2]) for process in processes)

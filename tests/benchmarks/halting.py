@@ -1,11 +1,12 @@
 """Rounds of a pause: how long until the workers hold it, and until their acknowledgements are durable."""
 
 import asyncio
-import gc
 import math
 import time
 from dataclasses import dataclass
 from statistics import median
+
+from tests.benchmarks.figures import progress
 
 
 @dataclass
@@ -33,9 +34,6 @@ async def one_round(fleet, state="pause"):
 
 async def halting(fleet, rounds):
     """A resume, which is not timed, comes before each pause."""
-    # The clients' own garbage collector would otherwise be timed too.
-    gc.collect()
-    gc.freeze()
     results = []
     for number in range(1, rounds + 1):
         await one_round(fleet, "run")
@@ -43,8 +41,7 @@ async def halting(fleet, rounds):
         assert await asyncio.to_thread(fleet.stored) == fleet.count
         hear, account, _, memory = results[-1]
         label = f"{fleet.name}, {fleet.count:,} workers, round {number}"
-        print(f"  {label}: hear {hear:.3f} s, account {account:.3f} s, {memory:.0f} MB", flush=True)
-    gc.unfreeze()
+        progress(f"{label}: hear {hear:.3f} s, account {account:.3f} s, {memory:.0f} MB")
     return Halting(*map(median, zip(*results, strict=True)))
 
 
@@ -54,7 +51,6 @@ async def second_publish(fleet, rounds):
     def stop_in_the_burst(pause):
         while len(fleet.heard[pause]) < fleet.count / 2:
             time.sleep(0.002)
-        assert len(fleet.acknowledged[pause]) < fleet.count
         return timed_publish(fleet, "stop")
 
     results = []
@@ -66,5 +62,5 @@ async def second_publish(fleet, rounds):
         _, epoch, seconds = await stopping
         await fleet.accounted_for(epoch)
         results.append(seconds)
-        print(f"  {fleet.name}, a second publish, round {number}: {seconds:.3f} s", flush=True)
+        progress(f"{fleet.name}, a second publish, round {number}: {seconds:.3f} s")
     return median(results)

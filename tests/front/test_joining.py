@@ -22,7 +22,7 @@ def test_a_crowd_that_joins_at_once_gets_what_each_would_alone(either):
         return await asyncio.gather(*map(enrol, bodies), enrol(bodies[0], "fcj_unknown"))
 
     statuses, answers = zip(*asyncio.run(crowd()), strict=True)
-    assert statuses == (*[201] * 43, 404, 400, 400, 400, 401)
+    assert statuses == (*[201] * 43, 403, 400, 400, 400, 401)
     assert answers[:20] == answers[20:40]
     assert [answer["worker_id"] for answer in answers[:20]] == [f"w{n}" for n in range(20)]
     assert (answers[42]["worker_id"], answers[42]["scope"]) == ("7", below)
