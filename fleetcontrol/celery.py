@@ -1,5 +1,6 @@
 """The Celery application, for `celery -A fleetcontrol worker` and `beat`."""
 
+import logging
 import os
 import sys
 from typing import Any
@@ -8,6 +9,8 @@ import django
 from celery import Celery, signals
 from django.apps import apps
 from django.conf import settings
+
+from fleetcontrol.logs.setup import log_the_uncaught
 
 TICK_SECONDS = 0.5
 
@@ -30,17 +33,23 @@ app.conf.update(
     worker_pool="threads",
     worker_concurrency=2,
     worker_enable_remote_control=False,
-    worker_hijack_root_logger=False,
     # It keeps no file, so any number of beats can run.
     beat_scheduler="celery.beat:Scheduler",
     beat_schedule={"sweep": {"task": "fleetcontrol.sweep", "schedule": TICK_SECONDS}},
 )
 
 
-def _need_a_broker(**_: Any) -> None:
+def _start(**_: Any) -> None:
+    log_the_uncaught()
     if not settings.REDIS_URL:
         sys.exit("Set REDIS_URL to run Celery. Without it, `fleetcontrol serve` runs the tasks itself.")
 
 
-signals.celeryd_init.connect(_need_a_broker)
-signals.beat_init.connect(_need_a_broker)
+def _share_the_log(loglevel: int, **_: Any) -> None:
+    """`--loglevel` is for Celery's own lines. Left to itself, it would make every library that verbose."""
+    logging.getLogger("celery").setLevel(loglevel)
+
+
+signals.setup_logging.connect(_share_the_log)
+signals.celeryd_init.connect(_start)
+signals.beat_init.connect(_start)

@@ -10,6 +10,7 @@ import platformdirs
 from csp.constants import NONE, SELF
 from django.core.exceptions import ImproperlyConfigured
 
+from fleetcontrol.logs.setup import logging_config
 from fleetcontrol.public_url import read_public_url
 from fleetcontrol.secret_key import read_or_create_secret_key
 
@@ -171,17 +172,6 @@ SPECTACULAR_SETTINGS = {
 
 TIME_ZONE = "UTC"
 USE_I18N = False
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["stderr"], "level": "WARNING"},
-    "loggers": {
-        "django": {"handlers": [], "level": "WARNING"},
-        "django.request": {"level": "ERROR"},
-        # These quote the URLs that they call, and a channel's URL is a secret.
-        "httpx": {"level": "WARNING"},
-        "urllib3": {"level": "ERROR"},
-    },
-}
+LOGGING = logging_config(
+    format=env.str("FLEETCONTROL_LOG_FORMAT", ""), level=env.str("FLEETCONTROL_LOG_LEVEL", ""), secret_key=SECRET_KEY
+)

@@ -4,10 +4,12 @@ from allauth.account.views import AccountInactiveView, LoginView, LogoutView
 from django.urls import include, path
 
 from fleetcontrol.api.health import HealthView
+from fleetcontrol.api.metrics import MetricsView
 
 urlpatterns = [
     path("api/v1/", include("fleetcontrol.api.urls")),
     path("healthz", HealthView.as_view(schema=None), name="healthz"),
+    path("metrics", MetricsView.as_view(schema=None), name="metrics"),
     path("login", LoginView.as_view(), name="account_login"),
     path("logout", LogoutView.as_view(), name="account_logout"),
     path("login/removed", AccountInactiveView.as_view(), name="account_inactive"),

@@ -13,6 +13,7 @@ from fleetcontrol.api import (
     fencing,
     gate,
     health,
+    metrics,
     reference,
     roster,
     schedules,
@@ -89,6 +90,7 @@ urlpatterns = [
     path("audit/verify", audit.VerifyView.as_view(), name="audit-verify"),
     path("in-force", audit.InForceView.as_view(), name="in-force"),
     path("healthz", health.HealthView.as_view(), name="healthz"),
+    path("metrics", metrics.MetricsView.as_view(), name="metrics"),
     path("openapi.json", reference.SchemaView.as_view(), name="schema"),
     re_path("", reference.UnknownRouteView.as_view()),
 ]

@@ -8,6 +8,7 @@ from typing import Any
 from django.db import transaction
 from django.utils import timezone
 
+from fleetcontrol.audit.events import log_entry
 from fleetcontrol.audit.hashing import HASHED, canonical, digest, rfc3339
 from fleetcontrol.audit.listeners import wake_listeners
 from fleetcontrol.audit.models import Entry, Head
@@ -27,6 +28,8 @@ def append_all(entries: Sequence[Entry]) -> None:
     Entry.objects.bulk_create(entries)
     Head.objects.update(entry=number, hash=last_hash)
     transaction.on_commit(partial(wake_listeners, {entry.action for entry in entries}))
+    for entry in entries:
+        log_entry(entry)
 
 
 def hashed_fields(entry: Entry) -> dict[str, Any]:

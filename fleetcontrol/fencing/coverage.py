@@ -4,7 +4,8 @@ from typing import Any
 
 from django.db.models import BooleanField, Exists, ExpressionWrapper, OuterRef, Q, QuerySet
 
-from fleetcontrol.fencing.models import Credential, Fence, Reach
+from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
+from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Token
 from fleetcontrol.workers.models import Evidence, Worker
 
@@ -76,3 +77,20 @@ def caught() -> Exists:
 def outlasting() -> "ExpressionWrapper[Any]":
     """Whether a fence stays when its halt ends: it was placed by hand, or its worker was contradicted."""
     return ExpressionWrapper(Q(ends_with_halt=False) | Q(caught()), BooleanField())
+
+
+def held_by(workers: QuerySet[Worker]) -> Q:
+    """A filter on credentials."""
+    return Q(worker__in=workers.values("pk")) | Q(token__in=workers.values("join_token"))
+
+
+def failing(credentials: QuerySet[Credential]) -> QuerySet[Target]:
+    """Fences that failed, are partial or came undone, and lifts that failed."""
+    return Target.objects.filter(pk__in=credentials.values("target")).exclude(error="").order_by("pk")
+
+
+def failing_for(authority: Authority) -> QuerySet[Target]:
+    """A credential that was detached while its lift was failing is still disabled, so it counts."""
+    readable = authority.within(Act.READ, "scope__name")
+    current = Credential.objects.filter(Q(removed_at=None) | Q(target__wanted=False))
+    return failing(current.filter(readable | held_by(Worker.objects.filter(readable, gate_closed_at__isnull=False))))

@@ -17,6 +17,8 @@ from granian.constants import HTTPModes, Interfaces
 from granian.http import HTTP1Settings
 from granian.log import LogLevels
 
+from fleetcontrol.logs.setup import GRANIAN, log_the_uncaught
+
 # Granian applies it to idle connections too, which must stay open for a minute.
 _HEADER_TIMEOUT_MS = 75_000
 _MAX_CONNECTIONS = 1_000_000
@@ -33,6 +35,7 @@ def address_of(host: str, port: int) -> str:
 
 
 def serve(*, address: str, port: int, processes: int) -> None:
+    log_the_uncaught()
     connections.close_all()
     _allow_many_connections()
     Granian(
@@ -50,12 +53,14 @@ def serve(*, address: str, port: int, processes: int) -> None:
         # Held polls would otherwise keep a restart waiting, and nothing that was answered is lost.
         workers_kill_timeout=2,
         log_level=LogLevels.error,
+        log_dictconfig=GRANIAN,
     ).serve(target_loader=_load, wrap_loader=False)
 
 
 def _load() -> Any:
     """Runs in each server process."""
     django.setup()
+    log_the_uncaught()
     from fleetcontrol.front.application import Application
 
     threading.Thread(target=_end_with_parent, name="parent-watch", daemon=True).start()

@@ -1,8 +1,11 @@
 """Sending recorded messages, and reading how that went."""
 
+import logging
+
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
+from fleetcontrol.audit.events import log_event
 from fleetcontrol.outbox.errands import Errand, Outcome, Rejected
 from fleetcontrol.outbox.kinds import KINDS
 from fleetcontrol.outbox.mail import send_mail
@@ -50,6 +53,17 @@ class Deliveries(Errand[Delivery]):
             row.due_at = None
         elif row.data.get("drill") and row.tone != Tone.RESOLVED and row.scope.retired_at:
             row.due_at = None  # Its rehearsal is over.
+        _log(row)
+
+
+def _log(row: Delivery) -> None:
+    """Of its failures only the first, since it is tried for as long as it takes."""
+    facts = {"scope": row.scope.name, "subject": f"delivery:{row.pk}"}
+    details = {"event": row.event, "recipient": row.recipient, "tries": row.tries}
+    if row.delivered_at:
+        log_event(logging.INFO, "notification.delivered", **facts, details=details)
+    elif row.failures == 1:
+        log_event(logging.ERROR, "notification.failed", **facts, details=details | {"error": row.error})
 
 
 DELIVERIES = Deliveries()

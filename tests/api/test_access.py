@@ -33,6 +33,7 @@ DECISION = {"scope": "fleet/a", **REASON}
 # that `root` is admin and owner of `*`, and `outsider` holds every role on another scope. `fleet/a` is paused.
 ROUTES = [
     ("GET /healthz", "/healthz", None, EVERYONE),
+    ("GET /metrics", "/metrics", None, READERS | {"outsider"}),
     ("GET /scopes", "/scopes?scope=fleet", None, READERS),
     ("POST /scopes", "/scopes", {"name": "fleet/new"}, ADMINS),
     ("POST /scopes", "/scopes", {"name": "top"}, {"root"}),

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
 
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 
 from fleetcontrol.fencing.backends import BackendError, get_backend
-from fleetcontrol.fencing.coverage import live_credentials
+from fleetcontrol.fencing.coverage import held_by, live_credentials
 from fleetcontrol.fencing.models import Credential, Reach, Target
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.workers.models import Worker
@@ -56,11 +56,6 @@ class Toll:
         return len({pk for each in self.held for pk in each.others})
 
 
-def held_by(workers: QuerySet[Worker]) -> Q:
-    """A filter on credentials."""
-    return Q(worker__in=workers.values("pk")) | Q(token__in=workers.values("join_token"))
-
-
 def toll_of(authority: Authority, credentials: QuerySet[Credential], workers: QuerySet[Worker]) -> Toll:
     """`others` are the holders that are not among `workers`, in whatever scope."""
     targets = credentials.values("target")
@@ -78,15 +73,3 @@ def toll_of(authority: Authority, credentials: QuerySet[Credential], workers: Qu
 def toll_of_fencing(authority: Authority, workers: QuerySet[Worker]) -> Toll:
     """What is not disabled yet."""
     return toll_of(authority, live_credentials().filter(held_by(workers), target__wanted=False), workers)
-
-
-def failing(credentials: QuerySet[Credential]) -> QuerySet[Target]:
-    """Fences that failed, are partial or came undone, and lifts that failed."""
-    return Target.objects.filter(pk__in=credentials.values("target")).exclude(error="").order_by("pk")
-
-
-def failing_for(authority: Authority) -> QuerySet[Target]:
-    """A credential that was detached while its lift was failing is still disabled, so it counts."""
-    readable = authority.within(Act.READ, "scope__name")
-    current = Credential.objects.filter(Q(removed_at=None) | Q(target__wanted=False))
-    return failing(current.filter(readable | held_by(Worker.objects.filter(readable, gate_closed_at__isnull=False))))

@@ -3,9 +3,10 @@
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleetcontrol.board.fencing.credentials import failing_for, toll_of
+from fleetcontrol.board.fencing.credentials import toll_of
 from fleetcontrol.board.pages import page
 from fleetcontrol.board.paging import paged
+from fleetcontrol.fencing.coverage import failing_for
 from fleetcontrol.fencing.models import Credential
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.workers.models import Worker

@@ -4,10 +4,10 @@ from typing import Any
 
 from django.db.models import Q
 
-from fleetcontrol.board.fencing.credentials import held_by, toll_of
+from fleetcontrol.board.fencing.credentials import toll_of
 from fleetcontrol.board.fencing.scope import fences_in, scopes_where
 from fleetcontrol.epochs.models import Record
-from fleetcontrol.fencing.coverage import fenceable, live_credentials, needed_credentials
+from fleetcontrol.fencing.coverage import fenceable, held_by, live_credentials, needed_credentials
 from fleetcontrol.fencing.recording import with_followers
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.models import Fencing

@@ -6,10 +6,19 @@ from typing import Any
 from django.db.models import Count, Exists, Max, OuterRef, Q, QuerySet
 from django.http import HttpRequest
 
-from fleetcontrol.board.fencing.credentials import failing, held_by, toll_of
+from fleetcontrol.board.fencing.credentials import toll_of
 from fleetcontrol.board.paging import paged
 from fleetcontrol.epochs.models import State
-from fleetcontrol.fencing.coverage import caught, fenceable, holding, live_credentials, live_fences, outlasting
+from fleetcontrol.fencing.coverage import (
+    caught,
+    failing,
+    fenceable,
+    held_by,
+    holding,
+    live_credentials,
+    live_fences,
+    outlasting,
+)
 from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
 from fleetcontrol.reconciliation.fence_policy import grace_ends, proposed, short_of_killing
 from fleetcontrol.reconciliation.verdicts import unaccounted
