@@ -1,6 +1,7 @@
 """Copying every table between SQLite and PostgreSQL, a few rows in memory at a time."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper as Database
@@ -77,7 +78,9 @@ def _insert(model: type[Model], rows: Iterator[list[Any]], target: Database) -> 
     with target.cursor() as cursor, target.wrap_database_errors:
         if target.vendor == "sqlite":
             blanks = ", ".join(["%s"] * len(columns))
-            cursor.executemany(f"INSERT INTO {into} VALUES ({blanks})", rows)  # type: ignore[arg-type]
+            # Given them all as an iterator, Django would keep each row until the last.
+            while chunk := list(islice(rows, _CHUNK)):
+                cursor.executemany(f"INSERT INTO {into} VALUES ({blanks})", chunk)
             return
         with cursor.copy(f"COPY {into} FROM STDIN") as copy:
             for row in rows:
