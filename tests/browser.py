@@ -1,5 +1,7 @@
 """Chromium against a real server. Import the fixtures that you need into a `conftest.py`."""
 
+import shutil
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
@@ -14,9 +16,10 @@ expect.set_options(timeout=PATIENCE_MS)
 @pytest.fixture(scope="module")
 def chromium():
     """For one module only: while Playwright runs, its event loop makes Django refuse this thread the database."""
-    path = program("chromium")
+    # The build without a browser's window takes a third of the CPU.
+    path = shutil.which("chromium-headless-shell") or program("chromium")
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=path)
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
         yield browser
         browser.close()
 
