@@ -20,6 +20,7 @@ from fleetcontrol.guard._wire import THREAD_PREFIX, CallFailed, Wire
 
 LAST_ACK_SECONDS = 1.5
 LAST_TASK_SECONDS = 0.5
+LAST_POLL_SECONDS = 0.25
 # Sleeping threads do not count system sleep, so the lease is looked at this often.
 TICK_SECONDS = 1.0
 
@@ -44,10 +45,10 @@ class Session:
 
     def start(self, on_end: Callable[[], None]) -> None:
         self._admission.expect_first_answer()
-        _start("feed", self._poller.run, self._finished)
+        feed = _start("feed", self._poller.run, self._finished)
         acks = _start("acks", self._acknowledger.run, self._finished)
         # This thread also signs off, because no new one can be started once the interpreter is exiting.
-        _start("lease", self._keep, acks, on_end)
+        _start("lease", self._keep, feed, acks, on_end)
 
     def lose(self, row: Row, refusal: CallFailed) -> None:
         """After a 401 on another connection than the feed's, whose held poll would delay enrolling again."""
@@ -60,7 +61,7 @@ class Session:
         if self._folder:
             self._folder.abandon()
 
-    def _keep(self, acks: threading.Thread, on_end: Callable[[], None]) -> None:
+    def _keep(self, feed: threading.Thread, acks: threading.Thread, on_end: Callable[[], None]) -> None:
         self._watch_lease()
         try:
             block(self._admission, until_tasks_end(self._admission, LAST_TASK_SECONDS))
@@ -70,6 +71,9 @@ class Session:
             self._acknowledger.log_undelivered()
             self.enrolment.sign_off(self._last_wire)
         finally:
+            # Closed before its thread has woken, the socket's number could be reused, and the thread wait on that.
+            self._feed_wire.cut()
+            feed.join(LAST_POLL_SECONDS)
             for wire in (self._feed_wire, self._ack_wire, self._last_wire):
                 wire.close()
             if self._folder:
