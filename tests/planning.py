@@ -6,7 +6,7 @@ _DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "eith
 # These take long, and what they prove does not depend on the database. docs/contributing.md lists them.
 _SQLITE_ONLY = re.compile(
     r"^tests/(guard|cli|deploy)/|test_gateways|test_real_workers|test_access.py::(?!test_bad_input)"
-    r"|::test_killing_serve_alone"
+    r"|::test_killing_serve_alone|test_real_installations.py::(?!test_a_crash|test_a_link_cut)|^tests/front/.*[-\[]drf\b"
 )
 # A package whose servers are slow to start stays in one process. Elsewhere, a module does.
 _KEPT_TOGETHER = ("tests/fencing/backends",)
