@@ -65,6 +65,12 @@ def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], str]]:
         )
 
 
+def is_anything_fenced() -> bool:
+    """If not, nothing can be out of line. This is far quicker to ask."""
+    closed = Worker.objects.filter(gate_closed_at__isnull=False)
+    return live_fences().exists() or Target.objects.filter(wanted=True).exists() or closed.exists()
+
+
 def _every_process_refuses() -> Q:
     """The gate's read-back: no server process trusts a view of the database that is older than this."""
     long_ago = timezone.now() - timedelta(seconds=TRUSTED_SECONDS)

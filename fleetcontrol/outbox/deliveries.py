@@ -21,6 +21,8 @@ _NEWS_TRIES_IN_ORDER = 5
 class Deliveries(Errand[Delivery]):
     def rows(self) -> QuerySet[Delivery]:
         """Within a thread, a recipient's last message must be the true one. An alarm never waits for a retry."""
+        if not Delivery.objects.filter(due_at__isnull=False).exists():  # As at most sweeps, and far quicker to ask.
+            return Delivery.objects.none()
         earlier = Delivery.objects.filter(lane=OuterRef("lane"), thread=OuterRef("thread"), pk__lt=OuterRef("pk"))
         unsent = earlier.filter(due_at__isnull=False)
         return Delivery.objects.select_related("channel").filter(

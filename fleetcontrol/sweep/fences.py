@@ -10,7 +10,7 @@ from django.db.models import Exists, OuterRef, QuerySet
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.escalation.calling import call_people
-from fleetcontrol.fencing.aligning import align, is_out_of_line
+from fleetcontrol.fencing.aligning import align, is_anything_fenced, is_out_of_line
 from fleetcontrol.fencing.coverage import live_credentials, live_fences, outlasting
 from fleetcontrol.fencing.fences import draft_fence
 from fleetcontrol.fencing.models import Fence, Reach
@@ -33,7 +33,7 @@ def keep_fences() -> None:
     for due in dues(halted, up_since=since):
         if due.is_automatic:
             _place(due, halted, since)
-    if is_out_of_line():
+    if is_anything_fenced() and is_out_of_line():
         with write(bulk=True):
             align(SYSTEM)
 
