@@ -37,7 +37,8 @@ class Row:
 
 
 def is_count(value: object) -> TypeGuard[int]:
-    return type(value) is int and 0 <= value < 2**63
+    """No server gives or takes a higher one."""
+    return type(value) is int and 0 <= value < 2**53
 
 
 def is_state(value: object) -> TypeGuard[RecordState]:

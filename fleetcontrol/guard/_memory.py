@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import secrets
 from typing import Any, NamedTuple
 
@@ -23,6 +24,10 @@ class Hold(NamedTuple):
 
 def new_instance() -> str:
     return secrets.token_hex(16)
+
+
+def _is_instance(value: object) -> bool:
+    return isinstance(value, str) and re.fullmatch(r"[0-9a-f]{32}", value) is not None
 
 
 class Memory:
@@ -73,9 +78,9 @@ class Memory:
         self._scope = stored["scope"]
         self._view = View(stored["state"], epoch=stored["epoch"], state_epoch=stored["state_epoch"])
         self._same_worker = locked and stored.get("worker") == self._worker
-        if self._same_worker and is_token(stored.get("next_instance")):
+        if self._same_worker and _is_instance(stored.get("next_instance")):
             self.next_instance = stored["next_instance"]
-        if self._same_worker and is_token(stored.get("token")) and is_token(stored.get("instance")):
+        if self._same_worker and is_token(stored.get("token")) and _is_instance(stored.get("instance")):
             self.hold = Hold(stored["token"], stored["instance"])
 
 

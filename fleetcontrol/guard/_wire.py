@@ -8,7 +8,9 @@ import secrets
 import socket
 import ssl
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -41,7 +43,8 @@ class Wire:
         self._url = url
         # Uncompressed, so that the limit on an answer's size is also one on memory.
         headers = {"Accept": "application/json", "Accept-Encoding": "identity", "Cache-Control": "no-store"}
-        self._client = httpx.Client(base_url=f"{url}/api/v1", headers=headers, verify=tls)
+        hooks = {"response": [self._ignore_instructions]}
+        self._client = httpx.Client(base_url=f"{url}/api/v1", headers=headers, verify=tls, event_hooks=hooks)
         self._socket: socket.socket | None = None
         self._deadline = inf
 
@@ -74,7 +77,7 @@ class Wire:
                 socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def cut_if_late(self) -> None:
-        """httpx times each read, so an answer that drips would never time out."""
+        """For a call that is stuck in sending. Reads keep to the deadline by themselves."""
         if time.monotonic() > self._deadline:
             self.cut()
 
@@ -111,7 +114,7 @@ class Wire:
         content = bytearray()
         for chunk in response.iter_raw():
             content += chunk
-            if len(content) > LARGEST_ANSWER or time.monotonic() > self._deadline:
+            if len(content) > LARGEST_ANSWER:
                 return {}
         try:
             answer = json.loads(content)
@@ -119,9 +122,21 @@ class Wire:
             return {}
         return answer if isinstance(answer, dict) else {}
 
+    def _ignore_instructions(self, response: httpx.Response) -> None:
+        """httpx raises on a malformed redirect that it is not to follow, and on each call after a malformed cookie."""
+        response.headers.pop("Location", None)
+        self._client.cookies.clear()
+
     def _note_socket(self, event: str, details: dict[str, Any]) -> None:
         if event.endswith(("connect_tcp.complete", "start_tls.complete")):
-            self._socket = details["return_value"].get_extra_info("socket")
+            stream = details["return_value"]
+            self._socket, stream.read = stream.get_extra_info("socket"), partial(self._read_in_time, stream.read)
+
+    def _read_in_time(self, read: Callable[[int, float], bytes], size: int, timeout: float) -> bytes:
+        """httpx times each read, so an answer that drips would never time out."""
+        if (left := self._deadline - time.monotonic()) <= 0:
+            raise httpx.ReadTimeout("timed out")
+        return read(size, min(timeout, left))
 
 
 def _explanation(answer: dict[str, Any]) -> str:

@@ -19,6 +19,7 @@ class Request:
     token: str
     query: dict
     body: dict
+    headers: object
     at: float = field(default_factory=time.monotonic)
 
 
@@ -149,7 +150,7 @@ class Handler(BaseHTTPRequestHandler):
         url = urlsplit(self.path)
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         token = self.headers["Authorization"].removeprefix("Bearer ")
-        request = Request(url.path.rpartition("/")[2], url.path, token, dict(parse_qsl(url.query)), body)
+        request = Request(url.path.rpartition("/")[2], url.path, token, dict(parse_qsl(url.query)), body, self.headers)
         self._send(self.server.script.answer(request))
 
     do_POST = do_DELETE = do_GET
