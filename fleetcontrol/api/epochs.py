@@ -8,7 +8,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from fleetcontrol.api.endpoint import Endpoint, Paging, page_of
-from fleetcontrol.api.fields import Choice, Number, Optional, Reason, Seconds, Shape, Time
+from fleetcontrol.api.fields import Choice, Number, Optional, OptionalProse, Reason, Seconds, Shape, Time
 from fleetcontrol.epochs import models
 from fleetcontrol.epochs.counter import last_epoch, move_counter, workers_ahead
 from fleetcontrol.epochs.history import find_record, visible_records
@@ -18,7 +18,7 @@ from fleetcontrol.epochs.publishing import MASKED_WARNING, publish
 class Decision(Reason):
     scope = serializers.CharField()
     state = Choice(models.State.values)
-    decision_ref = Optional(help_text="A ticket or incident.")
+    decision_ref = OptionalProse(help_text="A ticket or incident.")
     ack_within_seconds = Seconds()
     escalate_after_seconds = Seconds()
 

@@ -8,6 +8,7 @@ from django.core.exceptions import RequestDataTooBig, TooManyFieldsSent
 from django.db import InterfaceError, OperationalError
 from rest_framework.exceptions import APIException, ValidationError
 from rest_framework.response import Response
+from rest_framework.settings import api_settings
 
 from fleetcontrol.api.parsing import too_large
 from fleetcontrol.refusals import Invalid, Refusal, Unavailable
@@ -56,4 +57,5 @@ def _by_field(detail: Any, path: str = "") -> Iterator[tuple[str, list[str]]]:
             yield path, [str(cause) for cause in detail]
     else:
         for key, inner in detail.items() if isinstance(detail, dict) else enumerate(detail):
-            yield from _by_field(inner, f"{path}.{key}" if path else str(key))
+            own = path and key == api_settings.NON_FIELD_ERRORS_KEY
+            yield from _by_field(inner, path if own else f"{path}.{key}" if path else str(key))

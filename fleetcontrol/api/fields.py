@@ -6,8 +6,10 @@ from typing import Any
 
 from rest_framework import serializers
 
+from fleetcontrol.api.parsing import printable_name
 from fleetcontrol.audit.chain import rfc3339
 from fleetcontrol.epochs.models import MAX_EPOCH
+from fleetcontrol.text import clean
 
 
 class Choice(serializers.ChoiceField):
@@ -39,6 +41,17 @@ class Optional(serializers.CharField):
         return super().run_validation(data) or ""
 
 
+class Prose(serializers.CharField):
+    """Free text. What cannot be stored is dropped, since a halt or evidence must not fail for a pasted character."""
+
+    def run_validation(self, data: Any = serializers.empty) -> Any:
+        return super().run_validation(clean(data) if isinstance(data, str) else data)
+
+
+class OptionalProse(Prose, Optional):
+    pass
+
+
 class Time(serializers.DateTimeField):
     """RFC 3339. A time with no offset could mean any of a day's hours, so it is refused."""
 
@@ -66,11 +79,9 @@ class Strict(Shape):
 
     def validate(self, attrs: Mapping[str, Any]) -> Any:
         if unknown := sorted(set(self.initial_data) - set(self.fields)):
-            raise serializers.ValidationError(
-                {ascii(unknown[0][:100])[1:-1]: f"Unknown. Use {', '.join(self.fields)}."}
-            )
+            raise serializers.ValidationError({printable_name(unknown[0]): f"Unknown. Use {', '.join(self.fields)}."})
         return attrs
 
 
 class Reason(Shape):
-    reason = serializers.CharField(help_text="At most 2,000 characters.")
+    reason = Prose(help_text="At most 2,000 characters.")

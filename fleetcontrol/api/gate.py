@@ -10,7 +10,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from fleetcontrol.api.endpoint import Endpoint
-from fleetcontrol.api.fields import Optional, Shape, Time
+from fleetcontrol.api.fields import Optional, Prose, Shape, Time
 from fleetcontrol.api.workers import WorkerEndpoint
 from fleetcontrol.gate.activity import MAX_EVENTS, report_activity
 from fleetcontrol.gate.asking import TOKEN_HEADER, Attempt, ask_gate, describe_call
@@ -48,13 +48,14 @@ class GateView(WorkerEndpoint):
 class ObservedEvent(Shape):
     id = serializers.CharField(help_text="A repeated id counts once.")
     at = Time(help_text="When it happened. At most 2 seconds ahead of the server's clock.")
-    action = serializers.CharField(allow_blank=True, help_text="Cut to 500 characters.")
+    action = Prose(allow_blank=True, help_text="Cut to 500 characters.")
     worker_id = Optional()
     ref = Optional(help_text="A credential's reference, as it was attached.")
 
 
 class Events(Shape):
-    events = serializers.ListField(child=ObservedEvent(), max_length=MAX_EVENTS)
+    # A `ListField` would validate every event before it counted them.
+    events = serializers.ListSerializer[Any](child=ObservedEvent(), max_length=MAX_EVENTS)
 
 
 class Receipt(Shape):

@@ -1,6 +1,7 @@
 """Reading a request's body: always JSON, always an object."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
 from typing import IO, Any
 
@@ -13,6 +14,7 @@ from rest_framework.request import Request
 from fleetcontrol.refusals import Invalid, TooLarge
 
 MAX_DEPTH = 20
+MAX_DIGITS = 100
 
 
 def too_large() -> TooLarge:
@@ -28,23 +30,37 @@ class ObjectParser(BaseParser):
         if len(body := stream.read(settings.DATA_UPLOAD_MAX_MEMORY_SIZE + 1)) > settings.DATA_UPLOAD_MAX_MEMORY_SIZE:
             raise too_large()
         try:
-            parsed = json.loads(body)
+            # Stray bytes and raw line ends are left to each field: a name refuses them, and free text is cleaned.
+            text = body.decode(json.detect_encoding(body), "surrogateescape")
+            parsed = json.loads(text, strict=False, parse_int=_whole_number)
         except RecursionError:
             raise _too_deep() from None
         except ValueError as error:
             raise Invalid(f"The body is not valid JSON: {error}.") from None
         if not isinstance(parsed, dict):
             raise Invalid("The body must be a JSON object.")
-        _check_depth(parsed)
+        for name, value in parsed.items():
+            _check(name, value)
         return parsed
 
 
-def _check_depth(parsed: Any) -> None:
-    level = [parsed]
+def printable_name(name: str) -> str:
+    """A field's name as the caller gave it, fit for an answer."""
+    return ascii(name[:100])[1:-1]
+
+
+def _whole_number(digits: str) -> float:
+    return int(digits) if len(digits) <= MAX_DIGITS else math.inf
+
+
+def _check(name: str, value: Any) -> None:
+    level = [value]
     for _ in range(MAX_DEPTH):
-        inner = (each for node in level for each in (node.values() if isinstance(node, dict) else node))
-        if not (level := [each for each in inner if isinstance(each, dict | list)]):
+        if any(isinstance(each, float) and not math.isfinite(each) for each in level):
+            raise Invalid(f"Use a finite number of at most {MAX_DIGITS} digits.", field=printable_name(name))
+        if not (nodes := [each for each in level if isinstance(each, dict | list)]):
             return
+        level = [each for node in nodes for each in (node.values() if isinstance(node, dict) else node)]
     raise _too_deep()
 
 

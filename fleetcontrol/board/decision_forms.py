@@ -5,7 +5,7 @@ from typing import Any
 
 from django import forms
 
-from fleetcontrol.board.forms import Form, name_field, number_field, reason_field
+from fleetcontrol.board.forms import VERBATIM, Form, ProseField, number_field, reason_field
 from fleetcontrol.epochs.models import MAX_EPOCH
 
 READY_REASONS = ("Agents are misbehaving", "Provider incident", "Runaway cost", "Security concern")
@@ -18,7 +18,9 @@ class DecisionForm(Form):
     seen_epoch = forms.IntegerField(required=False, min_value=0, max_value=MAX_EPOCH, widget=forms.HiddenInput)
     ready = forms.CharField(required=False, widget=forms.HiddenInput)
     reason = reason_field(help_text="Workers can read it, and it is kept for good.")
-    decision_ref = name_field("Ticket or incident", "Such as INC-1207.", required=False)
+    decision_ref = ProseField(
+        label="Ticket or incident", help_text="Such as INC-1207.", required=False, widget=forms.TextInput(VERBATIM)
+    )
     ack_within_seconds = number_field("Acknowledge within, in seconds")
     escalate_after_seconds = number_field("Escalate after, in seconds")
 

@@ -11,6 +11,7 @@ from django.shortcuts import render
 from fleetcontrol.refusals import Forbidden, Refusal
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import ROOT, tree_order
+from fleetcontrol.text import clean
 
 # Phones would otherwise capitalise and correct a name.
 VERBATIM = {"autocapitalize": "none", "autocomplete": "off", "spellcheck": "false"}
@@ -51,12 +52,19 @@ class Form(forms.Form):
         self.fields["scope"].widget.choices = [("", blank), *choices]
 
 
+class ProseField(forms.CharField):
+    """Free text. What cannot be stored is dropped, since a halt must not fail for a pasted character."""
+
+    def to_python(self, value: Any) -> str:
+        return clean(super().to_python(value) or "")
+
+
 def name_field(label: str, help_text: str = "", *, required: bool = True) -> forms.CharField:
     return forms.CharField(label=label, help_text=help_text, required=required, widget=forms.TextInput(VERBATIM))
 
 
 def reason_field(label: str = "Reason", help_text: str = "Kept in the history for good.") -> forms.CharField:
-    return forms.CharField(label=label, help_text=help_text, widget=forms.Textarea({"rows": 2}))
+    return ProseField(label=label, help_text=help_text, widget=forms.Textarea({"rows": 2}))
 
 
 def scope_field(help_text: str = "", *, required: bool = True) -> forms.CharField:
