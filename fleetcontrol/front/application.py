@@ -8,7 +8,7 @@ from django.urls import reverse
 
 from fleetcontrol.front.alarms import Alarms
 from fleetcontrol.front.allowance import HeldPolls, Rate
-from fleetcontrol.front.bodies import read_body
+from fleetcontrol.front.bodies import Bodies
 from fleetcontrol.front.handoff import Handoff
 from fleetcontrol.front.http import Answer, Call, Message, Receive, Send
 from fleetcontrol.front.polls import read_poll
@@ -29,7 +29,7 @@ _ENROLMENTS_WAITING = 1000
 class Application:
     def __init__(self) -> None:
         self._prefix = settings.FORCE_SCRIPT_NAME or ""
-        self._turns, self._alarms = Turns(), Alarms()
+        self._turns, self._bodies = Turns(), Bodies(Alarms())
         self._routes = Routes(self._turns)
         self._gate = self._path("api:gate") + "/"
         self._feed, acks = ("GET", self._path("api:feed")), ("POST", self._path("api:acks"))
@@ -68,7 +68,7 @@ class Application:
         try:
             # A gateway may pass on the length of a body that it does not send.
             if route != _GATE and scope["method"] not in ("GET", "HEAD"):
-                call.body = await read_body(receive, self._alarms)
+                await self._bodies.read(call, receive)
             if call.secret.startswith(_WORKER) and route not in (_GATE, self._enrol):
                 held = self._admit(call, route)
             if route in self._fast and (answer := await self._fast[route](call)):
@@ -77,6 +77,8 @@ class Application:
         except Refusal as refusal:
             return await Answer.refusing(refusal).send(send)
         finally:
+            if call.room:
+                self._bodies.release(call)
             if held:
                 self._held.end(call.secret)
 

@@ -39,6 +39,8 @@ class Handoff:
 
         # Django reads as many bytes as Content-Length names, so a chunked body would look empty.
         headers = [pair for pair in call.scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")]
+        # It also decodes with any codec that Content-Type names, and fails on one like `zlib`. Nothing here needs one.
+        headers = [(name, value.partition(b";")[0] if name == b"content-type" else value) for name, value in headers]
         headers.append((b"content-length", str(len(call.body)).encode()))
         query = quote(call.scope["query_string"], safe=punctuation).encode()
         with closing(Relay(call, send)) as relay, self._precedence():

@@ -24,6 +24,7 @@ class Call:
     scope: Message
     body: bytes = b""
     receive: Receive | None = None
+    room: int = 0  # What its body counts for, among those that the process holds.
     secret: str = field(init=False)
 
     def __post_init__(self) -> None:

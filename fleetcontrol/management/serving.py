@@ -21,6 +21,8 @@ from fleetcontrol.logs.setup import GRANIAN, log_the_uncaught
 
 # Granian applies it to idle connections too, which must stay open for a minute.
 _HEADER_TIMEOUT_MS = 75_000
+# What each connection may hold outside Python, and so the limit on a request's line and headers.
+_BUFFER_BYTES = 64 * 1024
 _MAX_CONNECTIONS = 1_000_000
 
 
@@ -45,7 +47,7 @@ def serve(*, address: str, port: int, processes: int) -> None:
         workers=processes,
         interface=Interfaces.ASGI,
         http=HTTPModes.http1,
-        http1_settings=HTTP1Settings(header_read_timeout=_HEADER_TIMEOUT_MS),
+        http1_settings=HTTP1Settings(header_read_timeout=_HEADER_TIMEOUT_MS, max_buffer_size=_BUFFER_BYTES),
         websockets=False,
         backlog=16384,
         backpressure=_MAX_CONNECTIONS,
