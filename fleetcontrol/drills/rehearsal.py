@@ -215,6 +215,9 @@ def _target(spare: Spare) -> QuerySet[Target]:
 
 def _all_delivered(messages: QuerySet[Delivery]) -> bool:
     unsent = list(messages.filter(due_at__isnull=False))
+    # An all-clear is dropped on purpose when a new alarm overtakes it.
+    if dropped := messages.filter(due_at=None, delivered_at=None).exclude(tone=Tone.RESOLVED).first():
+        raise _Fell(f"A message to {dropped.recipient} was dropped before it had been delivered.", MEND_CHANNEL)
     if dead := sorted({f"{each.recipient} is failing: {each.error}" for each in unsent if each.failures >= _FAILURES}):
         raise _Fell(some_of(dead, between="\n"), MEND_CHANNEL)
     return not unsent

@@ -15,6 +15,7 @@ from fleetcontrol.guard import Guard
 from fleetcontrol.models import Drill, InForce, Scope, Token, Worker
 from fleetcontrol.outbox import errands
 from fleetcontrol.outbox.carrying import carry_out
+from fleetcontrol.outbox.channels import remove_channel
 from fleetcontrol.sweep.steps import sweep
 from tests.needs import eventually
 
@@ -59,6 +60,18 @@ def test_a_dead_channel_beside_one_that_works(fleet, receiver):
     receiver.answers["dead"] = 500
     fleet.channel(receiver.url()), fleet.channel(receiver.url("dead"), name="pager")
     assert rehearse(fleet) == ("delivered", "pager is failing: It answered with status 500.")
+
+
+def test_a_channel_that_is_removed_before_it_has_delivered(fleet, receiver):
+    receiver.answers["hook"] = 500
+    channel = fleet.channel(receiver.url(), name="pager")
+
+    def remove_once_it_is_paged():
+        if channel.deliveries.filter(event="escalation.paged", due_at__isnull=False).exists():
+            remove_channel(actor=fleet.owner, channel_id=channel.pk)
+
+    dropped = "A message to pager was dropped before it had been delivered."
+    assert rehearse(fleet, meanwhile=remove_once_it_is_paged) == ("delivered", dropped)
 
 
 def test_no_channel(fleet):
