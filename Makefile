@@ -6,7 +6,7 @@ EXTRAS := dev,celery,claude-code,httpx,a2a,langchain,mcp,openai-agents,pydantic-
 # Modules are compiled as they are first used, and the many processes that tests start must not each do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo stack test bench lint pins wheels
+.PHONY: demo stack test fuzz bench lint pins wheels
 
 demo: .venv/installed
 	@exec $(BIN)/fleetcontrol demo $(ARGS)
@@ -16,6 +16,10 @@ stack: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
+
+# Each SEED draws another sample.
+fuzz: .venv/installed-dev
+	FLEETCONTROL_TEST_FUZZ=1 FLEETCONTROL_TEST_SEED=$(SEED) $(BIN)/pytest tests/bad_input --timeout 900 $(ARGS)
 
 bench: .venv/installed-dev
 	@$(PIP) install --quiet --constraint .ci/constraints.txt matplotlib

@@ -9,7 +9,7 @@ _SQLITE_ONLY = re.compile(
     r"|::test_killing_serve_alone|test_real_installations.py::(?!test_a_crash|test_a_link_cut)|^tests/front/.*[-\[]drf\b"
 )
 # A package whose servers are slow to start stays in one process. Elsewhere, a module does.
-_KEPT_TOGETHER = ("tests/fencing/backends",)
+_KEPT_TOGETHER = ("tests/fencing/backends", "tests/bad_input")
 # Started first, so that none of them is left running alone at the end.
 _LONGEST = (
     "tests/guard/integrations/test_conformance.py",
