@@ -85,7 +85,7 @@ class Memory:
 
 
 def _load(folder: StateFolder) -> dict[str, Any] | None:
-    if not (content := folder.read_state()):
+    if (content := folder.read_state()) is None:
         return None
     try:
         stored = json.loads(content)

@@ -31,11 +31,11 @@ class StateFolder:
     def held(self) -> bool:
         return self._lock is not None
 
-    def read_state(self) -> bytes:
+    def read_state(self) -> bytes | None:
         path = self.path / "state.json"
         with self._surviving_failure(), suppress(FileNotFoundError), open(path, "rb", opener=_private) as file:
             return file.read(LARGEST_STATE) or b""
-        return b""
+        return None
 
     def write_state(self, text: str) -> bool:
         draft = self.path / "state.json.new"

@@ -119,6 +119,14 @@ def test_garbage_in_the_folder_admits_nothing_and_does_not_keep_the_worker_out(f
             assert guard.wait_until_running(timeout=30), content
 
 
+def test_an_emptied_state_file_is_not_forgotten_in_silence(connect, folder, caplog):
+    connect(state_dir=folder).close()
+    assert "damaged" not in caplog.text
+    (folder / "state.json").write_bytes(b"")
+    connect(state_dir=folder).close()
+    assert "damaged" in caplog.text
+
+
 def test_pipes_in_place_of_files_do_not_hang(connect, folder):
     folder.mkdir()
     for name in ("state.json", "stop-log.jsonl"):
