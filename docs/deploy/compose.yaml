@@ -21,6 +21,7 @@ x-fleetcontrol: &fleetcontrol
     REDIS_URL: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379/0
     FLEETCONTROL_SECRET_KEY: ${FLEETCONTROL_SECRET_KEY:?set it in .env}
     FLEETCONTROL_PUBLIC_URL: ${FLEETCONTROL_PUBLIC_URL:?set it in .env}
+    FLEETCONTROL_LOG_FORMAT: ${FLEETCONTROL_LOG_FORMAT:-json}
 
 x-celery: &celery
   <<: *fleetcontrol
@@ -45,11 +46,11 @@ services:
 
   worker:
     <<: *celery
-    command: [celery, -A, fleetcontrol, worker]
+    command: [celery, --quiet, -A, fleetcontrol, worker]
 
   beat:
     <<: *celery
-    command: [celery, -A, fleetcontrol, beat]
+    command: [celery, --quiet, -A, fleetcontrol, beat]
 
   postgres:
     <<: *confined

@@ -2,6 +2,7 @@
 
 import re
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -52,8 +53,13 @@ def test_they_migrate_once_make_one_first_owner_and_carry_on_when_one_is_ended(p
     with Guard(url=proxy.url, token=second.join_token(scope)) as guard, proxy.client(second.token) as owner:
         assert guard.wait_until_running(timeout=60)
         processes = first.processes()
+        held = socket.create_connection(("127.0.0.1", first.port))
+        poll = "GET /api/v1/feed?after=0&wait=30 HTTP/1.1\r\nHost: first\r\nAuthorization: Bearer {token}\r\n\r\n"
+        held.sendall(poll.format(**second.enrol(second.scope())).encode())
+        first.get("/scopes", second.token)
         first.process.send_signal(signal.SIGTERM)
-        assert first.process.wait(60) == 0
+        with held:
+            assert first.process.wait(60) == 0
         eventually(lambda: not any(process.is_running() and process.status() != "zombie" for process in processes))
         assert guard.state == "run"
         for _ in range(2):

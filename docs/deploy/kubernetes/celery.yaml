@@ -21,7 +21,7 @@ spec:
       containers:
         - name: worker
           image: fleetcontrol:0.1.0
-          command: [celery, -A, fleetcontrol, worker]
+          command: [celery, --quiet, -A, fleetcontrol, worker]
           envFrom: &settings
             - configMapRef: {name: settings}
             - secretRef: {name: secrets}
@@ -42,7 +42,7 @@ spec:
             - {name: tmp, mountPath: /tmp}
         - name: beat
           image: fleetcontrol:0.1.0
-          command: [celery, -A, fleetcontrol, beat]
+          command: [celery, --quiet, -A, fleetcontrol, beat]
           envFrom: *settings
           env: *required
           resources: *resources

@@ -12,6 +12,7 @@ kind: ConfigMap
 metadata: {name: settings, namespace: fleetcontrol}
 data:
   FLEETCONTROL_PUBLIC_URL: https://control.example.com
+  FLEETCONTROL_LOG_FORMAT: json
 ---
 apiVersion: v1
 kind: ServiceAccount
