@@ -7,9 +7,10 @@ from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.federation.models import Identity, Topic, Upstream
 from fleetcontrol.fencing.models import Assignment, Credential, Fence, Target
 from fleetcontrol.gate.models import Attempts
+from fleetcontrol.logins.models import Guesses
 from fleetcontrol.outbox.models import Attempt, Channel, Delivery
 from fleetcontrol.reconciliation.models import VerdictChange
-from fleetcontrol.scopes.models import Grant, Invitation, Scope, Token, User
+from fleetcontrol.scopes.models import Grant, Invitation, OldSecret, Scope, Token, User
 from fleetcontrol.sweep.models import Pulse, Uptime
 from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Worker
 
@@ -32,10 +33,12 @@ __all__ = [
     "Evidence",
     "Fence",
     "Grant",
+    "Guesses",
     "Head",
     "Identity",
     "InForce",
     "Invitation",
+    "OldSecret",
     "PastStay",
     "Pulse",
     "Readiness",

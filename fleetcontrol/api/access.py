@@ -6,13 +6,14 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from fleetcontrol.api.endpoint import Endpoint, Paging, ScopePaging, page_of
-from fleetcontrol.api.fields import Choice, Optional, Shape, Strict, Time
+from fleetcontrol.api.fields import Choice, Number, Optional, Shape, Strict, Time
 from fleetcontrol.refusals import Invalid
 from fleetcontrol.scopes import models
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.grants import grant_role, revoke_grant, visible_grants
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.people import add_user, remove_user
+from fleetcontrol.scopes.rotation import MAX_OVERLAP_SECONDS, OVERLAP_SECONDS, rotate_token
 from fleetcontrol.scopes.tokens import add_scope_token, add_user_token, revoke_token, visible_tokens
 
 
@@ -27,6 +28,10 @@ class NewUser(Strict):
 
 class User(NewUser):
     id = serializers.IntegerField()
+    sso = serializers.SerializerMethodField(help_text="Made by single sign-on.")
+
+    def get_sso(self, user: models.User) -> bool:
+        return user.sso_id is not None
 
 
 class UsersView(Endpoint):
@@ -60,6 +65,7 @@ class Grant(NewGrant):
     id = serializers.IntegerField()
     created_at = Time()
     created_by = serializers.CharField()
+    group = serializers.CharField(allow_null=True, help_text="The provider's group that gave it, if one did.")
 
 
 class GrantsView(Endpoint):
@@ -88,6 +94,12 @@ class NewToken(Strict):
     scope = Optional(help_text="For a join or observer token.")
     gated = serializers.BooleanField(default=False, help_text="All side effects of its workers pass through the gate.")
     name = Optional(help_text="A label to know it by.")
+    expires_at = Time(default=None, allow_null=True, help_text="A user's token may be given an earlier one.")
+
+
+class OldSecret(Shape):
+    expires_at = Time()
+    last_used_at = Time(allow_null=True, help_text="Since the rotation.")
 
 
 class Token(NewToken):
@@ -95,6 +107,9 @@ class Token(NewToken):
     user = serializers.CharField(allow_null=True)
     created_at = Time()
     created_by = serializers.CharField()
+    rotated_at = Time(allow_null=True)
+    last_used_at = Time(allow_null=True, help_text="Of its present secret, to within a minute.")
+    old_secrets = OldSecret(many=True, help_text="Those from before a rotation that still work.")
 
 
 class IssuedToken(Token):
@@ -118,7 +133,9 @@ class TokensView(Endpoint):
             raise Invalid("A user's token has all that user's roles.", field="scope" if body["scope"] else "gated")
         else:
             assert self.actor.user
-            token, secret = add_user_token(actor=self.actor, user=self.actor.user, name=body["name"])
+            token, secret = add_user_token(
+                actor=self.actor, user=self.actor.user, name=body["name"], expires_at=body["expires_at"]
+            )
         return Response({**Token(token).data, "token": secret}, 201)
 
 
@@ -128,3 +145,18 @@ class TokenView(Endpoint):
         """An admin, or the token's user. Workers that a join token enrolled stay enrolled."""
         revoke_token(actor=self.actor, token_id=id)
         return Response(status=204)
+
+
+class Rotation(Strict):
+    overlap_seconds = Number(
+        default=OVERLAP_SECONDS, max_value=MAX_OVERLAP_SECONDS, help_text="How long its earlier secrets still work."
+    )
+    expires_at = Time(required=False, allow_null=True, help_text="Left out, it lasts as long as the last secret did.")
+
+
+class RotateView(Endpoint):
+    @extend_schema(summary="Rotate a token", request=Rotation, responses={201: IssuedToken})
+    def post(self, request: Request, id: int) -> Response:
+        """An admin, or for a user's token only that user. It keeps its id, and so its workers and credentials."""
+        token, secret = rotate_token(actor=self.actor, token_id=id, **self.body(Rotation))
+        return Response({**Token(token).data, "token": secret}, 201)

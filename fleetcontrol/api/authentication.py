@@ -9,6 +9,7 @@ from rest_framework.request import Request
 
 from fleetcontrol.refusals import Forbidden, Unauthenticated
 from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.token_use import note_use
 from fleetcontrol.scopes.tokens import find_token
 from fleetcontrol.workers.lookup import worker_with_token
 from fleetcontrol.workers.models import Worker
@@ -35,8 +36,9 @@ def identify(secret: str) -> Caller:
     if worker := worker_with_token(secret):
         return Caller(WORKER, secret, worker.actor, worker)
     if token := find_token(secret):
+        note_use(token)
         return Caller(token.kind, secret, Actor.of_token(token))
-    raise Unauthenticated("That token is unknown or was revoked.")
+    raise Unauthenticated("That token is unknown or was revoked, or it has expired.")
 
 
 class BearerAuthentication(BaseAuthentication):

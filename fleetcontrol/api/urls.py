@@ -42,6 +42,7 @@ urlpatterns = [
     path("grants/<id:id>", access.GrantView.as_view(), name="grant"),
     path("tokens", access.TokensView.as_view(), name="tokens"),
     path("tokens/<id:id>", access.TokenView.as_view(), name="token"),
+    path("tokens/<id:id>/rotate", access.RotateView.as_view(), name="rotate-token"),
     path("epochs", epochs.EpochsView.as_view(), name="epochs"),
     path("epochs/<id:epoch>", epochs.EpochView.as_view(), name="epoch"),
     path("counter", epochs.CounterView.as_view(), name="counter"),

@@ -9,12 +9,12 @@ from django.shortcuts import redirect, render
 
 from fleetcontrol.board.forms import Form, name_field, password_field
 from fleetcontrol.board.invitations import NewPasswordForm
-from fleetcontrol.board.manage.tokens import server_url
+from fleetcontrol.board.manage.tokens import expiry_field, server_url
 from fleetcontrol.board.pages import form_page, page
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.models import User
 from fleetcontrol.scopes.people import change_email, change_password, hash_password
-from fleetcontrol.scopes.tokens import add_user_token, live_tokens
+from fleetcontrol.scopes.tokens import SSO_LIFETIME, add_user_token, visible_tokens
 
 
 class EmailForm(Form):
@@ -23,6 +23,7 @@ class EmailForm(Form):
 
 class OwnTokenForm(Form):
     name = name_field("Name", "What will use it, such as 'cost monitor'.", required=False)
+    expires_at = expiry_field()
 
 
 class ChangePasswordForm(NewPasswordForm):
@@ -42,7 +43,7 @@ class ChangePasswordForm(NewPasswordForm):
 
 @page
 def account(request: HttpRequest, authority: Authority) -> HttpResponse:
-    tokens = live_tokens().filter(user=_user(authority)).order_by("-pk")
+    tokens = visible_tokens(authority).filter(user=_user(authority)).order_by("-pk")
     return render(request, "board/account/page.html", {"grants": authority.grants, "tokens": tokens})
 
 
@@ -73,10 +74,14 @@ def password(request: HttpRequest, authority: Authority) -> HttpResponse:
 @form_page
 def add_token(request: HttpRequest, authority: Authority) -> HttpResponse:
     form = OwnTokenForm.of(request)
+    if _user(authority).sso_id:
+        limit = SSO_LIFETIME.days
+        form.fields["expires_at"] = expiry_field("As late as it can", f"With single sign-on, in {limit} days at most.")
     if form.is_valid():
         with form.catching_refusals():
-            _, secret = add_user_token(actor=authority.actor, user=_user(authority), **form.cleaned_data)
-            return render(request, "board/account/token_issued.html", {"secret": secret, "url": server_url(request)})
+            token, secret = add_user_token(actor=authority.actor, user=_user(authority), **form.cleaned_data)
+            context = {"token": token, "secret": secret, "url": server_url(request)}
+            return render(request, "board/account/token_issued.html", context)
     return form.page(request, "board/account/add_token.html")
 
 

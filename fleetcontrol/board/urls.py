@@ -90,6 +90,7 @@ urlpatterns = [
     path("manage/tokens", tokens.tokens, name="tokens"),
     path("manage/tokens/add", tokens.add, name="add-token"),
     path("manage/tokens/<id:id>", tokens.token, name="token"),
+    path("manage/tokens/<id:id>/rotate", tokens.rotate, name="rotate-token"),
     path("manage/tokens/<id:id>/revoke", tokens.revoke, name="revoke-token"),
     path("manage/credentials", credentials.credentials, name="credentials"),
     path("manage/credentials/add", credentials.attach_to_token, name="attach-to-token"),

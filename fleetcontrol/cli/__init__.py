@@ -26,7 +26,7 @@ _COMMANDS: dict[str, tuple[str | None, str]] = {
     "restore": ("fleetcontrol.management.backups", "check a backup, and put it in place, paused"),
     "move": ("fleetcontrol.management.backups", "move from SQLite to PostgreSQL"),
     "user": (None, "add a user, or set a password"),
-    "token": (None, "make a token"),
+    "token": (None, "make, list, rotate or revoke tokens"),
     "scope": (None, "add a scope"),
     "role": (None, "grant a role"),
 }

@@ -32,6 +32,10 @@ class Check:
     def passed(self, detail: str) -> Finding:
         return self._found(Result.PASSED, detail)
 
+    def warned(self, detail: str, mend: str) -> Finding:
+        """A pass with something to mend."""
+        return self._found(Result.PASSED, f"Warning: {detail}", mend)
+
     def failed(self, detail: str, mend: str) -> Finding:
         return self._found(Result.FAILED, detail, mend)
 

@@ -56,6 +56,7 @@ def _findings(scope: Scope) -> list[Finding]:
         fleet_checks.CREDENTIALS: lambda: fleet_checks.check_credentials(roster),
         backend_check.BACKENDS: lambda: backend_check.check_backends(roster),
         server_checks.DRILL: lambda: server_checks.check_drill(scope),
+        server_checks.TOKENS: lambda: server_checks.check_tokens(roster),
     }
     return [_made(check, make) for check, make in checks.items()]
 

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from django.db.models import Max
+from django.db.models import Max, Q
 from django.utils import timezone
 
 from fleetcontrol.drills.findings import Check, Finding, some_of
@@ -11,9 +11,9 @@ from fleetcontrol.outbox.models import Attempt, Delivery
 from fleetcontrol.outbox.recipients import Directory, Recipient, live_channels
 from fleetcontrol.outbox.wording import when
 from fleetcontrol.scopes.authority import live_grants
-from fleetcontrol.scopes.models import Role, Scope
+from fleetcontrol.scopes.models import Role, Scope, TokenKind
 from fleetcontrol.scopes.names import chain
-from fleetcontrol.scopes.tokens import live_tokens
+from fleetcontrol.scopes.tokens import live_tokens, working_old_secrets, working_tokens
 from fleetcontrol.sweep.health import sweep_health
 from fleetcontrol.workers.roster import Roster
 
@@ -21,7 +21,9 @@ OWNER = Check("owner", "An active owner can publish here")
 SWEEP = Check("sweep", "The sweep is running")
 CHANNELS = Check("channels", "Each channel has delivered a message")
 DRILL = Check("drill", "A drill has passed lately")
+TOKENS = Check("tokens", "Workers that restart can enrol")
 LATELY = timedelta(days=30)
+SOON = timedelta(days=7)
 MEND_SWEEP = "Read the server's log for the cause, then restart the server, and Celery if you run it."
 ADD_A_CHANNEL = "Have an admin add a channel to this scope, or to one above it."
 MEND_CHANNEL = "Have an admin send the channel a test message, and replace the channel if that fails."
@@ -34,13 +36,33 @@ def check_owner(scope: Scope) -> Finding:
             "Nobody is an owner of this scope or of one above it.",
             f"Have an admin grant the role, or run: fleetcontrol role grant USER owner '{scope.name}'",
         )
-    with_token = set(live_tokens().filter(user__in=owners).values_list("user", flat=True))
+    with_token = set(working_tokens().filter(user__in=owners).values_list("user", flat=True))
     if able := sorted(user.username for user in owners if user.has_usable_password() or user.pk in with_token):
         return OWNER.passed(f"Owners with a password or a token: {some_of(able)}.")
     return OWNER.failed(
         f"No owner has a password or a token: {some_of(sorted(user.username for user in owners))}.",
         "Have an admin send an owner a link to set a password, or run: fleetcontrol token add --user NAME",
     )
+
+
+def check_tokens(roster: Roster) -> Finding:
+    """Only ever a warning: a worker that cannot enrol admits nothing, so a stop still holds."""
+    in_use = Q(pk__in=roster.workers().values("join_token"))
+    tokens = live_tokens().filter(in_use | Q(scope_id__in=list(roster.standings)), kind=TokenKind.JOIN)
+    ending = tokens.filter(in_use | Q(expires_at__gt=timezone.now()), expires_at__lt=timezone.now() + SOON)
+    troubles = [
+        f"Join token {each.pk} {'expired' if each.has_expired else 'expires'} at {when(each.expires_at)}."
+        for each in ending.order_by("expires_at")
+        if each.expires_at
+    ]
+    troubles += [
+        f"Join token {old.token_id} is still used with an old secret, which ends at {when(old.expires_at)}."
+        for old in working_old_secrets().filter(token__in=tokens).exclude(last_used_at=None)
+    ]
+    if troubles:
+        mend = "Have an admin rotate a token that is ending, and give its workers the newest secret."
+        return TOKENS.warned(some_of(troubles, between="\n"), mend)
+    return TOKENS.passed(f"No join token expires in the next {SOON.days} days.")
 
 
 def check_sweep() -> Finding:

@@ -34,6 +34,8 @@ class User(AbstractBaseUser):
     email = models.EmailField(blank=True)
     is_active = models.BooleanField(default=True)
     created_at = models.DateTimeField(default=timezone.now)
+    # For an account made by single sign-on, a digest of the provider's issuer and subject. Nothing else finds it.
+    sso_id = models.CharField(max_length=64, null=True, unique=True)  # noqa: DJ001
 
     objects = BaseUserManager["User"]()
 
@@ -57,6 +59,8 @@ class Grant(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     created_by = models.TextField()
     revoked_at = models.DateTimeField(null=True)
+    # The provider's group that it came from, and ends with. Null for one made by hand.
+    group = models.TextField(null=True)  # noqa: DJ001
 
     class Meta:
         constraints = [
@@ -88,6 +92,25 @@ class Token(models.Model):
     created_at = models.DateTimeField(default=timezone.now)
     created_by = models.TextField()
     revoked_at = models.DateTimeField(null=True)
+    expires_at = models.DateTimeField(null=True)
+    rotated_at = models.DateTimeField(null=True)
+    last_used_at = models.DateTimeField(null=True)
+
+    # Set if the caller came with one.
+    old_secret: "OldSecret | None" = None
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= timezone.now()
+
+
+class OldSecret(models.Model):
+    """What a token's secret was before a rotation. The token keeps its row, and so all that is attached to it."""
+
+    token = models.ForeignKey(Token, models.PROTECT, related_name="old_secrets")
+    secret_hash = models.CharField(max_length=64, unique=True)
+    expires_at = models.DateTimeField()
+    last_used_at = models.DateTimeField(null=True)
 
 
 class Invitation(models.Model):

@@ -1,34 +1,58 @@
 """Issuing, finding and revoking tokens."""
 
-from django.db.models import Q, QuerySet
+from datetime import datetime, timedelta
+
+from django.db.models import Prefetch, Q, QuerySet
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.refusals import Forbidden, Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.scopes.models import Token, TokenKind, User
+from fleetcontrol.scopes.models import OldSecret, Token, TokenKind, User
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.secrets import hash_secret, new_secret
 from fleetcontrol.text import checked_name, mask_secrets
 
+# The provider is heard only at a login, so this is how long a token can outlast its user's place in a group.
+SSO_LIFETIME = timedelta(days=30)
+
 
 def live_tokens() -> QuerySet[Token]:
+    """Those that are not revoked. One that has expired is among them, since a rotation can renew it."""
     return Token.objects.filter(Q(user=None) | Q(user__is_active=True), revoked_at=None).select_related("user", "scope")
 
 
+def working_tokens() -> QuerySet[Token]:
+    return live_tokens().exclude(expires_at__lte=timezone.now())
+
+
+def working_old_secrets() -> QuerySet[OldSecret]:
+    return OldSecret.objects.filter(expires_at__gt=timezone.now())
+
+
 def find_token(secret: str) -> Token | None:
-    return live_tokens().filter(secret_hash=hash_secret(secret)).first()
+    """It is read afresh for each call, so that no process can be late to hear of a revocation."""
+    secret_hash = hash_secret(secret)
+    if token := working_tokens().filter(secret_hash=secret_hash).first():
+        return token
+    old = working_old_secrets().filter(secret_hash=secret_hash).first()
+    if token := (working_tokens().filter(pk=old.token_id).first() if old else None):
+        token.old_secret = old
+    return token
 
 
 def visible_tokens(authority: Authority) -> QuerySet[Token]:
     """Its own, and those of the scopes that it administers. An admin of the root sees everyone's."""
+    tokens = live_tokens().prefetch_related(Prefetch("old_secrets", working_old_secrets().order_by("pk")))
     if authority.may(Act.ADMINISTER, ROOT):
-        return live_tokens()
-    return live_tokens().filter(authority.within(Act.ADMINISTER, "scope__name") | Q(user__in=[authority.actor.user]))
+        return tokens
+    return tokens.filter(authority.within(Act.ADMINISTER, "scope__name") | Q(user__in=[authority.actor.user]))
 
 
-def add_scope_token(*, actor: Actor, kind: str, scope: str, gated: bool = False, name: str = "") -> tuple[Token, str]:
+def add_scope_token(
+    *, actor: Actor, kind: str, scope: str, gated: bool = False, name: str = "", expires_at: datetime | None = None
+) -> tuple[Token, str]:
     """A join or observer token, with its secret, which is never known again."""
     with write():
         found = Authority(actor).find(scope, Act.ADMINISTER)
@@ -36,45 +60,70 @@ def add_scope_token(*, actor: Actor, kind: str, scope: str, gated: bool = False,
             raise Invalid("Use 'join' or 'observer'.", field="kind")
         if gated and kind != TokenKind.JOIN:
             raise Invalid("Only a join token can be gated.", field="gated")
-        return _issue(actor, Token(kind=kind, scope=found, gated=gated, name=name))
+        return _issue(actor, Token(kind=kind, scope=found, gated=gated, name=name), expires_at)
 
 
-def add_user_token(*, actor: Actor, user: User, name: str = "") -> tuple[Token, str]:
-    """Not even an admin can make one for someone else: the history must name who really acted."""
-    if not actor.trusted and actor.user != user:
-        raise Forbidden("A user's token can be made only by that user, or on the server's command line.")
+def add_user_token(
+    *, actor: Actor, user: User, name: str = "", expires_at: datetime | None = None
+) -> tuple[Token, str]:
+    require_self(actor, user)
     with write():
-        return _issue(actor, Token(kind=TokenKind.USER, user=user, name=name))
+        return _issue(actor, Token(kind=TokenKind.USER, user=user, name=name), expires_at)
+
+
+def require_self(actor: Actor, user: User) -> None:
+    """Not even an admin can get a secret that acts as someone else: the history must name who really acted."""
+    if not actor.trusted and actor.user != user:
+        raise Forbidden("A user's token can be made or rotated only by that user, or on the server's command line.")
+    if actor.token and actor.token.old_secret:
+        raise Forbidden("This secret has been rotated, so it cannot get another. Use the new one.")
+
+
+def token_to_change(actor: Actor, token_id: int) -> Token:
+    token = live_tokens().filter(pk=token_id).first()
+    if not (token and token.user and token.user == actor.user):
+        Authority(actor).require_on_row(Act.ADMINISTER, _scope_name(token) if token else None, f"token {token_id}")
+    assert token
+    return token
 
 
 def revoke_token(*, actor: Actor, token_id: int) -> None:
     """Workers that a join token enrolled keep their own tokens, so they still hear a stop."""
     with write():
-        token = live_tokens().filter(pk=token_id).first()
-        if not (token and token.user and token.user == actor.user):
-            Authority(actor).require_on_row(Act.ADMINISTER, _scope_name(token) if token else None, f"token {token_id}")
-        assert token
+        token = token_to_change(actor, token_id)
         token.revoked_at = timezone.now()
         token.save(update_fields=["revoked_at"])
-        _audit(actor, "token.revoked", token)
+        audit_token(actor, "token.revoked", token)
 
 
-def _issue(actor: Actor, token: Token) -> tuple[Token, str]:
+def allowed_expiry(actor: Actor, token: Token, asked: datetime | None) -> datetime | None:
+    """A user's token never outlasts the token that asks for it, or whoever stole one could keep it for good."""
+    if asked and asked <= timezone.now():
+        raise Invalid("Use a time in the future.", field="expires_at")
+    limits = [asked]
+    if token.user and actor.token:
+        limits.append(actor.token.expires_at)
+    if token.user and token.user.sso_id:
+        limits.append(timezone.now() + SSO_LIFETIME)
+    return min(filter(None, limits), default=None)
+
+
+def audit_token(actor: Actor, action: str, token: Token, **details: datetime) -> None:
+    facts = {"kind": token.kind, "name": token.name, "gated": token.gated, "user": token.user and token.user.username}
+    expiry = {"expires_at": token.expires_at} if token.expires_at else {}
+    actor.audit(action, _scope_name(token), f"token:{token.pk}", **facts, **expiry, **details)
+
+
+def _issue(actor: Actor, token: Token, expires_at: datetime | None) -> tuple[Token, str]:
     secret = new_secret(token.kind)
+    token.expires_at = allowed_expiry(actor, token, expires_at)
     token.name = mask_secrets(checked_name(token.name, field="name", required=False))[:200]
     token.secret_hash = hash_secret(secret)
     token.created_by = actor.name
     token.save()
-    _audit(actor, "token.added", token)
+    audit_token(actor, "token.added", token)
     return token, secret
 
 
 def _scope_name(token: Token) -> str:
     return token.scope.name if token.scope else ROOT
-
-
-def _audit(actor: Actor, action: str, token: Token) -> None:
-    user = token.user and token.user.username
-    actor.audit(
-        action, _scope_name(token), f"token:{token.pk}", kind=token.kind, name=token.name, gated=token.gated, user=user
-    )

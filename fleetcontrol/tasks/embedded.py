@@ -14,6 +14,7 @@ from fleetcontrol.audit.listeners import ROUTINE, listening
 from fleetcontrol.celery import TICK_SECONDS
 from fleetcontrol.drills.attending import attend_drills
 from fleetcontrol.federation.following import Followers
+from fleetcontrol.scopes.token_use import save_uses
 from fleetcontrol.sweep.health import SERVE, celery_is_sweeping
 from fleetcontrol.sweep.uptime import note_up
 from fleetcontrol.tasks.sweeping import sweep
@@ -30,7 +31,7 @@ def keeping_deadlines() -> Iterator[None]:
     woken = [sweeping, _Duty("wake Celery", _wake_celery, ticks=False)] if settings.REDIS_URL else [sweeping]
     followers = Followers()
     duties = [_Duty("note that the server is up", note_up), _Duty("follow upstreams", followers.attend), *woken]
-    duties.append(_Duty("attend to drills", attend_drills))
+    duties += [_Duty("attend to drills", attend_drills), _Duty("note the use of tokens", save_uses)]
 
     def committed() -> None:
         for duty in woken:

@@ -123,8 +123,10 @@ def _scope_below(top: Scope, typed: str) -> Scope:
 def _check_may_return(row: Worker) -> None:
     if row.retired_at or row.scope.retired_at:
         raise must_enrol_again()
-    if row.left_at and row.join_token and row.join_token.revoked_at:
-        raise Unauthenticated("This worker has left, and the token that it joined with was revoked. Use a new one.")
+    if row.left_at and row.join_token and (row.join_token.revoked_at or row.join_token.has_expired):
+        raise Unauthenticated(
+            "This worker has left, and the token that it joined with was revoked or has expired. Use a new one."
+        )
 
 
 def _add_once(intake: Intake, actor: Actor, row: Worker, application: Application) -> Enrolled:

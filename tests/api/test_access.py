@@ -52,6 +52,7 @@ ROUTES = [
     ("POST /tokens", "/tokens", {"kind": "join", "scope": "fleet"}, ADMINS),
     ("POST /tokens", "/tokens", {"kind": "observer", "scope": "fleet"}, ADMINS),
     ("POST /tokens", "/tokens", {"kind": "user"}, USERS),
+    ("POST /tokens/{id}/rotate", "/tokens/{token}/rotate", {"overlap_seconds": 60}, ADMINS),
     ("DELETE /tokens/{id}", "/tokens/{token}", None, ADMINS),
     ("GET /epochs", "/epochs?scope=fleet", None, READERS),
     ("POST /epochs", "/epochs", DECISION | {"state": "pause"}, OWNERS | {"responder"}),

@@ -131,6 +131,7 @@ def routes(fleet, upstream, vault):
         route("tokens", who=ADMINS | {"outsider"}),
         route("add-token", who=ADMINS | {"outsider"}, body={"kind": "join", "scope": "{own}"}),
         route("token", token.pk, who=ADMINS),
+        route("rotate-token", token.pk, who=ADMINS, body={"overlap_seconds": 0, "expires_at": 7}),
         route("revoke-token", token.pk, who=ADMINS, body={}),
         route("declare-worker", who=ADMINS | {"outsider"}, body={"worker_id": "x", "scope": "{own}"}),
         route("account", who=ANYONE),

@@ -1,6 +1,7 @@
 """Tokens. A secret is shown in the answer that makes it, and is kept nowhere, not even in the session."""
 
 import shlex
+from datetime import datetime, timedelta
 
 from django import forms
 from django.conf import settings
@@ -8,6 +9,7 @@ from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 from django.urls import reverse
+from django.utils import timezone
 
 from fleetcontrol.board.forms import Form, name_field, scope_field
 from fleetcontrol.board.pages import form_page, page
@@ -15,7 +17,21 @@ from fleetcontrol.board.paging import paged
 from fleetcontrol.refusals import NotFound
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Token, TokenKind
-from fleetcontrol.scopes.tokens import add_scope_token, revoke_token, visible_tokens
+from fleetcontrol.scopes.rotation import OVERLAP_SECONDS, rotate_token
+from fleetcontrol.scopes.tokens import add_scope_token, require_self, revoke_token, visible_tokens
+
+_LIFETIMES = [(1, "In a day"), (7, "In a week"), (30, "In 30 days"), (90, "In 90 days"), (365, "In a year")]
+
+
+def _in_days(days: str) -> datetime:
+    return timezone.now() + timedelta(days=int(days))
+
+
+def expiry_field(unless_chosen: str = "Never", help_text: str = "") -> forms.Field:
+    choices = [("", unless_chosen), *_LIFETIMES]
+    return forms.TypedChoiceField(
+        label="Expires", help_text=help_text, choices=choices, coerce=_in_days, empty_value=None, required=False
+    )
 
 
 class TokenForm(Form):
@@ -34,6 +50,17 @@ class TokenForm(Form):
         label="Gated",
         help_text="For a join token: every side effect of its workers passes through a gateway that asks the gate.",
     )
+    expires_at = expiry_field(help_text="Workers that have enrolled by then carry on, but no more can.")
+
+
+class RotationForm(Form):
+    overlap_seconds = forms.TypedChoiceField(
+        label="The old secret works",
+        coerce=int,
+        initial=OVERLAP_SECONDS,
+        choices=[(0, "No longer"), (3600, "For an hour"), (86_400, "For a day"), (7 * 86_400, "For a week")],
+    )
+    expires_at = expiry_field("After as long as before")
 
 
 @page
@@ -57,6 +84,20 @@ def add(request: HttpRequest, authority: Authority) -> HttpResponse:
 @page
 def token(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     return show_token(request, _find(authority, id))
+
+
+@form_page
+def rotate(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
+    found, form = _find(authority, id), RotationForm.of(request)
+    if found.user:
+        require_self(authority.actor, found.user)
+    if not found.expires_at:
+        form.fields["expires_at"] = expiry_field()
+    if form.is_valid():
+        chosen = {name: value for name, value in form.cleaned_data.items() if value is not None}
+        with form.catching_refusals():
+            return show_token(request, *rotate_token(actor=authority.actor, token_id=id, **chosen))
+    return form.page(request, "board/manage/rotate_token.html", token=found)
 
 
 @form_page
