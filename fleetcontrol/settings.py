@@ -1,6 +1,7 @@
 """Django's settings, from the environment. With nothing set, everything works."""
 
 import hashlib
+import os
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -11,6 +12,7 @@ from csp.constants import NONE, SELF
 from django.core.exceptions import ImproperlyConfigured
 
 from fleetcontrol.logs.setup import logging_config
+from fleetcontrol.oidc_settings import read_oidc
 from fleetcontrol.public_url import read_public_url
 from fleetcontrol.secret_key import read_or_create_secret_key
 
@@ -83,15 +85,16 @@ INSTALLED_APPS = [
     "django.contrib.staticfiles",
     "allauth",
     "allauth.account",
+    "allauth.mfa",
     "django_htmx",
     "drf_spectacular",
     "rest_framework",
 ]
 MIDDLEWARE = [
     "django.middleware.security.SecurityMiddleware",
+    "csp.middleware.CSPMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "fleetcontrol.api.slashes.ignore_trailing_slash",
-    "csp.middleware.CSPMiddleware",
     "django.contrib.sessions.middleware.SessionMiddleware",
     "django.middleware.csrf.CsrfViewMiddleware",
     "django.contrib.auth.middleware.AuthenticationMiddleware",
@@ -137,8 +140,14 @@ ACCOUNT_EMAIL_VERIFICATION = "none"
 ACCOUNT_PRESERVE_USERNAME_CASING = False
 ACCOUNT_SESSION_REMEMBER = True
 # allauth counts failures by account and by address, which a proxy makes everyone's. Either lets a stranger lock an
-# owner out of a stop.
+# owner out of a stop, so the adapter has a throttle of its own.
 ACCOUNT_RATE_LIMITS = False
+ACCOUNT_ADAPTER = "fleetcontrol.logins.adapter.Adapter"
+MFA_TOTP_ISSUER = f"fleetcontrol {_public.hostname or ''}".strip().replace(":", "-")
+MFA_TOTP_TOLERANCE = 1
+OIDC = read_oidc(os.environ)
+SSO_SESSION_SECONDS = _seconds("FLEETCONTROL_OIDC_SESSION_SECONDS", 12 * 3600)
+SOCIALACCOUNT_REQUESTS_TIMEOUT = 5
 
 # Browsers share cookies between ports, so two installations on one host need names of their own.
 # So does each path: a cookie left at a wider one would hide the new one, and nobody could log in.
@@ -147,9 +156,24 @@ SESSION_COOKIE_NAME = f"fleetcontrol-session-{_installation}"
 CSRF_COOKIE_NAME = f"fleetcontrol-csrf-{_installation}"
 SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = _public.path or "/"
 SESSION_COOKIE_SECURE = CSRF_COOKIE_SECURE = _public.scheme == "https"
+CSRF_COOKIE_HTTPONLY = True
 CONTENT_SECURITY_POLICY = {
-    "DIRECTIVES": {"default-src": [SELF], "base-uri": [NONE], "form-action": [SELF], "frame-ancestors": [NONE]},
+    "DIRECTIVES": {
+        **{name: [NONE] for name in ("default-src", "base-uri", "frame-ancestors")},
+        **{name: [SELF] for name in ("script-src", "style-src", "img-src", "connect-src", "form-action")},
+    },
 }
+if _public.scheme == "https":
+    SECURE_PROXY_SSL_HEADER = ("HTTP_X_FORWARDED_PROTO", "https")
+    # Short, since a browser that holds it lets no owner past a certificate that has just expired.
+    SECURE_HSTS_SECONDS = 3600
+    SILENCED_SYSTEM_CHECKS = [
+        # Redirecting to https is the proxy's job: workers, gateways and probes may call over plain HTTP behind it.
+        "security.W008",
+        # HSTS for subdomains, and preloading it, would bind hosts that are not this server's.
+        "security.W005",
+        "security.W021",
+    ]
 
 REST_FRAMEWORK = {
     "DEFAULT_AUTHENTICATION_CLASSES": ["fleetcontrol.api.authentication.BearerAuthentication"],

@@ -3,6 +3,7 @@
 import sqlite3
 from contextlib import closing
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 
 from django.conf import settings
@@ -22,7 +23,8 @@ class Replaced:
     origin: str = ""
     # The epoch, scope, state and reason of each local halt in force.
     halts: list[tuple[int, str, str, str]] = field(default_factory=list)
-    revoked_tokens: list[str] = field(default_factory=list)
+    # By a token's id and when it was made, its secret's hash, which is empty if it was revoked.
+    tokens: dict[tuple[int, datetime], str] = field(default_factory=dict)
     # The user, role and scope of each grant that was revoked and not given again.
     revoked_grants: list[tuple[str, str, str]] = field(default_factory=list)
 
@@ -40,9 +42,12 @@ def keep() -> Replaced:
                 "JOIN fleetcontrol_record ON stop_epoch = record_id JOIN fleetcontrol_scope s ON s.id = f.scope_id "
                 "WHERE f.source = 'local' AND state <> 'run' AND NOT drill ORDER BY stop_epoch"
             ).fetchall(),
-            revoked_tokens=[
-                row[0] for row in kept.execute("SELECT secret_hash FROM fleetcontrol_token WHERE revoked_at NOTNULL")
-            ],
+            tokens={
+                (pk, datetime.fromisoformat(made).replace(tzinfo=UTC)): "" if revoked_at else secret_hash
+                for pk, made, secret_hash, revoked_at in kept.execute(
+                    "SELECT id, created_at, secret_hash, revoked_at FROM fleetcontrol_token"
+                )
+            },
             revoked_grants=kept.execute(
                 "SELECT username, role, s.name FROM fleetcontrol_grant "
                 "JOIN fleetcontrol_user u ON u.id = user_id JOIN fleetcontrol_scope s ON s.id = scope_id "

@@ -11,6 +11,7 @@ from fleetcontrol.refusals import Refusal
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import live_grants, live_scopes
 from fleetcontrol.scopes.grants import revoke_grant
+from fleetcontrol.scopes.rotation import rotate_token
 from fleetcontrol.scopes.tokens import live_tokens, revoke_token
 from fleetcontrol.text import MAX_REASON
 
@@ -33,11 +34,13 @@ def _halt_again(replaced: Replaced) -> Iterator[str]:
 
 
 def _revoke_tokens(replaced: Replaced) -> Iterator[str]:
-    revoked = set(replaced.revoked_tokens)
     for token in live_tokens().order_by("pk"):
-        if token.secret_hash in revoked:
+        if not (latest := replaced.tokens.get((token.pk, token.created_at), token.secret_hash)):
             revoke_token(actor=COMMAND_LINE, token_id=token.pk)
             yield f"Revoked token {token.pk} again."
+        elif latest != token.secret_hash:
+            rotate_token(actor=COMMAND_LINE, token_id=token.pk, overlap_seconds=0)
+            yield f"Token {token.pk} was rotated after the backup, so has no secret that works. Rotate it again."
 
 
 def _revoke_grants(replaced: Replaced) -> Iterator[str]:

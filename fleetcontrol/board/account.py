@@ -11,9 +11,12 @@ from fleetcontrol.board.forms import Form, name_field, password_field
 from fleetcontrol.board.invitations import NewPasswordForm
 from fleetcontrol.board.manage.tokens import expiry_field, server_url
 from fleetcontrol.board.pages import form_page, page
+from fleetcontrol.logins.passwords import is_own_password
+from fleetcontrol.logins.totp import has_totp
+from fleetcontrol.logins.visitors import remember_browser
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.models import User
-from fleetcontrol.scopes.people import change_email, change_password, hash_password
+from fleetcontrol.scopes.people import change_email, change_password, hash_password, require_local
 from fleetcontrol.scopes.tokens import SSO_LIFETIME, add_user_token, visible_tokens
 
 
@@ -26,9 +29,8 @@ class OwnTokenForm(Form):
     expires_at = expiry_field()
 
 
-class ChangePasswordForm(NewPasswordForm):
+class CurrentPasswordForm(Form):
     current = password_field("Current password", "current-password")
-    field_order = ["current"]
 
     def __init__(self, *args: Any, user: User, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -37,19 +39,25 @@ class ChangePasswordForm(NewPasswordForm):
             del self.fields["current"]
 
     def clean_current(self) -> None:
-        if not self.user.check_password(self.cleaned_data["current"]):
-            self.add_error("current", "That is not your current password.")
+        with self.catching_refusals():
+            if not is_own_password(self.user, self.cleaned_data["current"]):
+                self.add_error("current", "That is not your current password.")
+
+
+class ChangePasswordForm(CurrentPasswordForm, NewPasswordForm):
+    field_order = ["current"]
 
 
 @page
 def account(request: HttpRequest, authority: Authority) -> HttpResponse:
-    tokens = visible_tokens(authority).filter(user=_user(authority)).order_by("-pk")
-    return render(request, "board/account/page.html", {"grants": authority.grants, "tokens": tokens})
+    tokens = visible_tokens(authority).filter(user=own_user(authority)).order_by("-pk")
+    context = {"grants": authority.grants, "tokens": tokens, "has_totp": has_totp(own_user(authority))}
+    return render(request, "board/account/page.html", context)
 
 
 @form_page
 def email(request: HttpRequest, authority: Authority) -> HttpResponse:
-    form = EmailForm.of(request, initial={"email": _user(authority).email})
+    form = EmailForm.of(request, initial={"email": own_user(authority).email})
     if form.is_valid():
         with form.catching_refusals():
             change_email(actor=authority.actor, username=authority.actor.name, **form.cleaned_data)
@@ -60,31 +68,33 @@ def email(request: HttpRequest, authority: Authority) -> HttpResponse:
 
 @form_page
 def password(request: HttpRequest, authority: Authority) -> HttpResponse:
-    form = ChangePasswordForm.of(request, user=_user(authority))
+    require_local(own_user(authority))
+    form = ChangePasswordForm.of(request, user=own_user(authority))
     if form.is_valid():
         with form.catching_refusals():
             hashed = hash_password(form.cleaned_data["password"])
             user = change_password(actor=authority.actor, username=authority.actor.name, password_hash=hashed)
             update_session_auth_hash(request, user)
             messages.info(request, "Changed your password, and logged you out everywhere else.")
-            return redirect("board:account")
+            remember_browser(response := redirect("board:account"), user)
+            return response
     return form.page(request, "board/account/password.html")
 
 
 @form_page
 def add_token(request: HttpRequest, authority: Authority) -> HttpResponse:
     form = OwnTokenForm.of(request)
-    if _user(authority).sso_id:
+    if own_user(authority).sso_id:
         limit = SSO_LIFETIME.days
         form.fields["expires_at"] = expiry_field("As late as it can", f"With single sign-on, in {limit} days at most.")
     if form.is_valid():
         with form.catching_refusals():
-            token, secret = add_user_token(actor=authority.actor, user=_user(authority), **form.cleaned_data)
+            token, secret = add_user_token(actor=authority.actor, user=own_user(authority), **form.cleaned_data)
             context = {"token": token, "secret": secret, "url": server_url(request)}
             return render(request, "board/account/token_issued.html", context)
     return form.page(request, "board/account/add_token.html")
 
 
-def _user(authority: Authority) -> User:
+def own_user(authority: Authority) -> User:
     assert authority.actor.user
     return authority.actor.user

@@ -45,9 +45,11 @@ def open_page(view: View, methods: tuple[str, ...] = ("GET", "HEAD", "POST")) ->
             return view(request, **route)
         except Refusal as refusal:
             heading = _HEADINGS.get(refusal.status, "That did not work")
-            return render(
-                request, "board/refused.html", {"heading": heading, "refusal": refusal}, status=refusal.status
-            )
+            context = {"heading": heading, "refusal": refusal}
+            response = render(request, "board/refused.html", context, status=refusal.status)
+            if refusal.status in (429, 503):
+                response["Retry-After"] = "1"
+            return response
         except (OperationalError, InterfaceError) as error:
             logger.warning("The database did not answer: %s", error)
             return HttpResponse(render_to_string("503.html"), status=503, headers={"Retry-After": "1"})

@@ -21,6 +21,7 @@ from fleetcontrol.board import (
     schedules,
     scope,
     swarms,
+    two_step,
     upstreams,
     worker,
 )
@@ -101,6 +102,7 @@ urlpatterns = [
     path("account", account.account, name="account"),
     path("account/email", account.email, name="own-email"),
     path("account/password", account.password, name="own-password"),
+    path("account/two-step", two_step.two_step, name="own-two-step"),
     path("account/tokens/add", account.add_token, name="add-own-token"),
     path("welcome/<str:secret>", invitations.invitation, name="invitation"),
     path("api/docs", reference.reference, name="reference"),

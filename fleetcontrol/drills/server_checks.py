@@ -2,6 +2,7 @@
 
 from datetime import timedelta
 
+from django.conf import settings
 from django.db.models import Max, Q
 from django.utils import timezone
 
@@ -39,6 +40,11 @@ def check_owner(scope: Scope) -> Finding:
     with_token = set(working_tokens().filter(user__in=owners).values_list("user", flat=True))
     if able := sorted(user.username for user in owners if user.has_usable_password() or user.pk in with_token):
         return OWNER.passed(f"Owners with a password or a token: {some_of(able)}.")
+    if settings.OIDC and (by_sso := sorted(user.username for user in owners if user.sso_id)):
+        return OWNER.warned(
+            f"No owner can log in while the single sign-on provider is down: {some_of(by_sso)}.",
+            "Have an admin add a local account, and make it an owner.",
+        )
     return OWNER.failed(
         f"No owner has a password or a token: {some_of(sorted(user.username for user in owners))}.",
         "Have an admin send an owner a link to set a password, or run: fleetcontrol token add --user NAME",

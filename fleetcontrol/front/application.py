@@ -44,9 +44,13 @@ class Application:
         # Each kind of traffic has threads of its own, so that no crowd of workers or readers can keep a stop waiting.
         fleet = Handoff(threads=4 if settings.FRONT else 200)
         deciding, self._people = Handoff(threads=4, urgent=True), Handoff(threads=8)
+        # Each has more threads than its slow work may hold: see `logins.lanes`.
+        logins, sso = Handoff(threads=8), Handoff(threads=6)
         self._handoffs = {
             self._feed: fleet,
             acks: fleet,
+            **{("POST", self._path(name)): logins for name in ("account_login", "mfa_authenticate")},
+            **{("GET", self._path(name)): sso for name in ("sso", "sso-return")},
             _GATE: Handoff(threads=4),
             ("POST", self._path("api:activity")): Handoff(threads=2),
             self._enrol: Handoff(threads=2, waiting=_ENROLMENTS_WAITING),

@@ -21,6 +21,13 @@ def owners_of(name: str) -> QuerySet[Grant]:
     return live_grants().filter(role=Role.OWNER, scope__name__in=chain(name))
 
 
+def ownerless_scopes(authority: Authority) -> list[str]:
+    """Of those that it administers, from the top down."""
+    owned = set(live_grants().filter(role=Role.OWNER).values_list("scope__name", flat=True))
+    names = authority.scopes(Act.ADMINISTER).values_list("name", flat=True)
+    return sorted((name for name in names if owned.isdisjoint(chain(name))), key=chain)
+
+
 def find_user(typed: str, *, field: str = "user") -> User:
     name = clean(typed).lower()
     if user := User.objects.filter(username=name, is_active=True).first():
@@ -28,15 +35,16 @@ def find_user(typed: str, *, field: str = "user") -> User:
     raise NotFound(f"No user {name[:150]!r}. An admin of '*' can add one.", field=field)
 
 
-def grant_role(*, actor: Actor, user: str, role: str, scope: str) -> Grant:
-    """Granting what is already held changes nothing."""
+def grant_role(*, actor: Actor, user: str, role: str, scope: str, group: str | None = None) -> Grant:
+    """Granting what is already held changes nothing, except that one made by hand no longer ends with a group."""
     with write():
         found = Authority(actor).find(scope, Act.ADMINISTER)
         if (role := role.strip().lower()) not in Role.values:
             raise Invalid(f"Use one of {', '.join(Role.values)}.", field="role")
-        grant, new = Grant.objects.get_or_create(
-            user=find_user(user), role=role, scope=found, revoked_at=None, defaults={"created_by": actor.name}
-        )
+        held = {"user": find_user(user), "role": role, "scope": found, "revoked_at": None}
+        if group is None and (from_group := Grant.objects.filter(**held).exclude(group=None).first()):
+            end_grant(actor, from_group)
+        grant, new = Grant.objects.get_or_create(**held, defaults={"created_by": actor.name, "group": group})
         if new:
             _audit(actor, "grant.added", grant)
         return grant
@@ -56,9 +64,14 @@ def revoke_grant(*, actor: Actor, grant_id: int, confirm: bool = False) -> None:
             )
         if (grant.role, grant.scope.name) == (Role.ADMIN, ROOT) and root_admins().count() == 1:
             raise Conflict(f"{grant.user.username} is the last admin of '*'. Grant the role to someone else first.")
-        grant.revoked_at = timezone.now()
-        grant.save(update_fields=["revoked_at"])
-        _audit(actor, "grant.revoked", grant)
+        end_grant(actor, grant)
+
+
+def end_grant(actor: Actor, grant: Grant) -> None:
+    """Inside a `write()` that has checked authority, and that answers for a scope left with no owner."""
+    grant.revoked_at = timezone.now()
+    grant.save(update_fields=["revoked_at"])
+    _audit(actor, "grant.revoked", grant)
 
 
 def root_admins() -> QuerySet[Grant]:
@@ -66,4 +79,5 @@ def root_admins() -> QuerySet[Grant]:
 
 
 def _audit(actor: Actor, action: str, grant: Grant) -> None:
-    actor.audit(action, grant.scope.name, f"grant:{grant.pk}", user=grant.user.username, role=grant.role)
+    origin = {"group": grant.group} if grant.group else {}
+    actor.audit(action, grant.scope.name, f"grant:{grant.pk}", user=grant.user.username, role=grant.role, **origin)

@@ -11,7 +11,7 @@ from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.grants import find_user, root_admins
 from fleetcontrol.scopes.models import Invitation, User
 from fleetcontrol.scopes.names import ROOT
-from fleetcontrol.scopes.people import add_user, change_password, hash_password
+from fleetcontrol.scopes.people import add_user, change_password, hash_password, require_local
 from fleetcontrol.scopes.secrets import hash_secret, new_secret
 
 LIFETIME = timedelta(days=3)
@@ -29,6 +29,7 @@ def invite(*, actor: Actor, username: str, purpose: str = Purpose.SET_PASSWORD) 
     with write():
         Authority(actor).require(Act.ADMINISTER, ROOT)
         user = find_user(username, field="username")
+        require_local(user)
         user.invitations.all().delete()
         actor.audit("user.invited", ROOT, f"user:{user.username}", purpose=purpose)
         return _issue(purpose, user)

@@ -28,7 +28,21 @@ def hash_password(password: str) -> str:
     return make_password(password)
 
 
-def add_user(*, actor: Actor, username: str, email: str = "", password_hash: str = "", admin: bool = False) -> User:
+def require_local(user: User) -> None:
+    """Any other way in would outlast the user's place at the provider."""
+    if user.sso_id:
+        raise Conflict(f"{user.username} logs in by single sign-on only. An admin can add a local account beside it.")
+
+
+def add_user(
+    *,
+    actor: Actor,
+    username: str,
+    email: str = "",
+    password_hash: str = "",
+    admin: bool = False,
+    sso_id: str | None = None,
+) -> User:
     """With no password the user has tokens only. `admin` grants admin and owner on the root."""
     with write():
         Authority(actor).require(Act.ADMINISTER, ROOT)
@@ -40,7 +54,7 @@ def add_user(*, actor: Actor, username: str, email: str = "", password_hash: str
             why = "already exists" if existing.is_active else "was removed, and the history still uses that name"
             raise Conflict(f"The user '{username}' {why}.", field="username")
         password = password_hash or make_password(None)
-        user = User.objects.create(username=username, email=_checked_email(email), password=password)
+        user = User.objects.create(username=username, email=_checked_email(email), password=password, sso_id=sso_id)
         actor.audit("user.added", ROOT, f"user:{username}")
         for role in (Role.ADMIN, Role.OWNER) if admin else ():
             grant_role(actor=actor, user=username, role=role, scope=ROOT)
@@ -59,6 +73,7 @@ def change_email(*, actor: Actor, username: str, email: str) -> User:
 def change_password(*, actor: Actor, username: str, password_hash: str) -> User:
     with write():
         user = _own_or_administered(actor, username)
+        require_local(user)
         user.password = password_hash
         user.save(update_fields=["password"])
         user.invitations.all().delete()

@@ -20,6 +20,7 @@ from fleetcontrol.reports.verifying import current_head, verify
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.grants import revoke_grant
 from fleetcontrol.scopes.invitations import invite
+from fleetcontrol.scopes.rotation import rotate_token
 from fleetcontrol.scopes.tokens import find_token, revoke_token
 from fleetcontrol.workers.leaving import attest, sign_off
 from tests.backups.conftest import on_sqlite, put_back
@@ -93,7 +94,10 @@ def test_replacing_takes_a_flag_keeps_a_copy_and_carries_over_what_tightens(cloc
     fleet.resume("fleet/b")
     invite(actor=fleet.owner, username="responder")
     SessionStore().create()
+    (rotated, leaked), untouched = fleet.join_token("fleet/a/eu"), fleet.secret_of(fleet.owner)
     backup = take()
+    for each in (token, rotated):
+        rotate_token(actor=fleet.owner, token_id=each.pk, overlap_seconds=0)
     revoke_token(actor=fleet.owner, token_id=token.pk)
     revoke_grant(actor=fleet.owner, grant_id=Grant.objects.get(user=responder.user).pk)
     fleet.scope("fleet/new")
@@ -113,7 +117,8 @@ def test_replacing_takes_a_flag_keeps_a_copy_and_carries_over_what_tightens(cloc
     assert fleet.standing("fleet/a").ruling.reason == f"Epoch {last}, published again after a restore: runaway"
     assert fleet.standing("fleet/a").state == "stop"
     assert "'fleet/new' was under a pause, but is not in the backup" in restored.salvaged[0]
-    assert find_token(secret) is None
+    assert [bool(find_token(each)) for each in (secret, leaked, untouched)] == [False, False, True]
+    assert f"Token {rotated.pk} was rotated" in " ".join(restored.salvaged)
     assert Authority(responder).tops() == []
     assert not Session.objects.exists()
     assert not Invitation.objects.exists()

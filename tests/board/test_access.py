@@ -20,6 +20,8 @@ from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.people import add_user
 from fleetcontrol.workers.enrolment import declare
 from tests.board.reading import url, words
+from tests.board.test_policy import breaches
+from tests.logins.authenticator import SECRET, Code
 from tests.services.upstream import JOIN_TOKEN
 
 READERS = {"auditor", "responder", "owner", "admin", "root"}
@@ -137,6 +139,7 @@ def routes(fleet, upstream, vault):
         route("account", who=ANYONE),
         route("own-email", who=ANYONE, body={"email": "me@example.com"}),
         route("own-password", who=ANYONE, body=PASSWORD),
+        route("own-two-step", who=ANYONE, body={"secret": SECRET, "code": Code()}),
         route("add-own-token", who=ANYONE, body={}),
     ]
 
@@ -191,6 +194,13 @@ def test_no_form_is_taken_without_its_csrf_token(board, routes):
         response, wrote = posted(client, address, body or {})
         assert (response.status_code, wrote) == (403, False)
         assert "it was not carried out" in words(response)
+
+
+def test_every_page_and_every_answer_to_a_form_keeps_to_the_content_security_policy(board, routes):
+    for _, address, _, body in routes:
+        client = board()
+        assert not breaches(client.get(address)), address
+        assert body is None or not breaches(posted(client, address, body)[0]), address
 
 
 def test_an_api_token_is_no_login(fleet):

@@ -35,9 +35,8 @@ def test_a_login_never_leads_to_another_site(owner, client):
     assert client.post("/login", {"login": "owner", "password": PASSWORD, "next": "//example.com"}).url == "/"
 
 
-def test_wrong_passwords_lock_nobody_out(owner, client):
-    for _ in range(35):
-        assert "not correct" in words(client.post("/login", {"login": "owner", "password": "wrong"}))
+def test_a_wrong_password_says_so_and_the_right_one_still_works(owner, client):
+    assert "not correct" in words(client.post("/login", {"login": "owner", "password": "wrong"}))
     assert client.post("/login", {"login": "owner", "password": PASSWORD}).url == "/"
 
 

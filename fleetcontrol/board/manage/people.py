@@ -21,7 +21,7 @@ from fleetcontrol.scopes.grants import find_user, grant_role
 from fleetcontrol.scopes.invitations import LIFETIME, invite
 from fleetcontrol.scopes.models import User
 from fleetcontrol.scopes.names import ROOT
-from fleetcontrol.scopes.people import add_user, remove_user
+from fleetcontrol.scopes.people import add_user, remove_user, require_local
 
 
 class PersonForm(Form):
@@ -65,6 +65,7 @@ def add(request: HttpRequest, authority: Authority) -> HttpResponse:
 def new_link(request: HttpRequest, authority: Authority, username: str) -> HttpResponse:
     authority.require(Act.ADMINISTER, ROOT)
     person, form = find_user(username), Form.of(request)
+    require_local(person)
     if form.is_valid():
         return _show_link(request, person, invite(actor=authority.actor, username=person.username))
     return form.page(request, "board/manage/new_link.html", person=person)

@@ -10,7 +10,7 @@ from fleetcontrol.board.pages import form_page, page
 from fleetcontrol.board.paging import paged
 from fleetcontrol.refusals import NotFound
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.scopes.grants import grant_role, revoke_grant, visible_grants
+from fleetcontrol.scopes.grants import grant_role, ownerless_scopes, revoke_grant, visible_grants
 from fleetcontrol.scopes.models import Role
 
 ROLES = [
@@ -37,7 +37,8 @@ class LastOwnerForm(Form):
 def roles(request: HttpRequest, authority: Authority) -> HttpResponse:
     authority.require_somewhere(Act.ADMINISTER)
     grants = visible_grants(authority).order_by("scope__name", "user__username", "role")
-    return render(request, "board/manage/roles.html", {"page": paged(request, grants)})
+    ownerless = ownerless_scopes(authority)
+    return render(request, "board/manage/roles.html", {"page": paged(request, grants), "ownerless": ownerless})
 
 
 @form_page

@@ -5,13 +5,16 @@ from typing import Any
 
 from django.core.management import CommandError
 
+from fleetcontrol.links import board_link
+from fleetcontrol.logins.totp import disable_totp
 from fleetcontrol.management.database import DatabaseCommand
 from fleetcontrol.scopes.actors import COMMAND_LINE
+from fleetcontrol.scopes.invitations import Purpose, invite
 from fleetcontrol.scopes.people import add_user, change_password, hash_password
 
 
 class Command(DatabaseCommand):
-    help = "Add a user, or set one's password."
+    help = "Add a user, or let one back in."
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         actions = parser.add_subparsers(dest="action", required=True)
@@ -21,8 +24,20 @@ class Command(DatabaseCommand):
         for action in (add, actions.add_parser("password", help="set a user's password")):
             action.add_argument("name")
             action.add_argument("--password-stdin", action="store_true", help="read the password from standard input")
+        actions.add_parser("link", help="print a link that logs a user in, once").add_argument("name")
+        actions.add_parser("reset-totp", help="turn off two-step login, for a lost device").add_argument("name")
 
-    def handle(self, *args: Any, action: str, name: str, password_stdin: bool, **options: Any) -> None:
+    def handle(self, *args: Any, action: str, name: str, **options: Any) -> None:
+        if action == "link":
+            secret = invite(actor=COMMAND_LINE, username=name, purpose=Purpose.LOG_IN)
+            self.stdout.write(board_link("board:invitation", secret))
+        elif action == "reset-totp":
+            user = disable_totp(actor=COMMAND_LINE, username=name)
+            self.stdout.write(f"Turned off two-step login for {user.username}.")
+        else:
+            self._with_password(action, name, **options)
+
+    def _with_password(self, action: str, name: str, *, password_stdin: bool, **options: Any) -> None:
         password = sys.stdin.readline().rstrip("\r\n") if password_stdin else _ask_password()
         if action == "password":
             user = change_password(actor=COMMAND_LINE, username=name, password_hash=hash_password(password))

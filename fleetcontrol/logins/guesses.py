@@ -1,0 +1,66 @@
+"""Allowances of wrong guesses. They are counted in the database, so they hold across processes and restarts."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.utils import timezone
+from django.utils.crypto import salted_hmac
+
+from fleetcontrol.audit.writing import write
+from fleetcontrol.logins.models import Guesses
+from fleetcontrol.refusals import Flooding
+from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.scopes.models import User
+from fleetcontrol.scopes.names import ROOT
+
+
+class Throttled(Flooding):
+    def __init__(self, message: str, *, seconds: int) -> None:
+        super().__init__(message)
+        self.seconds = seconds
+
+
+@dataclass(frozen=True)
+class Allowance:
+    """So many in `minutes`, counted from the first. `what` goes into the history, and `whose` only into the key."""
+
+    what: str
+    whose: tuple[str, ...]
+    limit: int
+    minutes: int
+
+    @property
+    def key(self) -> str:
+        return salted_hmac(self.what, ascii(self.whose), algorithm="sha256").hexdigest()
+
+    def seconds_spent(self) -> int:
+        """How long until it has room again, or 0."""
+        now = timezone.now()
+        spent = Guesses.objects.filter(key=self.key, count__gte=self.limit, ends_at__gt=now).first()
+        return math.ceil((spent.ends_at - now).total_seconds()) if spent else 0
+
+    def use(self) -> bool:
+        """Inside a `write()`. Returns whether that was the last."""
+        now = timezone.now()
+        Guesses.objects.filter(ends_at__lte=now).delete()
+        row = Guesses.objects.filter(key=self.key).first()
+        row = row or Guesses(key=self.key, count=0, ends_at=now + timedelta(minutes=self.minutes))
+        row.count += 1
+        row.save()
+        return row.count == self.limit
+
+
+def require_room(allowances: Sequence[Allowance], advice: str = "") -> None:
+    """It only reads, so a flood that is turned away writes nothing."""
+    if seconds := max(each.seconds_spent() for each in allowances):
+        message = f"Too many wrong guesses. Try again in {math.ceil(seconds / 60)} min. {advice}"
+        raise Throttled(message.strip(), seconds=seconds)
+
+
+def count_wrong(allowances: Sequence[Allowance], user: User | None) -> None:
+    with write(bulk=True):
+        for each in allowances:
+            if each.use() and user:
+                SYSTEM.audit("user.throttled", ROOT, f"user:{user.username}", guesses=each.what, count=each.limit)

@@ -1,0 +1,119 @@
+"""Talking to the OpenID Connect provider. Its libraries are slow to load, so import this only when it is needed.
+
+allauth's client makes the calls. Its own views would check neither the ID token's signature nor a nonce.
+"""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypedDict
+
+import jwt
+import requests
+from allauth.socialaccount.providers.oauth2.client import OAuth2Client, OAuth2Error
+from allauth.socialaccount.providers.oauth2.utils import generate_code_challenge
+from django.conf import settings
+
+from fleetcontrol.oidc_settings import Oidc
+from fleetcontrol.refusals import Forbidden, Unavailable
+from fleetcontrol.text import mask_secrets
+
+logger = logging.getLogger(__name__)
+
+_ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+_SKEW_SECONDS = 60
+_DISCOVERY_SECONDS = 300
+_discovered: dict[str, tuple[float, dict[str, Any]]] = {}
+
+
+class Attempt(TypedDict):
+    """What the browser keeps while it is with the provider."""
+
+    state: str
+    nonce: str
+    verifier: str
+
+
+def begin(oidc: Oidc, return_to: str) -> tuple[str, Attempt]:
+    """Where to send the browser."""
+    pkce = generate_code_challenge()
+    attempt = Attempt(state=secrets.token_urlsafe(), nonce=secrets.token_urlsafe(), verifier=pkce.pop("code_verifier"))
+    with _explained():
+        found = _discover(oidc)
+        extra = {"state": attempt["state"], "nonce": attempt["nonce"], **pkce}
+        query = _client(oidc, found, return_to).get_redirect_url("", oidc.scopes, extra).removeprefix("?")
+        endpoint = found["authorization_endpoint"]
+        return f"{endpoint}{'&' if '?' in endpoint else '?'}{query}", attempt
+
+
+def finish(oidc: Oidc, return_to: str, attempt: Attempt, code: str) -> dict[str, Any]:
+    """The claims about whoever logged in."""
+    with _explained():
+        found = _discover(oidc)
+        tokens = _client(oidc, found, return_to).get_access_token(code, pkce_code_verifier=attempt["verifier"])
+        claims = _verified(oidc, found, tokens["id_token"])
+        if claims["nonce"] != attempt["nonce"]:
+            raise ValueError("the ID token's nonce is another login's")
+        wanted = {"email", oidc.groups_claim} if oidc.rules else {"email"}
+        if wanted <= claims.keys() or "userinfo_endpoint" not in found:
+            return claims
+        more = _get(found["userinfo_endpoint"], Authorization=f"Bearer {tokens['access_token']}")
+        if more["sub"] != claims["sub"]:
+            raise ValueError("the user info is about another subject than the ID token")
+        return more | claims
+
+
+def _verified(oidc: Oidc, found: dict[str, Any], id_token: str) -> dict[str, Any]:
+    kid = jwt.get_unverified_header(id_token).get("kid")
+    keys = [key for key in jwt.PyJWKSet.from_dict(_get(found["jwks_uri"])).keys if kid in (None, key.key_id)]
+    if len(keys) != 1:
+        raise ValueError("the ID token does not name one of the provider's keys")
+    claims = jwt.decode(
+        id_token,
+        keys[0].key,
+        algorithms=_ALGORITHMS,
+        issuer=found["issuer"],
+        audience=oidc.client_id,
+        leeway=_SKEW_SECONDS,
+        options={"require": ["iss", "aud", "exp", "sub", "nonce"]},
+    )
+    if not claims["sub"] or claims.get("azp", oidc.client_id) != oidc.client_id:
+        raise ValueError("the ID token has no subject, or was issued to another client")
+    return claims
+
+
+def _client(oidc: Oidc, found: dict[str, Any], return_to: str) -> OAuth2Client:
+    basic = oidc.client_secret and "client_secret_post" not in found.get("token_endpoint_auth_methods_supported", ())
+    endpoint = found["token_endpoint"]
+    return OAuth2Client(None, oidc.client_id, oidc.client_secret, "POST", endpoint, return_to, basic_auth=basic)
+
+
+def _discover(oidc: Oidc) -> dict[str, Any]:
+    """Kept for a while, so that strangers cannot make this server flood the provider."""
+    until, found = _discovered.get(oidc.issuer, (0.0, {}))
+    if time.monotonic() >= until:
+        found = _get(f"{oidc.issuer}/.well-known/openid-configuration")
+        if str(found["issuer"]).rstrip("/").lower() != oidc.issuer.lower():
+            raise ValueError(f"the provider calls itself {found['issuer']!r}, which is not FLEETCONTROL_OIDC_ISSUER")
+        _discovered[oidc.issuer] = (time.monotonic() + _DISCOVERY_SECONDS, found)
+    return found
+
+
+def _get(url: str, **headers: str) -> dict[str, Any]:
+    response = requests.get(url, headers=headers, timeout=settings.SOCIALACCOUNT_REQUESTS_TIMEOUT)
+    response.raise_for_status()
+    return dict(response.json())
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except requests.RequestException as error:
+        logger.warning("The single sign-on provider did not answer: %s", error)
+        raise Unavailable("The provider did not answer. Try again, or log in with a local account.") from None
+    except (OAuth2Error, jwt.PyJWTError, KeyError, TypeError, ValueError) as error:
+        logger.warning("A single sign-on was refused: %s", mask_secrets(repr(error))[:500])
+        raise Forbidden("The provider's answer could not be accepted. The server's log says why.") from None
