@@ -45,7 +45,7 @@ class Application:
         fleet = Handoff(threads=4 if settings.FRONT else 200)
         deciding, self._people = Handoff(threads=4, urgent=True), Handoff(threads=8)
         # Each has more threads than its slow work may hold: see `logins.lanes`.
-        logins, sso = Handoff(threads=8), Handoff(threads=6)
+        logins, sso = Handoff(threads=10), Handoff(threads=6)
         self._handoffs = {
             self._feed: fleet,
             acks: fleet,

@@ -14,7 +14,8 @@ from fleetcontrol.scopes.models import User
 T = TypeVar("T")
 
 # Together they have less room than the front has threads for logins, so some are always free to turn a flood away.
-_STRANGERS, _KNOWN = Lane(room=4, at_once=1), Lane(room=2, at_once=1)
+_STRANGERS, _KNOWN = Lane(room=4, at_once=1), Lane(room=4, at_once=1)
+_LOGGED_IN = Lane(room=3, at_once=1)
 _OTHER_WAYS = "A browser that has logged in before still can, and so can a one-time link from an admin."
 
 
@@ -45,7 +46,7 @@ def try_password(request: HttpRequest, username: str, check: Callable[[], T]) ->
 def is_own_password(user: User, password: str) -> bool:
     """For someone who is logged in, and who may have found the screen unlocked."""
     allowance = Allowance("passwords while logged in", (user.username, user.password), limit=10, minutes=15)
-    with _KNOWN.turn(user.username):
+    with _LOGGED_IN.turn(user.username):
         return _counted([allowance], user, lambda: user.check_password(password))
 
 
