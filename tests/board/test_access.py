@@ -174,11 +174,13 @@ def test_each_role_can_use_its_routes_and_no_others(fleet, board, routes, role):
     actor = person(fleet, role)
     for _, address, who, body in routes:
         client = board(actor)
-        assert client.get(address).status_code in ((200,) if role in who else (403, 404)), address
+        assert (page := client.get(address)).status_code in ((200,) if role in who else (403, 404)), address
         response, wrote = posted(client, address, body or {}, "other" if role == "outsider" else "fleet")
         expected = (405,) if body is None else (200, 302) if role in who else (403, 404)
         assert response.status_code in expected, address
         assert wrote == (body is not None and role in who), address
+        # Between them, these two see every page and every refusal.
+        assert role not in ("root", "nobody") or breaches(page) + breaches(response) == [], address
 
 
 def test_without_a_login_every_route_leads_to_the_login_page_and_a_refresh_gets_401(routes, client):
@@ -194,13 +196,6 @@ def test_no_form_is_taken_without_its_csrf_token(board, routes):
         response, wrote = posted(client, address, body or {})
         assert (response.status_code, wrote) == (403, False)
         assert "it was not carried out" in words(response)
-
-
-def test_every_page_and_every_answer_to_a_form_keeps_to_the_content_security_policy(board, routes):
-    for _, address, _, body in routes:
-        client = board()
-        assert not breaches(client.get(address)), address
-        assert body is None or not breaches(posted(client, address, body)[0]), address
 
 
 def test_an_api_token_is_no_login(fleet):
