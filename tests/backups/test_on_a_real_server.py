@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager, suppress
 
 import httpx
+import pytest
 
 from fleetcontrol.backups.doubting import STAND_IN
 from tests.guard.conftest import spawn  # noqa: F401
@@ -33,7 +34,7 @@ def watching(server, scope):
     answers, done = [], threading.Event()
 
     def watch():
-        while not done.wait(0.1):
+        while not done.wait(0.2):
             with suppress(httpx.TransportError):
                 if (answer := server.call("GET", "/reconciliation", params={"scope": scope})).is_success:
                     answers.append(answer.json() | {"at": time.monotonic()})
@@ -52,6 +53,7 @@ def start(server, answers):
     eventually(lambda: answers and answers[-1]["at"] > began)
 
 
+@pytest.mark.timeout(600)  # It starts the server three more times.
 def test_restarts_and_a_restore_show_no_all_clear_and_resume_nobody(server, spawn, tmp_path):  # noqa: F811
     halted, running = server.scope(), server.scope(lease_seconds=300)
     tokens = {scope: server.join_token(scope) for scope in (halted, running)}
