@@ -20,6 +20,10 @@ def database_unavailable() -> Unavailable:
     return Unavailable("The server cannot reach its database. Try again.")
 
 
+def too_busy() -> Unavailable:
+    return Unavailable("The server has too many such requests waiting. Try again.")
+
+
 def error_body(refusal: Refusal) -> dict[str, Any]:
     return {"detail": refusal.message, "errors": {refusal.field: [refusal.message]} if refusal.field else {}}
 

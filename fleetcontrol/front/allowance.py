@@ -8,6 +8,8 @@ CALLS_PER_SECOND = 50
 CALLS_AT_ONCE = 500
 BYTES_PER_CALL = 2048
 HELD_POLLS = 32
+# A worker that asks again at once would otherwise take all the server's time with being refused.
+REFUSING_SECONDS = 0.25
 _TIDY_SECONDS = 5
 
 

@@ -36,6 +36,9 @@ class Batches(Generic[T, R]):
         self._queue: deque[tuple[T, asyncio.Future[R | Refusal]]] = deque()
         self._waiting = asyncio.Event()
 
+    def __len__(self) -> int:
+        return len(self._queue)
+
     def submit(self, item: T) -> asyncio.Future[R | Refusal]:
         """Settled once its batch is durable."""
         future: asyncio.Future[R | Refusal] = asyncio.get_running_loop().create_future()

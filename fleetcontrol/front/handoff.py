@@ -11,10 +11,10 @@ from urllib.parse import quote
 from a2wsgi import WSGIMiddleware
 from django.core.handlers.wsgi import WSGIHandler
 
+from fleetcontrol.api.errors import too_busy
 from fleetcontrol.api.long_reads import deciding
 from fleetcontrol.front.http import Call, Message, Send
 from fleetcontrol.front.relay import Relay, while_read
-from fleetcontrol.refusals import Unavailable
 
 
 class Handoff:
@@ -26,7 +26,7 @@ class Handoff:
 
     async def __call__(self, call: Call, send: Send) -> None:
         if self._room < 1:
-            raise Unavailable("The server has too many such requests waiting. Try again.")
+            raise too_busy()
         self._room -= 1
         try:
             await self._hand_over(call, send)

@@ -5,6 +5,7 @@ import time
 import msgspec
 from django.utils import timezone
 
+from fleetcontrol.api.errors import too_busy
 from fleetcontrol.api.feed import STORED
 from fleetcontrol.api.gate import ALLOWED
 from fleetcontrol.front.batches import Batches, Contacts
@@ -22,6 +23,8 @@ from fleetcontrol.workers.claims import Claim
 
 # Cleaning the text of a larger acknowledgement would hold up the event loop.
 _USUAL_BYTES = 16 * 1024
+# More would wait for longer than a guard does, and be served when it had already asked again.
+_JOINERS_WAITING = 2000
 _claims = msgspec.json.Decoder(Claim)
 _STORED = Answer(201, msgspec.json.encode(STORED))
 _ALLOWED = Answer(200, msgspec.json.encode(ALLOWED))
@@ -39,6 +42,8 @@ class Routes:
     async def enrol(self, call: Call) -> Answer | None:
         if len(call.body) > _USUAL_BYTES or not call.secret.startswith(prefix_of(TokenKind.JOIN)):
             return None
+        if len(self.joiners) >= _JOINERS_WAITING:
+            raise too_busy()
         answer = await self.joiners.submit(call)
         return Answer.refusing(answer) if isinstance(answer, Refusal) else answer
 

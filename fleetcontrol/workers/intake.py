@@ -28,10 +28,10 @@ class Intake:
         self._standing_of, self._last_epoch = cache(standing_of), cache(last_epoch)
 
     def look_up(self, secrets: Iterable[str]) -> None:
-        """Saves `holder` a query for each of these that no row has."""
-        hashes = set(map(hash_secret, secrets))
-        taken = Worker.objects.filter(secret_hash__in=hashes).values_list("secret_hash", flat=True)
-        self._holders |= dict.fromkeys(hashes.difference(taken))
+        """Saves `holder` a query for each of these."""
+        hashes = dict.fromkeys(map(hash_secret, secrets))
+        taken = Worker.objects.select_related("scope").filter(secret_hash__in=hashes)
+        self._holders |= hashes | {row.secret_hash: row for row in taken}
 
     def holder(self, secret: str) -> Worker | None:
         hashed = hash_secret(secret)
