@@ -2,15 +2,21 @@
 
 import time
 
+from fleetcontrol.front.http import Call
+from fleetcontrol.front.paths import GATE, Paths, Route
+from fleetcontrol.front.polls import read_poll
 from fleetcontrol.refusals import Flooding
+from fleetcontrol.scopes.secrets import prefix_of
 
 CALLS_PER_SECOND = 50
 CALLS_AT_ONCE = 500
 BYTES_PER_CALL = 2048
+# One whose caller has gone counts until its time is up, so there is room for many more than a guard needs.
 HELD_POLLS = 32
 # A worker that asks again at once would otherwise take all the server's time with being refused.
 REFUSING_SECONDS = 0.25
 _TIDY_SECONDS = 5
+_WORKER = prefix_of("worker")
 
 
 class Rate:
@@ -32,17 +38,27 @@ class Rate:
             self._tidy_at = now + _TIDY_SECONDS
 
 
-class HeldPolls:
-    """One whose caller has gone counts until its time is up, so there is room for many more than a guard needs."""
+class Allowance:
+    """The gate is not limited, since each attempt there may be evidence; nor is enrolling, for a swarm's sake."""
 
-    def __init__(self) -> None:
-        self._open: dict[str, int] = {}
+    def __init__(self, paths: Paths) -> None:
+        self._feed, self._free = paths.feed, (GATE, paths.enrol)
+        # A worker that floods any other route can still hear a stop, and sign off.
+        self._rates, self._other = dict.fromkeys([paths.feed, paths.sign_off], Rate()), Rate()
+        self._held: dict[str, int] = {}
 
-    def begin(self, secret: str) -> None:
-        if (count := self._open.get(secret, 0)) >= HELD_POLLS:
+    def admit(self, call: Call, route: Route) -> bool:
+        """Refuse a worker that floods. True for a poll that may be held, which counts until `end_poll`."""
+        if route in self._free or not call.secret.startswith(_WORKER):
+            return False
+        self._rates.get(route, self._other).spend(call.secret, len(call.body))
+        if route != self._feed or not ((poll := read_poll(call)) and poll.wait):
+            return False
+        if (count := self._held.get(call.secret, 0)) >= HELD_POLLS:
             raise Flooding(f"A worker may have {HELD_POLLS} polls waiting. One is enough.")
-        self._open[secret] = count + 1
+        self._held[call.secret] = count + 1
+        return True
 
-    def end(self, secret: str) -> None:
-        if count := self._open.pop(secret) - 1:
-            self._open[secret] = count
+    def end_poll(self, call: Call) -> None:
+        if count := self._held.pop(call.secret) - 1:
+            self._held[call.secret] = count

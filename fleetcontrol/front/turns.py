@@ -13,6 +13,9 @@ from typing import Any
 from fleetcontrol.api.long_reads import decisions_under_way
 
 AT_ONCE = 100
+_BREATH_SECONDS = 0.001
+_POURING_IN = 10
+_TAKING_IN_SECONDS = 0.05
 # A decision takes far less, and no stream of them may starve the workers.
 _GIVE_WAY_SECONDS = 0.2
 _GIVING_WAY_EVERY = 0.5
@@ -27,7 +30,8 @@ class Turns:
         self._news: deque[Settlement] = deque()
         self._arrivals: deque[Settlement] = deque()
         self._answers: deque[Settlement] = deque()
-        self._room, self._running, self._gave_way_at = AT_ONCE, False, float("-inf")
+        self._room, self._running, self._arrived = AT_ONCE, False, 0
+        self._gave_way_at = self._turned_at = float("-inf")
 
     def tell(self, waiting: Iterable[asyncio.Future[bool]]) -> None:
         self._news.extend((future, True) for future in waiting)
@@ -40,6 +44,7 @@ class Turns:
     def arrive(self) -> asyncio.Future[None] | None:
         """What a new request must wait for, if there is a crowd."""
         self._start()
+        self._arrived += 1
         if self._room > 0:
             self._room -= 1
             return None
@@ -52,19 +57,24 @@ class Turns:
             asyncio.get_running_loop().call_soon(self._turn)
 
     def _turn(self) -> None:
-        loop, queues = asyncio.get_running_loop(), (self._news, self._arrivals, self._answers)
-        if any(queues) and self._gives_way():
-            loop.call_later(0.005, self._turn)
+        loop, arrived, self._arrived = asyncio.get_running_loop(), self._arrived, 0
+        if not (self._news or self._arrivals or self._answers):
+            self._room, self._running = AT_ONCE, False
             return
-        self._room = AT_ONCE
-        for queue in queues:
-            while queue and self._room:
-                settle(*queue.popleft())
-                self._room -= 1
-        if self._room < AT_ONCE:
-            loop.call_soon(self._turn)
-        else:
-            self._running = False
+        self._room = 0
+        if not (self._gives_way() or (not self._news and self._takes_in(arrived))):
+            self._turned_at = time.monotonic()
+            room = AT_ONCE - _release(self._news, AT_ONCE)
+            room -= _release(self._arrivals, room * 3 // 4 if self._answers else room)
+            self._room = room - _release(self._answers, room)
+            if self._news or self._room:
+                loop.call_soon(self._turn)
+                return
+        loop.call_later(_BREATH_SECONDS, self._turn)
+
+    def _takes_in(self, arrived: int) -> bool:
+        """Requests that the server has yet to hand over stand in a queue of its own, where a stop cannot pass them."""
+        return arrived >= _POURING_IN and time.monotonic() < self._turned_at + _TAKING_IN_SECONDS
 
     def _gives_way(self) -> bool:
         if not decisions_under_way():
@@ -72,6 +82,12 @@ class Turns:
         if (now := time.monotonic()) > self._gave_way_at + _GIVING_WAY_EVERY:
             self._gave_way_at = now
         return now < self._gave_way_at + _GIVE_WAY_SECONDS
+
+
+def _release(queue: deque[Settlement], at_most: int) -> int:
+    for _ in range(count := min(len(queue), at_most)):
+        settle(*queue.popleft())
+    return count
 
 
 def settle(future: asyncio.Future[Any], result: object) -> None:

@@ -51,6 +51,7 @@ def test_a_worker_that_floods_acknowledgements_gets_429_and_still_hears_a_stop_l
     either.publish(scope, "stop")
     assert [either.get("/feed", each["token"])["state"] for each in (flooder, other)] == ["stop", "stop"]
     assert either.call("POST", "/acks", other["token"], json=claim).status_code == 201
+    assert either.call("DELETE", "/workers/me", flooder["token"]).status_code == 204
 
 
 def test_a_worker_that_opens_many_polls_gets_429_for_the_excess_and_hears_a_stop_on_the_rest(either):

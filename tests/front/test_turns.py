@@ -31,7 +31,7 @@ def test_only_those_beyond_a_crowd_wait_and_all_get_their_turn():
         waits = [turns.arrive() for _ in range(AT_ONCE + 500)]
         assert [wait is None for wait in waits] == [True] * AT_ONCE + [False] * 500
         await asyncio.gather(*waits[AT_ONCE:])
-        await asyncio.sleep(0)
+        await asyncio.sleep(0.01)
         return turns.arrive()
 
     assert asyncio.run(crowd()) is None
