@@ -26,6 +26,7 @@ _LONGEST = (
     "tests/api/test_access.py",
     "tests/deploy",
     "tests/backups",
+    "tests/logins/test_on_real_servers.py",
     "tests/demo",
     "tests/drills/test_on_a_real_server.py",
     "tests/guard",

@@ -32,3 +32,7 @@ def test_a_halt_from_the_board_or_the_api_waits_for_no_thread_that_others_can_us
         "PUT /api/v1/gate/x",
     ]
     assert set(map(pool_of, halts)).isdisjoint(map(pool_of, crowds))
+
+
+def test_neither_passwords_nor_a_provider_can_use_up_the_threads_of_the_board_or_each_other(pool_of):
+    assert len(set(map(pool_of, ["GET /login", "POST /login/", "GET /login/sso/return", "POST /publish"]))) == 4

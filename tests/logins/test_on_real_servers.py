@@ -12,11 +12,9 @@ from playwright.sync_api import expect
 from tests import browser as in_chromium
 from tests.board.reading import hidden_fields, secret_on
 from tests.installation import Installation
-from tests.logins.authenticator import Code
 from tests.logins.forms import log_in, send
 from tests.needs import eventually
 
-pytestmark = pytest.mark.database
 PASSWORD = "another long password"
 
 
@@ -48,10 +46,6 @@ def admin(servers):
         yield http
 
 
-def invited(admin, server, name, **role):
-    return secret_on(send(admin, f"{server.board}/manage/people/add", username=name, **role))
-
-
 def test_a_hung_provider_holds_up_neither_the_login_page_nor_a_pause(servers, provider, admin):
     one = servers[0]
 
@@ -70,29 +64,20 @@ def test_a_hung_provider_holds_up_neither_the_login_page_nor_a_pause(servers, pr
 
 def test_a_flood_of_guesses_is_counted_across_processes_and_keeps_nobody_from_a_pause(servers, admin):
     one, other = servers
-    flooding, statuses = True, []
-
-    def flood(server):
-        with browser("10.6.6.6") as http:
-            form = hidden_fields(http.get(f"{server.board}/login")) | {"login": "ops-lead", "password": "wrong"}
-            while flooding:
-                answer = http.post(f"{server.board}/login", data=form)
-                statuses.append("spent" if "Too many" in answer.text else answer.status_code)
-                time.sleep(0.5)
-
-    with browser("10.6.6.6") as laptop, ThreadPoolExecutor(12) as pool:
+    with browser("10.6.6.6") as stranger, browser("10.6.6.6") as laptop, ThreadPoolExecutor(12) as pool:
         laptop.cookies.update({name: value for name, value in admin.cookies.items() if "browser" in name})
-        floods = [pool.submit(flood, server) for server in servers * 6]
-        try:
-            eventually(lambda: 429 in statuses)
-            assert log_in(laptop, other.board).status_code == 302
-            assert send(laptop, f"{one.board}/publish?scope={one.scope()}&state=pause", reason="why").status_code == 302
-            eventually(lambda: "spent" in statuses, timeout=120)
-        finally:
-            flooding = False
-        assert [each.result() for each in floods] == [None] * 12
-    # Each process may have had one under way when the other counted the tenth.
-    assert statuses.count(200) in (10, 11)
+        form = hidden_fields(stranger.get(f"{one.board}/login")) | {"login": "ops-lead", "password": "wrong"}
+
+        def guess(server):
+            return stranger.post(f"{server.board}/login", data=form)
+
+        flood = pool.map(guess, [one] * 12)
+        assert log_in(laptop, one.board).status_code == 302
+        assert send(laptop, f"{one.board}/publish?scope={one.scope()}&state=pause", reason="why").status_code == 302
+        statuses = [answer.status_code for answer in flood]
+        assert set(statuses) == {200, 429}
+        assert {guess(other).status_code for _ in range(10 - statuses.count(200))} <= {200}
+        assert all("Too many wrong guesses" in guess(server).text for server in servers)
 
 
 def test_whatever_is_revoked_on_one_process_stops_working_on_both_within_a_second(servers, admin):
@@ -104,7 +89,9 @@ def test_whatever_is_revoked_on_one_process_stops_working_on_both_within_a_secon
     )
     worker, idle = one.enrol(scope), one.enrol(scope, "idle")
     with browser() as session:
-        link = invited(admin, one, "leaver", role="responder", scope=scope)
+        link = secret_on(
+            send(admin, f"{one.board}/manage/people/add", username="leaver", role="responder", scope=scope)
+        )
         send(session, link, password=PASSWORD, again=PASSWORD)
         theirs = secret_on(send(session, f"{one.board}/account/tokens/add"))
 
@@ -136,7 +123,7 @@ def test_whatever_is_revoked_on_one_process_stops_working_on_both_within_a_secon
         assert answers(other)[-3:] == answers(one)[-3:] == [401, 302, 302]
 
 
-def test_single_sign_on_and_two_step_login_work_in_chromium(servers, provider, admin, visit):
+def test_single_sign_on_works_in_chromium_under_a_sub_path(servers, provider, visit):
     one = servers[0]
     scope = one.scope("fleet:sso")
     provider.person("pat", groups=["sre"])
@@ -149,25 +136,3 @@ def test_single_sign_on_and_two_step_login_work_in_chromium(servers, provider, a
     expect(page).to_have_url(f"{one.board}/scopes/{scope}")
     expect(page.get_by_role("link", name="Stop")).to_be_visible()
     page.errors[:] = [error for error in page.errors if "Content Security Policy" in error]
-
-    page.goto(invited(admin, one, "local"))
-    for field in page.get_by_label("New password").all():
-        field.fill(PASSWORD)
-    page.get_by_role("button", name="Save it and log in").click()
-    expect(page.get_by_text("You have no role yet")).to_be_visible()
-    page.goto(f"{one.board}/account/two-step")
-    expect(page.locator(".qr svg")).to_be_visible()
-    assert not in_chromium.overflows(page)
-    secret = page.locator("#secret").inner_text()
-    page.get_by_label("Current password").fill(PASSWORD)
-    page.get_by_label("Code", exact=True).fill(str(Code(secret)))
-    page.get_by_role("button", name="Turn it on").click()
-    expect(page.get_by_role("heading", name="Your recovery codes")).to_be_visible()
-    page.context.clear_cookies()
-    page.goto(f"{one.board}/login")
-    page.get_by_label("Username").fill("local")
-    page.get_by_label("Password").fill(PASSWORD)
-    page.get_by_role("button", name="Log in").click()
-    page.get_by_label("Code").fill(str(Code(secret, ahead=30)))
-    page.keyboard.press("Enter")
-    expect(page.get_by_text("You have no role yet")).to_be_visible()

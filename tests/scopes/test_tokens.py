@@ -12,6 +12,7 @@ from fleetcontrol.models import Entry, Token
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.scopes import token_use
 from fleetcontrol.scopes.token_use import save_uses
+from tests.board.reading import secret_on, url, words
 from tests.fencing.switchboard import run_server
 
 DAY = 86_400
@@ -105,6 +106,16 @@ def test_a_rotation_renews_for_as_long_as_before_and_revives_no_expired_secret(t
     clock.shift(50)
     assert tokens.rotate(new)["expires_at"] == after(100)
     assert tokens.rotate(new, expires_at=None)["expires_at"] is None
+
+
+def test_the_board_sets_an_expiry_and_rotates_without_losing_it(tokens, fleet, client, clock):
+    client.force_login(fleet.owner.user)
+    old = {"token": secret_on(client.post(url("add-token"), {"kind": "join", "scope": "fleet", "expires_at": 7}))}
+    clock.shift(DAY)
+    page = client.post(url("rotate-token", Token.objects.latest("pk").pk), {"overlap_seconds": 3600, "expires_at": ""})
+    assert "in 7 days" in words(page)
+    clock.shift(3600)
+    assert tokens.work(old, {"token": secret_on(page)}) == [False, True]
 
 
 def test_a_users_secret_cannot_get_one_that_outlasts_it(tokens):
