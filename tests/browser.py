@@ -49,7 +49,7 @@ def visit(chromium):
     errors = [error for page in pages for error in page.errors]
     for page in pages:
         page.context.close()
-    assert not errors
+    assert not errors, errors
 
 
 def log_in(page, user=OWNER, password=PASSWORD):

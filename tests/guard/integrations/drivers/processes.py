@@ -117,7 +117,7 @@ class Httpx(InProcess):
 
         with self._site() as url, httpx.Client(transport=GuardedTransport(self.guard, wait=True)) as client:
             for step in steps:
-                client.get(f"{url}/{step}")
+                client.get(f"{url}/{step}", timeout=None)  # The test holds the answer for as long as it needs.
 
     @contextmanager
     def _site(self):
@@ -144,7 +144,7 @@ class AsyncHttpx(Httpx):
         with self._site() as url:
             async with httpx.AsyncClient(transport=AsyncGuardedTransport(self.guard, wait=True)) as client:
                 for step in steps:
-                    await client.get(f"{url}/{step}")
+                    await client.get(f"{url}/{step}", timeout=None)
 
 
 DRIVERS = [Run, ClaudeCodeHook, CeleryPrefork, Job, Httpx, AsyncHttpx]
