@@ -49,7 +49,7 @@ else:
 if _database["ENGINE"] == "django.db.backends.sqlite3":
     _options = {
         "transaction_mode": "IMMEDIATE",
-        "timeout": 15,
+        "timeout": 5,
         "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL",
     }
 else:

@@ -5,8 +5,10 @@ from rest_framework.response import Response
 
 from fleetcontrol.api.endpoint import Endpoint
 from fleetcontrol.api.fields import Shape, Time
-from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.sweep.health import sweep_health
+from fleetcontrol.sweep.probing import WriteProbe
+
+_probe = WriteProbe()
 
 
 class Open(Endpoint):
@@ -29,6 +31,6 @@ class Health(Shape):
 class HealthView(Open):
     @extend_schema(summary="Check the server", responses=Health, tags=["health"])
     def get(self, request: Request) -> Response:
-        """No token. 200 once the server can publish, and 503 while it cannot reach its database. Also at `/healthz`."""
-        last_epoch()
+        """No token. 200 while the server can publish, and 503 while it cannot write. Also at `/healthz`."""
+        _probe.check()
         return Response(Health({"status": "ok", "sweep": sweep_health()}).data)

@@ -4,17 +4,36 @@ Writes take turns on the chain's head from their start, on PostgreSQL as SQLite 
 has read stays true until it commits: no worker can leave the roster just as a halt begins.
 """
 
+import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from django.conf import settings
-from django.db import connection, transaction
+from django.db import OperationalError, ProgrammingError, connection, transaction
 from filelock import FileLock
 
 from fleetcontrol.audit.models import Head
+from fleetcontrol.refusals import Unavailable
 
+logger = logging.getLogger(__name__)
+
+# On PostgreSQL. SQLite's is its `timeout` in the settings.
+PATIENCE_SECONDS = 5
+# How long a person, and bulk work, waits in PostgreSQL's queue before leaving it to look at who holds things up.
+_ROUND_SECONDS, _BULK_ROUND_SECONDS = 2, 6
+_BULK_QUEUE_SECONDS = 15
+_LOCK_NOT_AVAILABLE = "55P03"
 _one_bulk_writer = threading.Lock()
+
+
+class HeldUp(Unavailable, OperationalError):
+    def __init__(self) -> None:
+        super().__init__(
+            "Nothing was changed: another process has kept the database's write lock for too long. Try again. "
+            "If this goes on, end that process, which may be frozen."
+        )
 
 
 @contextmanager
@@ -23,23 +42,58 @@ def write(*, bulk: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         if connection.in_atomic_block:
             stack.enter_context(transaction.atomic())
+            _lock_head()
         else:
             if bulk:
-                stack.enter_context(_one_bulk_writer)
-            with _turnstile():
-                stack.enter_context(transaction.atomic())
-        if connection.vendor == "postgresql":
-            _lock_head()
+                if not _one_bulk_writer.acquire(timeout=_BULK_QUEUE_SECONDS):
+                    raise HeldUp
+                stack.callback(_one_bulk_writer.release)
+            stack.enter_context(_wait_for_a_turn(_BULK_ROUND_SECONDS if bulk else _ROUND_SECONDS))
         yield
 
 
-def _lock_head() -> None:
+def _wait_for_a_turn(round_seconds: int) -> ExitStack:
+    """Returns the open transaction."""
+    give_up_at = time.monotonic() + PATIENCE_SECONDS
+    while True:
+        try:
+            with ExitStack() as stack, _turnstile():
+                stack.enter_context(transaction.atomic())
+                _lock_head(wait_seconds=round_seconds)
+                return stack.pop_all()
+        except OperationalError as error:
+            if getattr(error.__cause__, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+                raise HeldUp from error
+            if getattr(error.__cause__, "sqlstate", "") != _LOCK_NOT_AVAILABLE:
+                raise
+            if time.monotonic() > give_up_at:
+                raise HeldUp from error
+        _end_a_silent_turn(0.75 * round_seconds)
+
+
+def _lock_head(wait_seconds: int = 0) -> None:
+    if connection.vendor != "postgresql":
+        return
     with connection.cursor() as cursor:
-        # A process that freezes while it holds the head must not hold up a stop for good.
+        # The idle timeout ends a frozen process's turn even if no waiting process is allowed to.
         cursor.execute(
             "SET LOCAL idle_in_transaction_session_timeout = '10s'; SET LOCAL synchronous_commit = on; "
-            f"SELECT 1 FROM {Head._meta.db_table} FOR UPDATE"
+            f"SET LOCAL lock_timeout = '{wait_seconds}s'; SELECT 1 FROM {Head._meta.db_table} FOR UPDATE; "
+            "SET LOCAL lock_timeout = DEFAULT"
         )
+
+
+def _end_a_silent_turn(seconds: float) -> None:
+    """A process that is frozen or cut off must not hold up a stop. Its write is undone, and it has answered nobody."""
+    with suppress(ProgrammingError), connection.cursor() as cursor:  # It may belong to another role.
+        cursor.execute(
+            "SELECT pid, pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid) "
+            "WHERE datname = current_database() AND relation = %s::regclass AND mode = 'RowShareLock' "
+            "AND wait_event_type = 'Client' AND state_change < clock_timestamp() - make_interval(secs => %s)",
+            [Head._meta.db_table, seconds],
+        )
+        for pid, _ in cursor.fetchall():
+            logger.warning("Ended PostgreSQL session %s, which held the write lock and had gone silent.", pid)
 
 
 @contextmanager

@@ -15,13 +15,15 @@ BREAK = timedelta(seconds=5)
 
 def note_up() -> None:
     """Every server process calls this, more often than `NOTE_EVERY`. One of them writes."""
-    address = settings.PUBLIC_URL or settings.SERVED_AT
-    if (latest := Uptime.objects.last()) and abs(timezone.now() - latest.last_at) < NOTE_EVERY:
-        return
-    with write(bulk=True):
+    if not ((latest := Uptime.objects.last()) and abs(timezone.now() - latest.last_at) < NOTE_EVERY):
+        write_uptime(bulk=True)
+
+
+def write_uptime(*, bulk: bool) -> None:
+    with write(bulk=bulk):
         now = timezone.now()
         latest = _unbroken() or Uptime(started_at=now)
-        latest.last_at, latest.address = now, address
+        latest.last_at, latest.address = now, settings.PUBLIC_URL or settings.SERVED_AT
         latest.save()
 
 

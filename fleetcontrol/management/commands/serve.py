@@ -11,6 +11,7 @@ from fleetcontrol.federation.mirroring import pause_unheard
 from fleetcontrol.links import board_link
 from fleetcontrol.management.database import DatabaseCommand
 from fleetcontrol.management.serving import address_of, serve
+from fleetcontrol.management.thawing import keep_children_running
 from fleetcontrol.scopes.invitations import invite_first_owner
 
 
@@ -35,4 +36,5 @@ class Command(DatabaseCommand):
         # Before any worker can be told to run.
         publish_schedules()
         pause_unheard()
+        keep_children_running()
         serve(address=address, port=port, processes=workers)
