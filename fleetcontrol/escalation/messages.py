@@ -1,5 +1,6 @@
 """What people are told about a halt. Each message speaks only of `view` and the scopes below it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from django.db.models import Q
@@ -19,7 +20,7 @@ from fleetcontrol.scopes.names import chain, covers
 from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
 
 _NAMED_IN_TEXT = 10
-_NAMED_IN_DATA = 100
+NAMED_IN_DATA = 100
 
 
 def overdue(situation: Situation, view: Scope) -> Message:
@@ -90,15 +91,22 @@ def _ruling(situation: Situation, view: Scope) -> Record | None:
 
 
 def _name(situation: Situation, view: Scope, which: Q, count: int) -> tuple[str, list[dict[str, Any]]]:
-    """The worst of these workers, for a reader and for a program."""
     rows = judged(situation.roster(view)).filter(which).order_by("rank", "pk")
-    worst = list(rows.values_list("pk", "worker_id", "scope__name", "rank")[:_NAMED_IN_DATA])
+    worst = rows.values_list("pk", "worker_id", "scope__name", "rank")[:NAMED_IN_DATA]
+    return name_workers([(pk, name, scope, BY_RANK[rank].value) for pk, name, scope, rank in worst], count)
+
+
+def name_workers(worst: Iterable[tuple[int, str, str, str]], count: int) -> tuple[str, list[dict[str, Any]]]:
+    """The worst of `count` workers, for a reader and for a program."""
+    named: list[dict[str, Any]] = [
+        dict(zip(("id", "worker_id", "scope", "verdict"), row, strict=True)) for row in worst
+    ]
     names = [
-        inert(name, 60) + (f" ({Verdict.CONTRADICTED.label})" if BY_RANK[rank] == Verdict.CONTRADICTED else "")
-        for _, name, _, rank in worst[:_NAMED_IN_TEXT]
+        inert(row["worker_id"], 60)
+        + (f" ({Verdict.CONTRADICTED.label})" if row["verdict"] == Verdict.CONTRADICTED else "")
+        for row in named[:_NAMED_IN_TEXT]
     ]
     more = f" and {count - len(names):,} more" if count > len(names) else ""
-    named = [{"id": pk, "worker_id": name, "scope": s, "verdict": BY_RANK[rank].value} for pk, name, s, rank in worst]
     return f"{', '.join(names)}{more}.", named
 
 

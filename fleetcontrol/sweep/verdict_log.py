@@ -13,6 +13,7 @@ from fleetcontrol import bulk
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.standing import standings_of
+from fleetcontrol.escalation.hindsight import Hindsight
 from fleetcontrol.reconciliation.changes import changes_digest, last_logged
 from fleetcontrol.reconciliation.endings import Ending, endings
 from fleetcontrol.reconciliation.models import VerdictChange
@@ -100,9 +101,12 @@ def _log_endings() -> Iterator[None]:
                     return
                 _store([change for each, verdicts in final for change in _last(each, verdicts)], [resume.scope.name])
             yield
+        hindsights = [Hindsight(ending) for ending in ended]
         with write(bulk=True):
             if not _move_on(done, resume.stop_epoch, 0):
                 return
+            for hindsight in hindsights:
+                hindsight.tell()
         yield
 
 
