@@ -9,7 +9,7 @@ from django.utils import timezone
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.backups.tables import last_id, set_last_id
 from fleetcontrol.epochs.counter import last_epoch, move_counter
-from fleetcontrol.epochs.models import Record
+from fleetcontrol.epochs.models import Record, Unannounced
 from fleetcontrol.fencing.aligning import align
 from fleetcontrol.fencing.models import Target
 from fleetcontrol.outbox.models import Delivery, Tone
@@ -56,6 +56,7 @@ def drop_what_is_stale() -> None:
     """Logins and one-time links may have been ended or used, and an unsent all-clear or resume is no longer true."""
     Session.objects.all().delete()
     Invitation.objects.all().delete()
+    Unannounced.objects.all().delete()
     Delivery.objects.filter(due_at__isnull=False).exclude(tone=Tone.ALARM).update(due_at=None)
 
 

@@ -1,10 +1,12 @@
 """Telling channels of each pause, stop and resume."""
 
 import logging
+from contextlib import suppress
 
-from django.db import transaction
+from django.db import Error, transaction
 
-from fleetcontrol.epochs.models import Record, State
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.models import Record, State, Unannounced
 from fleetcontrol.epochs.standing import Standing, standings_of
 from fleetcontrol.links import board_link
 from fleetcontrol.outbox.messages import Message, post
@@ -26,7 +28,23 @@ def announce(record: Record) -> None:
         with transaction.atomic():
             _post(record)
     except Exception:
-        logger.exception("Epoch %s is published, but its channels cannot be told.", record.stop_epoch)
+        logger.exception("Epoch %s is published, but its channels cannot be told yet.", record.stop_epoch)
+        with suppress(Error), transaction.atomic():
+            Unannounced.objects.create(record=record)
+
+
+def announce_again() -> None:
+    """The sweep's step. A record that still cannot be announced holds up no other."""
+    faults = []
+    for owed in Unannounced.objects.select_related("record__scope").order_by("pk"):
+        try:
+            with write(bulk=True):
+                if Unannounced.objects.filter(pk=owed.pk).delete()[0]:
+                    _post(owed.record)
+        except Exception as fault:
+            faults.append(fault)
+    if faults:
+        raise ExceptionGroup("Some records could not be announced.", faults)
 
 
 def decision(record: Record) -> str:
@@ -50,7 +68,10 @@ def _message(record: Record, standing: Standing) -> Message:
     lines = [decision(record)]
     if record.halts:
         lines.append(f"Workers must answer by {when(record.ack_required_by)}.")
-    if standing.ruling and standing.state != record.state:
+    if record not in standing.records:
+        now = "running" if standing.state == State.RUN else DONE[standing.state]
+        lines.append(f"This message is late. {standing.scope.name} is now {now}, at epoch {standing.stop_epoch}.")
+    elif standing.ruling and standing.state != record.state:
         lines.append(f"{standing.scope.name} stays {DONE[standing.state]}, under epoch {standing.ruling.stop_epoch}.")
     return Message(
         event="epoch.published",

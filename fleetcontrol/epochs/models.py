@@ -90,6 +90,12 @@ class InForce(models.Model):
         constraints = [models.UniqueConstraint(fields=["scope", "source"], name="one_record_in_force")]
 
 
+class Unannounced(models.Model):
+    """A record whose messages could not be built as it was published. The sweep tries again."""
+
+    record = models.OneToOneField(Record, models.PROTECT, primary_key=True, related_name="+")
+
+
 class Ahead(models.Model):
     """A worker that knows an epoch which this database never published, as after restoring a backup."""
 

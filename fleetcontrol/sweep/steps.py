@@ -6,6 +6,7 @@ from typing import Any
 
 from django.db import close_old_connections, connection
 
+from fleetcontrol.epochs.announcing import announce_again
 from fleetcontrol.epochs.schedules import publish_schedules
 from fleetcontrol.escalation.calling import call_people
 from fleetcontrol.escalation.fence_alarms import sound_fence_alarms
@@ -39,6 +40,7 @@ STEPS: list[Callable[[], object] | Errand[Any]] = [
     call_people,
     keep_fences,
     FENCES,
+    announce_again,
     post_to_topics,
     DELIVERIES,
     log_verdicts,

@@ -7,11 +7,13 @@ import requests
 from standardwebhooks import Webhook
 
 from fleetcontrol.models import Attempt, Channel, Delivery, Entry
+from fleetcontrol.outbox.carrying import carry_out
 from fleetcontrol.outbox.channels import remove_channel, send_test
 from fleetcontrol.outbox.messages import Message, notify
 from fleetcontrol.outbox.models import Tone
 from fleetcontrol.outbox.wording import inert
 from fleetcontrol.refusals import Invalid
+from fleetcontrol.sweep.steps import sweep
 from tests.needs import free_port
 from tests.services.mailbox import Mailbox
 
@@ -197,3 +199,19 @@ def test_a_fault_in_building_a_message_does_not_keep_a_stop_from_going_out(fleet
     fleet.stop()
     assert fleet.standing().state == "stop"
     assert "cannot be told" in caplog.text
+    assert sweep(carry=carry_out) == ["announce_again"]
+    monkeypatch.undo()
+    fleet.sweep(), fleet.sweep()
+    assert [each["title"] for each in receiver.taken()] == ["fleet was stopped by ops-lead"]
+
+
+def test_a_notice_that_was_built_only_after_the_next_one_says_how_things_stand(fleet, monkeypatch, receiver):
+    fleet.channel(receiver.url())
+    fleet.pause()
+    with monkeypatch.context() as patch:
+        patch.setattr("fleetcontrol.epochs.announcing.decision", None)
+        fleet.resume()
+    fleet.stop()
+    fleet.sweep()
+    assert [each["data"]["record"]["stop_epoch"] for each in receiver.taken()] == [1, 3, 2]
+    assert "This message is late. fleet is now stopped, at epoch 3." in receiver.taken()[-1]["text"]
