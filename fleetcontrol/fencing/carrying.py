@@ -58,6 +58,17 @@ class Fences(Errand[Target]):
             row.save()
             align(SYSTEM)
 
+    def overtaken(self, claimed: Target) -> None:
+        """As when a process was frozen just before it called the back end, and has now woken and done so."""
+        row = Target.objects.get(pk=claimed.pk)
+        was_only_reading = claimed.wanted and claimed.read_back_at
+        if row.wanted == claimed.wanted or claimed.prior is None or was_only_reading:
+            return
+        row.prior = claimed.prior if row.prior is None else row.prior
+        row.read_back_at, row.due_at = None, timezone.now()
+        row.save()
+        align(SYSTEM)
+
     def _settle_reading(self, row: Target, reading: ReadBack) -> None:
         now = timezone.now()
         if reading.disabled:
@@ -86,9 +97,9 @@ def _fence(backend: Backend, row: Target) -> ReadBack | None:
     if row.read_back_at is None:
         ours = Target.objects.filter(pk=row.pk, tries=row.tries, wanted=True)
         if row.prior is None:
-            prior = backend.check(row.ref)
+            row.prior = backend.check(row.ref)
             with write(bulk=True):
-                if not ours.update(prior=prior):
+                if not ours.update(prior=row.prior):
                     return None
         backend.fence(row.ref, row.revocation_ref)
         with write(bulk=True):

@@ -46,6 +46,7 @@ def release(errand: Errand[J], claimed: J, outcome: Outcome) -> None:
     """Record the outcome, unless another carrier has taken the row over."""
     with write(bulk=True):
         if (row := _still_ours(claimed).first()) is None:
+            errand.overtaken(claimed)
             return
         row.claimed_until, row.error = None, outcome.error
         row.failures = row.failures + 1 if outcome.error else 0

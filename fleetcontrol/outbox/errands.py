@@ -50,5 +50,8 @@ class Errand(ABC, Generic[J]):
     def settle(self, row: J, outcome: Outcome) -> None:
         """Note the outcome, in a write. The row is fresh, has its next `due_at`, and is saved afterwards."""
 
+    def overtaken(self, claimed: J) -> None:
+        """In a write. An attempt has ended after another carrier took its row over, and may have undone that one's."""
+
     def back_off(self, failures: int) -> timedelta:
         return timedelta(seconds=min(FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 16), LONGEST_RETRY_SECONDS))
