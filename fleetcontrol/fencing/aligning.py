@@ -18,6 +18,7 @@ from fleetcontrol.fencing.coverage import (
     live_credentials,
     live_fences,
     needed_credentials,
+    outlasting,
 )
 from fleetcontrol.fencing.models import Fence, Target
 from fleetcontrol.fencing.recording import audit_many, request_fences
@@ -29,7 +30,7 @@ from fleetcontrol.workers.models import Worker
 
 def align(actor: Actor) -> None:
     """In the `write()` that changes a fence, credential or read-back, so that `fenced` never outlasts its cause."""
-    while followers := [_follower(*row) for row in _unfollowed()]:
+    while followers := [_follower(fence, row, why) for pairs, why in _uncovered() for fence, row in pairs]:
         request_fences(actor, followers)
     for rows, values, action in _corrections():
         if action:
@@ -39,7 +40,7 @@ def align(actor: Actor) -> None:
 
 def is_out_of_line() -> bool:
     """As when a worker has enrolled under a fenced parent or token."""
-    return _unfollowed().exists() or any(rows.exists() for rows, _, _ in _corrections())
+    return any(rows.exists() for rows, _ in _uncovered()) or any(rows.exists() for rows, _, _ in _corrections())
 
 
 def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], str]]:
@@ -86,6 +87,34 @@ def _first_revocation_ref() -> Subquery:
     return Subquery(credentials.values("first")[:1])
 
 
+def _uncovered() -> Iterator[tuple[QuerySet[Fence, Any], str]]:
+    yield _unfollowed(), "Its parent is fenced."
+    yield _returned(), "It enrolled with the name and join token of a fenced worker."
+
+
+def _returned() -> QuerySet[Fence, Any]:
+    """Each fence that no resume lifts, with each row that its worker has enrolled since, as after a restart.
+
+    A name that several live workers share tells nobody apart, and fencing by it would cut off each new replica.
+    """
+    name, placed = OuterRef("worker__worker_id"), OuterRef("requested_at")
+    namesakes = Worker.objects.filter(join_token=OuterRef("token"), worker_id=name).exclude(pk=OuterRef("worker"))
+    shared = namesakes.filter(enrolled_at__lt=placed, last_seen__gt=placed)
+    covered = Fence.objects.filter(origin=OuterRef("pk"), worker=OuterRef("child"))
+    pairs = live_fences().filter(
+        outlasting(),
+        origin=None,
+        token__workers__worker_id=F("worker__worker_id"),
+        token__workers__pk__gt=F("worker"),
+        token__workers__enrolled_at__gte=F("requested_at"),
+        token__workers__left_epoch=None,
+        token__workers__parent=None,
+    )
+    return (
+        pairs.annotate(child=F("token__workers")).filter(~Exists(shared), ~Exists(covered)).values_list("pk", "child")
+    )
+
+
 def _unfollowed() -> QuerySet[Fence, Any]:
     """Each fence, with each child of its worker that it does not cover yet."""
     covered = Fence.objects.filter(origin=OuterRef("pk"), worker=OuterRef("child"))
@@ -95,7 +124,7 @@ def _unfollowed() -> QuerySet[Fence, Any]:
     return pairs.filter(matters, ~Exists(covered), child__isnull=False).values_list("pk", "child")
 
 
-def _follower(fence_id: int, child_id: int) -> Fence:
+def _follower(fence_id: int, child_id: int, reason: str) -> Fence:
     fence, child = Fence.objects.get(pk=fence_id), Worker.objects.get(pk=child_id)
     return Fence(
         worker=child,
@@ -105,7 +134,7 @@ def _follower(fence_id: int, child_id: int) -> Fence:
         origin=fence,
         halt_epoch=fence.halt_epoch,
         revocation_ref=fence.revocation_ref,
-        reason="Its parent is fenced.",
+        reason=reason,
     )
 
 
