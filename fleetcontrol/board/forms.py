@@ -18,7 +18,7 @@ VERBATIM = {"autocapitalize": "none", "autocomplete": "off", "spellcheck": "fals
 
 
 class Form(forms.Form):
-    refused_with = 400
+    refused_with, retry_after = 400, 1
 
     @classmethod
     def of(cls, request: HttpRequest, **options: Any) -> Self:
@@ -33,7 +33,7 @@ class Form(forms.Form):
         except Forbidden:
             raise
         except Refusal as refusal:
-            self.refused_with = refusal.status
+            self.refused_with, self.retry_after = refusal.status, getattr(refusal, "seconds", 1)
             shown = refusal.field in {field.name for field in self.visible_fields()}
             self.add_error(refusal.field if shown else None, refusal.message)
 
@@ -43,7 +43,10 @@ class Form(forms.Form):
 
     def page(self, request: HttpRequest, template: str, **context: Any) -> HttpResponse:
         """Render a template that has this as `form`."""
-        return render(request, template, {"form": self, **context}, status=self.status)
+        response = render(request, template, {"form": self, **context}, status=self.status)
+        if self.status in (429, 503):
+            response["Retry-After"] = str(self.retry_after)
+        return response
 
     def offer_scopes(self, authority: Authority, act: Act, *, blank: str = "Choose a scope") -> None:
         """Fill the field `scope`, a `scope_field`, with the scopes where the visitor may do this."""
