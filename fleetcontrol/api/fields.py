@@ -1,7 +1,7 @@
 """Fields and serializers that read input as people type it."""
 
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 
 from rest_framework import serializers
@@ -64,7 +64,8 @@ class Time(serializers.DateTimeField):
             raise serializers.ValidationError("This time has no offset. End it with Z, or an offset like +01:00.")
         if not 1970 <= moment.year < 9000:
             raise serializers.ValidationError("Use a year between 1970 and 8999.")
-        return moment
+        # PostgreSQL refuses an offset of 16 hours or more.
+        return moment.astimezone(UTC)
 
     def to_representation(self, value: datetime) -> str:
         return rfc3339(value)

@@ -1,6 +1,6 @@
 """Drills that repeat by themselves."""
 
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 
 from django.db.models import F, QuerySet
 from django.utils import timezone
@@ -38,7 +38,7 @@ def schedule_drill(
         if first_at and not now < first_at <= now + timedelta(days=MAX_DAYS):
             raise Invalid(f"Use a time in the next {MAX_DAYS} days.", field="first_at")
         live_schedules().filter(scope=found, kind=kind).update(removed_at=now)
-        next_at = first_at or now + timedelta(days=every_days)
+        next_at = first_at.astimezone(UTC) if first_at else now + timedelta(days=every_days)
         schedule = DrillSchedule.objects.create(
             scope=found, kind=kind, every_days=every_days, next_at=next_at, created_by=actor.name
         )

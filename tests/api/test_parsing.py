@@ -62,6 +62,11 @@ def test_a_body_can_be_nested_20_deep(post, depth, status):
     assert post("/epochs", STOP % (b'"why", "more": ' + more)).status_code == status
 
 
+def test_a_time_can_have_any_offset(post):
+    order = {"scope": "fleet", "state": "stop", "reason": "why", "effective_at": "2999-01-02T00:00:00+23:59"}
+    assert post("/schedules", order).json()["effective_at"] == "2999-01-01T00:01:00Z"
+
+
 def test_an_acknowledgement_whose_text_was_cut_inside_a_character_is_stored(api, fleet):
     enrolled = api("POST", "/workers", fleet.join_token("fleet")[1], {"worker_id": "w"}).json()
     ack = {"worker_id": "w", "enforced_epoch": 0, "believes_stopped": False, "last_completed_action": "sent é"}

@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 import httpx
 import pytest
 
-from fleetcontrol import board
+from fleetcontrol import board, urls
 from fleetcontrol.board.urls import urlpatterns
 from tests.bad_input import values
 from tests.bad_input.depth import ALL, TALLY, some
@@ -17,6 +17,7 @@ from tests.bad_input.patch import described, is_the_tests_own
 from tests.installation import OWNER, PASSWORD
 
 ROUTES = [f"/{pattern.pattern}" for pattern in urlpatterns]
+LOGIN_ROUTES = [f"/{each.pattern}" for each in urls.urlpatterns if str(each.pattern).startswith("log")]
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 # Where the board's word for some rows is not the API's.
 COLLECTIONS = {"/drills/schedules": "/drill-schedules", "/manage/people": "/users", "/manage/roles": "/grants"}
@@ -110,5 +111,6 @@ def test_no_value_breaks_the_login_or_gets_past_it(target):
             content = f"{urlencode(fields)}&{name}={value}".encode()
             answer = target.send("board", "POST", "/login", client=client, content=content, headers=FORM)
             assert answer.status_code != 302
-        for value in some(values.QUOTED, 3, ALL):
-            assert target.send("board", "GET", f"/login?next={value}", client=client).status_code == 200
+        for path, value in some(itertools.product(LOGIN_ROUTES, values.QUOTED), 3, 40):
+            target.send("board", "GET", f"{path}?next={value}&state={value}&code={value}", client=client)
+        assert target.send("board", "GET", "/", client=client).headers["Location"].startswith("/login")

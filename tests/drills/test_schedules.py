@@ -1,4 +1,4 @@
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 import pytest
 from django.utils import timezone
@@ -35,6 +35,12 @@ def test_it_starts_once_at_its_time_and_keeps_its_time_of_day(daily, after):
     assert after(DAY - 1) == []
     assert after(30) == after(1) == [f"drill-schedule:{daily.pk}"]
     assert live_schedules().get().next_at == daily.next_at + timedelta(days=1)
+
+
+def test_its_first_time_can_have_an_offset_that_postgresql_refuses(clock, fleet):
+    first_at = datetime.fromisoformat("2026-11-06T00:00+23:59")
+    schedule_drill(actor=fleet.owner, scope="fleet", kind="roll_call", every_days=1, first_at=first_at)
+    assert live_schedules().get().next_at.isoformat() == "2026-11-05T00:01:00+00:00"
 
 
 def test_a_server_process_starts_it(daily, after, clock):
