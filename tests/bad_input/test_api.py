@@ -60,6 +60,8 @@ class Operation:
         headers = {**(headers or {}), "Authorization": f"Bearer {next(self._tokens)}"}
         address = f"{PREFIX}{path}?{query}"
         answer = self.patch.target.send(kind, self.method, address, content=content.encode(), headers=headers)
+        if len(content) > 10_000:  # A worker would get 429 for its next calls, which would then try nothing.
+            self._tokens = self.patch.tokens(self.method, self.template)
         assert answer.status_code != 401 or "Fleetcontrol-Token" in headers
         # A path with dots or slashes in it may have become another route's.
         if path == self._path or re.fullmatch(self.path_with(r"[\w%-]+"), path):
