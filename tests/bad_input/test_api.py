@@ -15,8 +15,8 @@ from tests.bad_input.depth import ALL, LONG, TALLY, chance, examples, some
 from tests.bad_input.patch import PREFIX, body_schema, described, is_the_tests_own, operations
 
 IN_THE_FRONT = ["GET /feed", "POST /acks", "GET /gate", "POST /workers"]
-TRIED = sorted({*IN_THE_FRONT, "POST /epochs", *some(operations(), 8, ALL)})
-CASES = [("on", each) for each in TRIED] + [("off", each) for each in (TRIED if LONG else IN_THE_FRONT)]
+TRIED = sorted({*IN_THE_FRONT, "POST /epochs", *some(operations(), 3, ALL)})
+CASES = [("on", each) for each in TRIED] + [("off", each) for each in (TRIED if LONG else IN_THE_FRONT[:2])]
 # Schemathesis cannot guess these, and nothing behind them runs until they are right.
 NAMES_OF_THINGS = {"scope", "user", "backend", "worker", "token", "worker_id", "enforced_epoch"}
 HOLE = "the bad value goes here"

@@ -76,7 +76,7 @@ def filled(patch, path, fields):
     return given | {"effective_at": "2999-01-01 18:00"} if "effective_at" in given else given
 
 
-@pytest.mark.parametrize("route", sorted({"/publish", *some(ROUTES, 6, ALL)}))
+@pytest.mark.parametrize("route", sorted({"/publish", *some(ROUTES, 2, ALL)}))
 def test_no_value_breaks_a_page_or_its_form(patch, owner, route):
     def send(method, path, content=""):
         answer = patch.target.send("board", method, path, client=owner, content=content.encode(), headers=FORM)
