@@ -51,9 +51,10 @@ class _Change(bulk.Row):
 
 def log_verdicts() -> None:
     for batches in (_log_endings(), _log_present()):
-        stop_at = time.monotonic() + _SECONDS_PER_SWEEP
+        # CPU time: by the clock, a starved machine would do one batch a sweep, and fall ever further behind.
+        stop_at = time.thread_time() + _SECONDS_PER_SWEEP
         for _ in batches:
-            if time.monotonic() > stop_at:
+            if time.thread_time() > stop_at:
                 break
 
 

@@ -1,5 +1,7 @@
+import itertools
 import random
 from contextlib import suppress
+from types import SimpleNamespace
 
 import pytest
 from django.db import IntegrityError, transaction
@@ -18,6 +20,16 @@ from tests.needs import eventually
 
 def logged(worker):
     return list(worker.verdict_changes.order_by("pk").values_list("halt_epoch", "verdict"))
+
+
+def test_a_starved_sweep_still_catches_up_with_the_halts_that_have_ended(fleet, monkeypatch):
+    fleet.enrol()
+    for _ in range(3):
+        fleet.pause(), fleet.resume()
+    starved = SimpleNamespace(monotonic=itertools.count().__next__, thread_time=lambda: 0)
+    monkeypatch.setattr(verdict_log, "time", starved)
+    verdict_log.log_verdicts()
+    assert pulse().logged_epoch == 6
 
 
 def test_each_change_is_logged_once(fleet, clock):
