@@ -3,12 +3,14 @@
 from django.db.models import Q
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.escalation.paging import page_again
+from fleetcontrol.escalation.paging import Paging, page_again
+from fleetcontrol.escalation.situation import situation_now
 from fleetcontrol.fencing.coverage import live_credentials, live_fences
 from fleetcontrol.fencing.models import Target
 from fleetcontrol.links import board_link
 from fleetcontrol.outbox.messages import Message, notify
 from fleetcontrol.outbox.models import Tone
+from fleetcontrol.outbox.recipients import Directory
 from fleetcontrol.outbox.wording import inert
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
@@ -33,7 +35,10 @@ def sound_fence_alarms() -> None:
 def _tell(scope: Scope, targets: list[Target]) -> None:
     first = targets[0]
     why = first.alarm + (f" And {len(targets) - 1} more like it." if len(targets) > 1 else "")
-    if not (first.wanted and page_again(actor=SYSTEM, scope=scope, why=why)):
+    if first.wanted and (escalation := page_again(actor=SYSTEM, scope=scope, why=why)):
+        # In this write, since the halt may end before the next one, and its escalation with it.
+        Paging(situation_now(escalation.halt_epoch, escalation.scope), Directory()).carry_out()
+    else:
         title, link = f"A fence needs attention in {scope.name}", board_link("board:scope", scope.name)
         message = Message("fence.failed", title, [inert(why, 500)], link, Tone.ALARM)
         notify(scope=scope, cause=f"fence:{first.pk}:{first.tries}", message=message)

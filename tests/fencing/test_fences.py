@@ -2,16 +2,19 @@ from collections import Counter
 
 import pytest
 
+from fleetcontrol.escalation.fence_alarms import sound_fence_alarms
 from fleetcontrol.fencing.assignments import assign_backend
 from fleetcontrol.fencing.carrying import FENCES
 from fleetcontrol.fencing.credentials import attach_credential, detach_credential
 from fleetcontrol.fencing.fences import fence_workers, lift_worker
-from fleetcontrol.models import Credential, Entry, Escalation, Target
+from fleetcontrol.models import Credential, Delivery, Entry, Escalation, Target
 from fleetcontrol.outbox.claims import claim
 from fleetcontrol.refusals import Conflict, Forbidden, Invalid
 from fleetcontrol.scopes.tokens import add_scope_token
+from fleetcontrol.sweep.fences import keep_fences
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
+from tests.fencing.switchboard import carry_here
 
 
 def fence(fleet, *workers):
@@ -77,6 +80,14 @@ def test_a_reference_is_refused_when_attached_and_fails_loudly_if_it_vanishes(fl
     run()
     assert (fleet.verdict(worker), "No credential" in Target.objects.get().error) == ("waiting", True)
     assert "could not be fenced" in Escalation.objects.get().concerns["fleet"]
+
+
+def test_a_failed_fence_is_paged_though_its_halt_ends_just_after_the_alarm(fleet, vault, attach, run, receiver):
+    fleet.channel(receiver.url()), attach("a", fleet.enrol()), fleet.stop()
+    vault.down = True
+    keep_fences(), carry_here(FENCES), sound_fence_alarms()
+    fleet.resume(), run()
+    assert "could not be fenced" in Delivery.objects.get(event="escalation.paged").body
 
 
 def test_a_shared_credential_fences_all_its_workers_until_no_fence_needs_it(fleet, vault, attach, run):
