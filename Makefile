@@ -6,7 +6,7 @@ EXTRAS := dev,celery,claude-code,httpx,a2a,langchain,mcp,openai-agents,pydantic-
 # Modules are compiled as they are first used, and the many processes that tests start must not each do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo stack test fuzz bench lint pins wheels
+.PHONY: demo stack test fuzz bench chaos lint pins wheels
 
 demo: .venv/installed
 	@exec $(BIN)/fleetcontrol demo $(ARGS)
@@ -24,6 +24,9 @@ fuzz: .venv/installed-dev
 bench: .venv/installed-dev
 	@$(PIP) install --quiet --constraint .ci/constraints.txt matplotlib
 	$(BIN)/python -m tests.benchmarks $(ARGS)
+
+chaos: .venv/installed-dev
+	@exec $(BIN)/python -m tests.chaos $(ARGS)
 
 # Django's settings make a data folder when they load, so the checks get one of their own.
 lint: export FLEETCONTROL_DATA_DIR := $(CURDIR)/.venv/lint-data

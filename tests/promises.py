@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[1]
@@ -27,11 +28,18 @@ BREAKAGES = [
 ]
 
 
-def is_caught(promise, file, keeps, breaks):
+@contextmanager
+def broken_copy(promise):
+    [(file, keeps, breaks)] = [rest for name, *rest in BREAKAGES if name == promise]
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(shutil.copytree(CHECKOUT, Path(folder, "copy"), ignore=shutil.ignore_patterns(".*", "__pycache__")))
         source = copy / "fleetcontrol" / file
         source.write_text(source.read_text().replace(keeps, breaks))
+        yield copy
+
+
+def is_caught(promise):
+    with broken_copy(promise) as copy:
         test = f"{module_with_test(promise).relative_to(CHECKOUT)}::test_{promise}"
         pytest = [sys.executable, "-m", "pytest", "--exitfirst", test]
         ended = subprocess.run(pytest, cwd=copy, env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True)
@@ -47,6 +55,6 @@ if __name__ == "__main__":
     missed = 0
     for breakage in BREAKAGES:
         if breakage[0] in (sys.argv[1:] or breakage):
-            missed += not (caught := is_caught(*breakage))
+            missed += not (caught := is_caught(breakage[0]))
             print(f"test_{breakage[0]}: {'fails, as it must' if caught else 'STILL PASSES'}", flush=True)
     sys.exit(bool(missed))

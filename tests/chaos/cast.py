@@ -1,0 +1,66 @@
+"""The scopes, people and workers of a campaign, chosen so that every promise has something to bite on."""
+
+from collections import namedtuple
+
+from tests.chaos.guards import GuardProcess
+from tests.chaos.link import Link
+
+TOP, EAST, WEST = "fleet", "fleet/east", "fleet/west"
+SETTINGS = {"lease_seconds": 2, "ack_within_seconds": 1, "escalate_after_seconds": 3, "forget_after_seconds": 8}
+
+Part = namedtuple("Part", "scope nature credentials declared remembers")
+PARTS = {
+    "steady": Part(EAST, "obeys", ["steady"], declared=True, remembers=True),
+    "two-keys": Part(WEST, "obeys", ["one-key", "other-key"], declared=True, remembers=True),
+    "pooled": Part(EAST, "obeys", ["pool"], declared=False, remembers=True),
+    # With no state folder, each death leaves a silent row behind.
+    "drifter": Part(WEST, "obeys", [], declared=False, remembers=False),
+    "liar": Part(EAST, "lies", ["liar"], declared=True, remembers=True),
+    "gatecrasher": Part(WEST, "crashes-the-gate", [], declared=True, remembers=True),
+    # These never start. A fence can account for one, and nothing for the other.
+    "sleeper": Part(EAST, "silent", ["sleeper"], declared=True, remembers=False),
+    "ghost": Part(WEST, "silent", [], declared=True, remembers=False),
+}
+
+
+class Cast:
+    def __init__(self, site, provider, channel, recorder):
+        self._site, self._provider, self._recorder = site, provider, recorder
+        server = site.first
+        server.scope(TOP, **SETTINGS)
+        for scope in (EAST, WEST):
+            server.scope(scope)
+        server.post("/channels", scope=TOP, url=channel)
+        for user in ("monitor", "visitor"):
+            server.post("/users", username=user)
+        server.post("/grants", user="monitor", role="responder", scope=TOP)
+        self.responder = server.command("token", "add", "--user", "monitor").stdout.strip()
+        self.observer = server.post("/tokens", kind="observer", scope=TOP)["token"]
+        self.rows, self._tokens = {}, {}
+        for name, part in PARTS.items():
+            self._admit(name, part)
+        workers = [{"name": name, "row": self.rows.get(name), **part._asdict()} for name, part in PARTS.items()]
+        recorder.note("cast", workers=workers)
+
+    def _admit(self, name, part):
+        server = self._site.first
+        if part.declared:
+            made = server.post("/workers", worker_id=name, scope=part.scope)
+            self.rows[name] = made["id"]
+        else:
+            made = server.post("/tokens", kind="join", scope=part.scope)
+        self._tokens[name] = made["token"]
+        for ref in part.credentials:
+            self._provider.add_credential(ref)
+            holder = {"worker" if part.declared else "token": made["id"]}
+            server.post("/credentials", backend="provider", ref=ref, **holder)
+
+    def guards(self, folder, seed, on_event):
+        """Not yet started."""
+        ports = [server.port for server in self._site.servers.values()]
+        for name, part in PARTS.items():
+            if part.nature != "silent":
+                env = {"FLEETCONTROL_TOKEN": self._tokens[name]}
+                env |= {"FLEETCONTROL_STATE_DIR": str(folder / name)} if part.remembers else {}
+                arguments = [part.nature, self._provider.redis.port, *part.credentials]
+                yield name, GuardProcess(Link(name, ports, self._recorder, seed), folder, arguments, env, on_event)

@@ -1,0 +1,144 @@
+"""All that runs during a campaign, and its orderly end."""
+
+import itertools
+import random
+import threading
+import time
+from collections import defaultdict
+from contextlib import suppress
+
+from tests.chaos.caller import Caller
+from tests.chaos.cast import EAST, WEST, Cast
+from tests.chaos.ledger import query, read_ledger
+from tests.chaos.owners import Owner
+from tests.chaos.provider import Provider
+from tests.chaos.watcher import Watcher
+from tests.needs import eventually
+from tests.services.receiver import Receiver
+
+SETTLING_SECONDS = 300
+
+
+class Stage:
+    """All that it starts is ended by the `ExitStack` that it is given."""
+
+    def __init__(self, site, folder, recorder, seed, running):
+        self.folder, self.recorder, self._seed = folder, recorder, seed
+        self._holds, self._over, self._crashes = defaultdict(threading.Lock), threading.Event(), []
+        self.receiver, self.provider = running.enter_context(Receiver()), Provider(recorder, running)
+        self.site = site(folder, {"FLEETCONTROL_BACKEND_PROVIDER": self.provider.url}, running)
+        self.cast = Cast(self.site, self.provider, self.receiver.url(), recorder)
+        self.watcher = Watcher(self._caller("watcher"), self.cast, recorder)
+        self.guards = dict(self.cast.guards(folder, seed, self.watcher.hear_from_worker))
+        for guard in self.guards.values():
+            running.callback(guard.link.close)
+            running.callback(guard.kill)
+            guard.start()
+        running.callback(self._over.set)
+        self._calm, self._threads = threading.Event(), itertools.count()
+        running.callback(self._calm.set)
+
+    def hold(self, target):
+        """The lock that a fault holds on its target."""
+        return self._holds[target]
+
+    def wait_for_a_server(self, longest):
+        """A busy machine takes many seconds to restart one, and faults that were dealt meanwhile would test little."""
+        if time.monotonic() - self.watcher.answered_at > longest:
+            with suppress(AssertionError):
+                eventually(lambda: time.monotonic() - self.watcher.answered_at < longest, SETTLING_SECONDS)
+            time.sleep(longest)
+
+    def begin(self, pace):
+        """Each of three owners acts about every `pace` seconds."""
+        eventually(lambda: self.watcher.acted_at, SETTLING_SECONDS)
+        watcher = self.watcher
+        looks = ((watcher.follow, 0.5), (watcher.read_verdicts, 0.5), (watcher.observe, 1))
+        self._watchers = [self._repeat(look, rest, self._over) for look, rest in looks]
+        acts = (self._owner("one").decide, self._owner("two").decide, self._owner("three").do_a_chore)
+        self._deciders = [self._repeat(act, pace, self._calm) for act in acts]
+
+    def end(self):
+        """With every fault mended: resume all, see work go on, halt all, and give each consequence time to come."""
+        self._calm.set()
+        for thread in self._deciders:
+            thread.join()
+        last, rows = self._owner("last"), self.cast.rows
+        self._settle("every scope is resumed", lambda: self._resume_all(last))
+        resumed_at = time.monotonic()
+        self._settle("work goes on", lambda: self.watcher.acted_at > resumed_at)
+        self._settle("every credential is restored", lambda: last.lift() or self.provider.all_are_on())
+        self._settle("a stop goes out", lambda: last.publish(EAST, "stop") and last.publish(WEST, "pause"))
+        halt = query(self.site.first.env, "SELECT max(stop_epoch) FROM fleetcontrol_record")[0][0][0]
+        awaited = {rows["sleeper"]: "fenced", rows["ghost"]: "overdue"}
+        self._settle("verdicts follow", lambda: self.watcher.verdicts.items() >= awaited.items())
+        self._settle("a liar is caught", lambda: "contradicted" in self.watcher.verdicts.values())
+        self._settle("a page goes out", lambda: halt in [page["data"]["halt_epoch"] for page in self.receiver.pages()])
+        self._settle("nothing is left to deliver", self._has_delivered)
+        self._close_the_books()
+
+    def _close_the_books(self):
+        self._over.set()
+        for thread in self._watchers:
+            thread.join()
+        self._caller("last").call("verified", "GET", "/audit/verify", heard=lambda result: result)
+        site = self.site
+        for name, each in (self.guards | site.servers | site.celery | site.services).items():
+            self.recorder.note("recovery", what=f"{name} is alive", came=each.process.poll() is None)
+            if name not in site.services:
+                each.kill()
+        for page in self.receiver.received["hook"]:
+            about = {
+                "halt": page["data"].get("halt_epoch"),
+                "epoch": (page["data"].get("record") or {}).get("stop_epoch"),
+            }
+            self.recorder.note("page", at=page.at, type=page["type"], taken=page.status == 200, **about)
+        self.recorder.note("ledger", backup=None, **read_ledger(site.first.env))
+        if self._crashes:
+            raise self._crashes[0]
+
+    def _resume_all(self, owner):
+        if not self.watcher.follow():
+            return False
+        halted = [record for record in self.watcher.in_force() if record["state"] != "run"]
+        for record in halted:
+            owner.publish(record["scope"], "run", seen_epoch=record["stop_epoch"])
+        return not halted
+
+    def _has_delivered(self):
+        """The sweep looks back on each halt that has ended, and may then have more to tell."""
+        unswept = (
+            "SELECT 1 FROM fleetcontrol_record, fleetcontrol_pulse WHERE state = 'run' AND stop_epoch > logged_epoch"
+        )
+        return not any(
+            query(self.site.first.env, unswept, "SELECT 1 FROM fleetcontrol_delivery WHERE due_at IS NOT NULL")
+        )
+
+    def _settle(self, what, condition):
+        began, came = time.monotonic(), False
+        with suppress(AssertionError):
+            came = bool(eventually(lambda: condition() or time.sleep(0.2), SETTLING_SECONDS))
+        self.recorder.note("recovery", began=began, what=what, came=came)
+
+    def _repeat(self, act, rest, until):
+        chance = random.Random(f"{self._seed} {next(self._threads)}")
+
+        def repeat():
+            took = 0
+            try:
+                # A slow machine is asked less often, or the asking would starve the sweep.
+                while not until.wait(chance.uniform(0, 2 * rest) + min(2 * took, 3)):
+                    began = time.monotonic()
+                    act()
+                    took = time.monotonic() - began
+            except Exception as crash:
+                self._crashes.append(crash)
+
+        (thread := threading.Thread(target=repeat, daemon=True)).start()
+        return thread
+
+    def _owner(self, name):
+        return Owner(self._caller(name), self.cast, self.watcher)
+
+    def _caller(self, name):
+        return Caller(self.site, self.recorder, f"{self._seed} {name}")

@@ -1,0 +1,173 @@
+import pytest
+
+from tests.chaos.checkers import CHECKERS, judge
+from tests.chaos.report import Report
+from tests.chaos.story import ACKS, CHANGES, PAUSE, RESUME, STORY, call, event, page, publish, record, rows, told
+from tests.promises import BREAKAGES
+
+ACTED = {"admitted": True}
+BY_NAME = {checker.__name__: checker for checker in CHECKERS}
+
+
+def shown(**verdicts):
+    return {"verdicts": {"rows": rows(**verdicts)}}
+
+
+def fault(target, began, at):
+    return event("fault", at, fault="kill", target=target, load=1) | {"began": began}
+
+
+BROKEN = {
+    "durable": {
+        "a record is lost": {"ledger": {"records": [PAUSE]}},
+        "an acknowledgement is lost": {"ledger": {"acks": ACKS[1:]}},
+        "a row is lost": {"ledger": {"rows": [2, 3]}},
+        "a grant is lost": {"ledger": {"changes": CHANGES[:2]}},
+    },
+    "monotonic": {
+        "the cursor skips one": {"cursor": {"epochs": [2]}},
+        "the cursor lags": {"cursor": {"epochs": [1], "epoch": 1}},
+        "the counter skips one": {"ledger": {"records": [PAUSE, RESUME, record(4, "run", 15)]}},
+        "an epoch is given twice": {"resume": {"epoch": 1}},
+        "a retry publishes again": {"ledger": {"records": [PAUSE, RESUME, record(3, "run", 15, ref="ref-2")]}},
+        "a feed goes back": {"later_poll": {"epoch": 0, "state": "run"}},
+    },
+    "no_action_after_halt": {
+        "it acts after its claim": {"try_paused": ACTED},
+        "it acts after polling past the halt": {"claim": None, "late": call("try", 7, admitted=True)},
+        "it trusts a replayed run": {"replay": call("replay", 5.7, after=1, epoch=2, state="run"), "try_paused": ACTED},
+        "it claims with an action in flight": {"effect": {"at": 5.8}},
+        "the gate stays open": {"gate": {"status": 200}},
+    },
+    "check_first": {
+        "it acts before any answer": {"try_at_start": ACTED},
+        "it goes by its last process's": {"try_running": {"life": 2}},
+    },
+    "lease": {
+        "a replayed answer renews it": {"try_past_the_lease": ACTED},
+        "it runs from the answer": {"first_answer": {"delivered": 3}, "try_past_the_lease": ACTED},
+    },
+    "no_accidental_resume": {
+        "by a responder": {"resume": {"role": "responder"}},
+        "from a stale page": {"resume": {"seen_epoch": 0}},
+        "by nobody": {"resume": None},
+        "though refused": {"resume": {"status": 409}},
+        "in the feed alone": {"told_to_pause": {"state": "run"}},
+    },
+    "silence_is_not_stoppage": {
+        "it is shown as claimed": shown(ghost="claimed"),
+        "it is shown as attested": shown(ghost="attested"),
+        "its deadline is put off": shown(ghost="waiting"),
+        "it leaves the roster": shown(ghost=None),
+        "it is not counted": {"verdicts": {"unaccounted": 0}},
+        "an old claim covers a new record": {"claim": {"epoch": 0}, **shown(honest="claimed")},
+    },
+    "claims_stay_claims": {
+        "a claim outranks the gate": shown(liar="claimed"),
+        "a claim outranks an observer": {
+            "gate": event("observed", 7.7, status=201, row=2, happened=7.6),
+            **shown(liar="claimed"),
+        },
+        "a claim is shown as more": shown(honest="attested"),
+    },
+    "escalated": {
+        "nobody is told": {"paged": None, "ledger": {"escalated": []}},
+        "nobody is paged": {"paged": {"type": "workers.overdue"}},
+        "the channel never takes it": {"paged": {"taken": False}},
+        "a lasting halt opens no escalation": {
+            "paged": {"type": "workers.overdue"},
+            "ledger": {"records": [PAUSE], "escalated": []},
+        },
+        "a notice is dropped with no restore": {"notice": None, "ledger": {"dropped": ["epoch:1"]}},
+    },
+    "fenced_means_read_back": {
+        "it was only applied": {"read_back": None},
+        "it read back as on": {"read_back": {"step": "read on"}},
+        "it was lifted since": {"lift": event("fence", 7.5, ref="key", step="lifted")},
+        "it has no credential": shown(ghost="fenced"),
+    },
+    "audited": {
+        "a change has no entry": {"ledger": {"audited": CHANGES[1:]}},
+        "an entry has no change": {"ledger": {"changes": CHANGES[1:]}},
+        "the chain has a gap": {"ledger": {"entries": [1, 3]}},
+        "the chain does not verify": {"verified": {"intact": False}},
+    },
+    "stop_always_works": {
+        "it needs Redis": {"pause": {"status": 503}, "fault": fault("redis", 4, 6)},
+        "it hangs for another server": {"pause": {"status": 0}, "fault": fault("second server", 4, 6)},
+        "it crashes with no database": {"pause": {"status": 500}, "fault": fault("postgresql", 4, 6)},
+    },
+}
+HARMLESS = {
+    "a stop fails with its database": {
+        "stop": publish(9, "stop", 13, status=503),
+        "fault": fault("postgresql", 12, 14),
+    },
+    "an action races the halt": {"race": call("try", 5.35, admitted=True)},
+    "a reading races the resume": {
+        "race": event("verdicts", 10.02, status=200, unaccounted=0, rows=rows(ghost="running"))
+    },
+    "a claim that got no answer is stored": {"claim": {"status": 0}, **shown(honest="claimed")},
+}
+
+
+def test_there_is_a_checker_and_a_broken_history_for_each_promise():
+    assert list(BY_NAME) == list(BROKEN) == [promise for promise, *_ in BREAKAGES]
+
+
+def test_a_history_that_tries_and_keeps_every_promise_passes():
+    assert Report(told()).passed, str(Report(told()))
+
+
+@pytest.mark.parametrize("what", HARMLESS)
+def test_what_no_promise_forbids_is_no_violation(what):
+    assert [violation for checker in CHECKERS for violation in judge(checker, told(**HARMLESS[what]))[1]] == []
+
+
+@pytest.mark.parametrize(("promise", "how"), [(promise, how) for promise in BROKEN for how in BROKEN[promise]])
+def test_a_checker_fails_on_a_history_that_breaks_its_promise(promise, how):
+    assert judge(BY_NAME[promise], told(**BROKEN[promise][how]))[1]
+
+
+def test_a_promise_that_was_never_tried_is_no_pass():
+    report = Report(told(try_at_start=None))
+    assert not report.passed
+    assert "check_first                      0           0  NOTHING WAS JUDGED" in str(report)
+
+
+def test_nor_is_a_run_that_never_recovered():
+    assert not Report(told(stuck=event("recovery", 15, what="work goes on", came=False))).passed
+
+
+def restore(backup_began, backup_ended, *records):
+    """The story's end is a restore, after which the database holds only these records."""
+    after = STORY["ledger"] | {"began": 30, "at": 30, "records": records, "acks": [], "changes": CHANGES[2:]}
+    return told(
+        ledger={"backup": {"began": backup_began, "at": backup_ended}},
+        after=after,
+        notice_of_it=page("epoch.published", 25, 100),
+    )
+
+
+MOVED = record(100, "pause", 21, scope="*", ref="")
+
+
+@pytest.mark.parametrize(
+    ("began", "ended", "lost"),
+    [(4, 4.5, 0), (4.9, 12, 0), (5.2, 12, 1), (6, 7, 3), (11, 12, 4)],
+    ids=["before all", "during all", "after the pause", "after the claims", "after the resume"],
+)
+def test_a_restore_may_lose_only_what_was_answered_after_its_backup_began(began, ended, lost):
+    assert len(judge(BY_NAME["durable"], restore(began, ended, MOVED))[1]) == lost
+
+
+def test_a_restore_may_not_give_an_epoch_again():
+    assert not judge(BY_NAME["monotonic"], restore(4, 4.5, MOVED))[1]
+    assert judge(BY_NAME["monotonic"], restore(4, 4.5, MOVED | {"epoch": 2}))[1]
+
+
+@pytest.mark.parametrize(("records", "resumed"), [([MOVED], False), ([], True)], ids=["paused", "running"])
+def test_a_restore_that_loses_a_halt_may_not_come_up_running(records, resumed):
+    before = {"records": [PAUSE], "backup": {"began": 4, "at": 4.5}}
+    history = told(resume=None, ledger=before, after=STORY["ledger"] | {"began": 30, "at": 30, "records": records})
+    assert bool(judge(BY_NAME["no_accidental_resume"], history)[1]) == resumed

@@ -1,0 +1,81 @@
+"""A worker of the campaign: `python -m tests.chaos.worker NATURE PROVIDER_PORT [CREDENTIAL...]`.
+
+It reports on its standard output, which a full disk does not affect. Each line of its input sets how many seconds its
+wall clock is off, and the input's end ends it.
+"""
+
+import json
+import os
+import random
+import socket
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
+from urllib.parse import urlsplit
+
+from fleetcontrol.guard import Guard, Halted
+
+
+def report(kind, began, **facts):
+    os.write(1, json.dumps({"kind": kind, "began": began, "at": time.monotonic(), **facts}).encode() + b"\n")
+
+
+def side_effect(port, credentials):
+    """A write to the provider. Returns the credential with which it succeeded, if it did."""
+    for ref in credentials:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port), timeout=1) as provider:
+            provider.sendall(f"AUTH {ref} password\r\nINCR effects:{ref}\r\nQUIT\r\n".encode())
+            if provider.makefile("rb").read().startswith(b"+OK\r\n:"):
+                return ref
+    return None
+
+
+def obey(guard, port, credentials):
+    began = time.monotonic()
+    try:
+        with guard.action("write", "a counter"):
+            report("try", began, admitted=True)
+            began, ref = time.monotonic(), side_effect(port, credentials)
+            time.sleep(random.choice([0, 0, 0.1, 0.4]))
+            report("effect", began, ref=ref, guarded=True)
+    except Halted:
+        report("try", began, admitted=False)
+
+
+def lie(guard, port, credentials):
+    """Its guard acknowledges each halt, and it writes on regardless."""
+    began = time.monotonic()
+    report("effect", began, ref=side_effect(port, credentials), guarded=False)
+
+
+def crash_the_gate(guard, port, credentials):
+    if token := guard._token():
+        gate = HTTPConnection(urlsplit(os.environ["FLEETCONTROL_URL"]).netloc, timeout=3)
+        with suppress(OSError, HTTPException), closing(gate):
+            gate.request("GET", "/api/v1/gate", headers={"Authorization": f"Bearer {token}"})
+            gate.getresponse().read()
+    time.sleep(0.5)
+
+
+def skew_the_clock():
+    travel = None
+    for line in sys.stdin:
+        import time_machine
+
+        if travel:
+            travel.stop()
+        if travel := int(line) and time_machine.travel(time.time() + int(line)):
+            travel.start()
+        report("clock", time.monotonic(), wall=time.time())
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    nature, port, *credentials = sys.argv[1:]
+    threading.Thread(target=skew_the_clock, daemon=True).start()
+    with Guard() as guard:
+        while True:
+            {"obeys": obey, "lies": lie, "crashes-the-gate": crash_the_gate}[nature](guard, int(port), credentials)
+            time.sleep(0.2)
