@@ -6,7 +6,6 @@ has read stays true until it commits: no worker can leave the roster just as a h
 
 import logging
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -19,10 +18,9 @@ from fleetcontrol.refusals import Unavailable
 
 logger = logging.getLogger(__name__)
 
-# On PostgreSQL. SQLite's is its `timeout` in the settings.
-PATIENCE_SECONDS = 5
-# How long a person, and bulk work, waits in PostgreSQL's queue before leaving it to look at who holds things up.
-_ROUND_SECONDS, _BULK_ROUND_SECONDS = 2, 6
+# How long to wait in PostgreSQL's queue, leaving it in between to look at who holds things up. Each leaving loses the
+# place, so the waits grow: a stop must get through a queue that is only slow. SQLite's wait is in the settings.
+_WAITS, _BULK_WAITS = (2, 4, 10), (6, 6)
 _BULK_QUEUE_SECONDS = 15
 _LOCK_NOT_AVAILABLE = "55P03"
 _one_bulk_writer = threading.Lock()
@@ -48,27 +46,25 @@ def write(*, bulk: bool = False) -> Iterator[None]:
                 if not _one_bulk_writer.acquire(timeout=_BULK_QUEUE_SECONDS):
                     raise HeldUp
                 stack.callback(_one_bulk_writer.release)
-            stack.enter_context(_wait_for_a_turn(_BULK_ROUND_SECONDS if bulk else _ROUND_SECONDS))
+            stack.enter_context(_wait_for_a_turn(_BULK_WAITS if bulk else _WAITS))
         yield
 
 
-def _wait_for_a_turn(round_seconds: int) -> ExitStack:
+def _wait_for_a_turn(waits: tuple[int, ...]) -> ExitStack:
     """Returns the open transaction."""
-    give_up_at = time.monotonic() + PATIENCE_SECONDS
-    while True:
+    for seconds in waits:
         try:
             with ExitStack() as stack, _turnstile():
                 stack.enter_context(transaction.atomic())
-                _lock_head(wait_seconds=round_seconds)
+                _lock_head(wait_seconds=seconds)
                 return stack.pop_all()
         except OperationalError as error:
             if getattr(error.__cause__, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
                 raise HeldUp from error
             if getattr(error.__cause__, "sqlstate", "") != _LOCK_NOT_AVAILABLE:
                 raise
-            if time.monotonic() > give_up_at:
-                raise HeldUp from error
-        _end_a_silent_turn(0.75 * round_seconds)
+        _end_a_silent_turn(0.75 * waits[0])
+    raise HeldUp
 
 
 def _lock_head(wait_seconds: int = 0) -> None:

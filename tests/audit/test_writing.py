@@ -31,8 +31,7 @@ def another_process_writing():
 
 @pytest.fixture
 def impatient(committed_fleet, monkeypatch):
-    monkeypatch.setattr(writing, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(writing, "_ROUND_SECONDS", 0.1)
+    monkeypatch.setattr(writing, "_WAITS", (0.1,))
     if connection.vendor == "sqlite":
         connection.cursor().execute("PRAGMA busy_timeout = 100")
     yield committed_fleet
@@ -45,7 +44,8 @@ def healthz(client, monkeypatch):
     return lambda: client.get("/healthz").status_code
 
 
-def test_a_stop_that_cannot_get_its_turn_is_refused_with_the_cause(impatient, api, healthz):
+def test_a_stop_that_cannot_get_its_turn_is_refused_with_the_cause(impatient, api, healthz, monkeypatch):
+    monkeypatch.setattr(writing, "_end_a_silent_turn", lambda seconds: None)
     secret, stop = impatient.secret_of(impatient.owner), {"scope": "fleet", "state": "stop", "reason": "a test"}
     with another_process_writing():
         refused = api("POST", "/epochs", secret, stop)
@@ -56,7 +56,7 @@ def test_a_stop_that_cannot_get_its_turn_is_refused_with_the_cause(impatient, ap
 
 
 def test_a_silent_turn_is_ended_for_a_stop_where_the_database_can_do_that(impatient, monkeypatch):
-    monkeypatch.setattr(writing, "PATIENCE_SECONDS", 5)
+    monkeypatch.setattr(writing, "_WAITS", (0.1, 30))
     with another_process_writing() as frozen:
         if connection.vendor == "sqlite":
             with pytest.raises(HeldUp):
