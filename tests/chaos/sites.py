@@ -61,6 +61,8 @@ class Stack:
     def __init__(self, folder, env, running):
         postgres, broker = running.enter_context(Postgres()), running.enter_context(Redis())
         self.first = Server(folder / "first", env=env | {"REDIS_URL": broker.url}, postgres=postgres)
+        # Otherwise recovery from a kill copies the template's sequences again, and they give out ids twice.
+        postgres.execute("CHECKPOINT")
         self.celery = {f"celery {role}": Celery(role, self.first.env) for role in ("worker", "beat")}
         cable = Cable(postgres.port)
         running.callback(cable.close)
