@@ -47,7 +47,7 @@ def _numbered_in_order(era):
 
 
 def no_accidental_resume(history):
-    """A case is a record that loosens, an attempt that must be refused, an answer of `run`, or a halt at a restore."""
+    """A case is a record that loosens, one that was refused, a feed's answer in a halt, or a halt at a restore."""
     scopes = {worker.name: worker.scope for worker in history.cast.workers}
     calls = {call.ref: call for call in history.of("publish")}
     for era in eras(history):
