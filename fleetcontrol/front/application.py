@@ -23,7 +23,7 @@ class Application:
         self._paths = paths = Paths()
         self._turns, self._bodies, self._allowance = Turns(), Bodies(Alarms()), Allowance(paths)
         self._routes = routes = Routes(self._turns)
-        self._crowded = {paths.feed, paths.acks, paths.enrol}
+        self._crowded = {paths.acks, paths.enrol}
         self._fast: dict[Route, Callable[[Call], Awaitable[Answer | None]]] = {}
         if settings.FRONT:
             self._fast = {

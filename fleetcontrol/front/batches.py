@@ -20,8 +20,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 
-_CROWD = 100
-_FILLING_SECONDS = 0.02
+_FILLING_STEPS, _FILLING_STEP_SECONDS = 10, 0.01
 CONTACTS_PER_BATCH = 2000
 CONTACT_SECONDS = 0.5
 
@@ -49,6 +48,7 @@ class Batches(Generic[T, R]):
     async def run(self) -> None:
         with self._thread:
             while await self._waiting.wait():
+                await self._let_fill()
                 batch = [self._queue.popleft() for _ in range(min(len(self._queue), self._at_most))]
                 if not self._queue:
                     self._waiting.clear()
@@ -59,9 +59,13 @@ class Batches(Generic[T, R]):
                     logger.warning("%s failed: %s", self._commit.__name__, error, exc_info=not isinstance(error, Error))
                     results = [database_unavailable()] * len(batch)
                 self._turns.answer(zip([future for _, future in batch], results, strict=True))
-                # Much of a batch's cost is the same whatever its size, so in a crowd the next one is let fill.
-                if len(batch) >= _CROWD and len(self._queue) < self._at_most:
-                    await asyncio.sleep(_FILLING_SECONDS)
+
+    async def _let_fill(self) -> None:
+        """Much of a batch's cost is the same whatever its size, so it waits a little for those still to be taken in."""
+        for _ in range(_FILLING_STEPS):
+            if not self._turns.has_arrivals or len(self._queue) >= self._at_most:
+                return
+            await asyncio.sleep(_FILLING_STEP_SECONDS)
 
 
 class Contacts:

@@ -61,7 +61,7 @@ class Routes:
             return None
         self.contacts.saw(found[0].pk)
         while (left := arrived + found[1].hold_seconds(after, wait) - time.monotonic()) > 0.001:
-            await self.view.changed(found[0].scope, left)
+            await self.view.changed(found[0], left)
             if (found := await self.view.lookup(secret, fresh=False)) is None:
                 return None
         return Answer(200, found[1].body, [(b"fleetcontrol-nonce", nonce)] if nonce else ())

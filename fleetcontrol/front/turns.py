@@ -5,6 +5,7 @@ so again at each of its steps.
 """
 
 import asyncio
+import gc
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -13,6 +14,8 @@ from typing import Any
 from fleetcontrol.api.long_reads import decisions_under_way
 
 AT_ONCE = 100
+_RUSH_SECONDS = 5
+# The server library's threads need the interpreter to hand requests over.
 _BREATH_SECONDS = 0.001
 _POURING_IN = 10
 _TAKING_IN_SECONDS = 0.05
@@ -35,6 +38,10 @@ class Turns:
 
     def tell(self, waiting: Iterable[asyncio.Future[bool]]) -> None:
         self._news.extend((future, True) for future in waiting)
+        if len(self._news) > AT_ONCE and gc.isenabled():
+            # Each search for garbage among so many live requests stops everything, and finds next to none.
+            gc.disable()
+            asyncio.get_running_loop().call_later(_RUSH_SECONDS, gc.enable)
         self._start()
 
     def answer(self, results: Iterable[Settlement]) -> None:
@@ -51,6 +58,10 @@ class Turns:
         self._arrivals.append((future := asyncio.get_running_loop().create_future(), None))
         return future
 
+    @property
+    def has_arrivals(self) -> bool:
+        return bool(self._arrivals)
+
     def _start(self) -> None:
         if not self._running:
             self._running = True
@@ -65,7 +76,7 @@ class Turns:
         if not (self._gives_way() or (not self._news and self._takes_in(arrived))):
             self._turned_at = time.monotonic()
             room = AT_ONCE - _release(self._news, AT_ONCE)
-            room -= _release(self._arrivals, room * 3 // 4 if self._answers else room)
+            room -= _release(self._arrivals, room * 9 // 10 if self._answers else room)
             self._room = room - _release(self._answers, room)
             if self._news or self._room:
                 loop.call_soon(self._turn)

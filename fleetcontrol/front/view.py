@@ -36,7 +36,7 @@ class View:
         self._confirmed_at = self._committed_at = float("-inf")
         self._due, self._alarms = asyncio.Event(), Alarms()
         self._asking: dict[asyncio.Future[bool], str] = {}
-        self._parked: defaultdict[str, set[asyncio.Future[bool]]] = defaultdict(set)
+        self._parked: defaultdict[str, dict[asyncio.Future[bool], int]] = defaultdict(dict)
 
     async def lookup(self, secret: str, *, fresh: bool) -> tuple[Known, Feed] | None:
         """A worker and its feed, as of now if `fresh` and otherwise of the last second. None if it may not call."""
@@ -46,14 +46,14 @@ class View:
         known = self._workers.get(secret)
         return (known, self._feeds[known.scope]) if known else None
 
-    async def changed(self, scope: str, seconds: float) -> None:
-        """Wait until the scope's feed changes, or for so long."""
-        future, parked = asyncio.get_running_loop().create_future(), self._parked[scope]
-        parked.add(future)
+    async def changed(self, worker: Known, seconds: float) -> None:
+        """Wait until the worker's feed changes, or for so long."""
+        future, parked = asyncio.get_running_loop().create_future(), self._parked[worker.scope]
+        parked[future] = worker.pk
         due = self._alarms.call(give_up := partial(settle, future, False), after=seconds)
         await future
         due.discard(give_up)
-        parked.discard(future)
+        parked.pop(future, None)
 
     async def follow(self) -> None:
         """Read the database whenever someone asks or this process commits, and several times a second anyway."""
@@ -122,4 +122,6 @@ class View:
         for scope, feed in news.feeds.items():
             if feed != self._feeds.get(scope):
                 self._feeds[scope] = feed
-                self._turns.tell(self._parked.pop(scope, ()))
+                # In the order of their rows, so that each batch of their answers changes few of the database's pages.
+                parked = self._parked.pop(scope, {})
+                self._turns.tell(sorted(parked, key=parked.__getitem__))

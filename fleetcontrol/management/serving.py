@@ -72,7 +72,7 @@ def _load() -> Any:
 
 
 def _tune_interpreter() -> None:
-    # Each waiting worker is a dozen objects, which by default would be searched for garbage many times in one halt.
+    # Each waiting worker is a dozen objects, which by default would be searched for garbage again and again.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     # A publish lets go of the interpreter at each query, and waits this long to get it back from a busy event loop.

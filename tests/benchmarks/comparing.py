@@ -1,5 +1,7 @@
 """fleetcontrol and etcd, one after the other, at each size."""
 
+from statistics import median
+
 import uvloop
 from rich import print as show
 from rich.table import Table
@@ -20,7 +22,7 @@ def compare(options):
         async with fleet:
             results[fleet.count] = await halting(fleet, options.rounds)
             if results is ours and fleet.count == largest:
-                return await second_publish(fleet, options.rounds)
+                return await second_publish(fleet, options.rounds, results[largest].account)
         return None
 
     for count in options.workers:
@@ -43,7 +45,8 @@ def compare(options):
             yield at_most(f"{name} at {largest:,} workers, over that at {tenth:,}", growth, 12)
     idle = ours[largest].publish
     limit = max(5 * idle, 0.25)
-    yield Figure("a second publish", f"{second:.3f} s ({idle:.3f} s idle)", f"at most {limit:.3f} s", second <= limit)
+    value = f"{median(second):.3f} s (slowest {max(second):.3f} s, idle {idle:.3f} s)"
+    yield Figure("a second publish", value, f"at most {limit:.3f} s", median(second) <= limit)
 
 
 def _table(sides, sizes):

@@ -45,22 +45,20 @@ async def halting(fleet, rounds):
     return Halting(*map(median, zip(*results, strict=True)))
 
 
-async def second_publish(fleet, rounds):
-    """The median seconds for a stop that is sent when half the fleet has sent its acknowledgement of a pause."""
+async def second_publish(fleet, rounds, burst):
+    """The seconds for a stop that follows a pause. Each round sends it later in the `burst` seconds of answers."""
 
-    def stop_in_the_burst(pause):
-        while len(fleet.heard[pause]) < fleet.count / 2:
-            time.sleep(0.002)
+    def pause_then_stop(delay):
+        sent, _, _ = timed_publish(fleet, "pause")
+        time.sleep(max(sent + delay - time.perf_counter(), 0))
         return timed_publish(fleet, "stop")
 
     results = []
-    for number in range(1, rounds + 1):
+    for number in range(rounds):
         await one_round(fleet, "run")
         await fleet.settle()
-        stopping = asyncio.create_task(asyncio.to_thread(stop_in_the_burst, fleet.epoch + 1))
-        await asyncio.to_thread(fleet.publish, "pause")
-        _, epoch, seconds = await stopping
+        _, epoch, seconds = await asyncio.to_thread(pause_then_stop, delay := burst * (number + 0.5) / rounds)
         await fleet.accounted_for(epoch)
         results.append(seconds)
-        progress(f"{fleet.name}, a second publish, round {number}: {seconds:.3f} s")
-    return median(results)
+        progress(f"{fleet.name}, a second publish {delay:.2f} s after the first: {seconds:.3f} s")
+    return results

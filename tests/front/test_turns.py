@@ -1,7 +1,18 @@
 import asyncio
+import gc
+
+import pytest
 
 from fleetcontrol.api.long_reads import deciding
+from fleetcontrol.front import turns as module
 from fleetcontrol.front.turns import AT_ONCE, Turns
+
+
+@pytest.fixture(autouse=True)
+def _collecting_again():
+    """These event loops end before their timers do."""
+    yield
+    gc.enable()
 
 
 def futures(count, order, name):
@@ -23,6 +34,17 @@ def test_news_goes_before_answers_and_other_work_gets_in_between():
         return order
 
     assert asyncio.run(crowd()) == ["news"] * 1000 + ["answer"] * 1000
+
+
+def test_garbage_is_collected_again_after_a_rush(monkeypatch):
+    async def rush():
+        Turns().tell(futures(1000, [], "news"))
+        during = gc.isenabled()
+        await asyncio.sleep(0.001)
+        return during, gc.isenabled()
+
+    monkeypatch.setattr(module, "_RUSH_SECONDS", 0)
+    assert asyncio.run(rush()) == (False, True)
 
 
 def test_only_those_beyond_a_crowd_wait_and_all_get_their_turn():
