@@ -27,7 +27,7 @@ Settlement = tuple[asyncio.Future[Any], object]
 
 
 class Turns:
-    """News of a record goes out first, then requests are taken in, then those that are done are answered."""
+    """News of a record waits for nothing. Then come decisions, then new requests, then answers to those done."""
 
     def __init__(self) -> None:
         self._news: deque[Settlement] = deque()
@@ -73,7 +73,7 @@ class Turns:
             self._room, self._running = AT_ONCE, False
             return
         self._room = 0
-        if not (self._gives_way() or (not self._news and self._takes_in(arrived))):
+        if self._news or not (self._gives_way() or self._takes_in(arrived)):
             self._turned_at = time.monotonic()
             room = AT_ONCE - _release(self._news, AT_ONCE)
             room -= _release(self._arrivals, room * 9 // 10 if self._answers else room)

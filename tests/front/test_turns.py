@@ -1,5 +1,6 @@
 import asyncio
 import gc
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,11 +60,18 @@ def test_only_those_beyond_a_crowd_wait_and_all_get_their_turn():
     assert asyncio.run(crowd()) is None
 
 
-def test_a_decision_that_never_ends_cannot_keep_news_from_the_workers():
+def test_a_decision_holds_up_no_news_and_one_that_never_ends_cannot_keep_answers_from_the_workers(monkeypatch):
     async def crowd():
-        turns, news = Turns(), futures(1000, [], "news")
+        turns, news, answers = Turns(), futures(1000, [], "news"), futures(1000, [], "answer")
         with deciding():
             turns.tell(news)
-            return await asyncio.wait_for(asyncio.gather(*news), 60)
+            turns.answer((future, "stored") for future in answers)
+            await asyncio.gather(*news)
+            await asyncio.sleep(0.01)
+            assert not any(future.done() for future in answers)
+            clock.seconds += 0.3
+            return await asyncio.gather(*answers)
 
-    assert asyncio.run(crowd()) == [True] * 1000
+    clock = SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
+    monkeypatch.setattr(module, "time", clock)
+    assert asyncio.run(crowd()) == ["stored"] * 1000
