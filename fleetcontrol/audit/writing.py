@@ -48,6 +48,9 @@ def write(*, bulk: bool = False) -> Iterator[None]:
                 stack.callback(_one_bulk_writer.release)
             stack.enter_context(_wait_for_a_turn(_BULK_WAITS if bulk else _WAITS))
         yield
+        # After a database error that was caught on the way, Django would roll back and return as if it had committed.
+        if connection.needs_rollback or connection.closed_in_transaction:
+            raise OperationalError("The transaction broke before its commit, so nothing was changed.")
 
 
 def _wait_for_a_turn(waits: tuple[int, ...]) -> ExitStack:
