@@ -1,6 +1,7 @@
 """Handing a request to Django, on a bounded pool of threads."""
 
 import asyncio
+import re
 from contextlib import closing, nullcontext
 from functools import partial
 from math import inf
@@ -15,6 +16,8 @@ from fleetcontrol.api.errors import too_busy
 from fleetcontrol.api.long_reads import deciding
 from fleetcontrol.front.http import Call, Message, Send
 from fleetcontrol.front.relay import Relay, while_read
+
+_BOUNDARY = re.compile(rb';\s*boundary="?[^;"]+"?', re.IGNORECASE)
 
 
 class Handoff:
@@ -39,11 +42,15 @@ class Handoff:
 
         # Django reads as many bytes as Content-Length names, so a chunked body would look empty.
         headers = [pair for pair in call.scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")]
-        # It also decodes with any codec that Content-Type names, and fails on one like `zlib`. Nothing here needs one.
-        headers = [(name, value.partition(b";")[0] if name == b"content-type" else value) for name, value in headers]
+        headers = [(name, _without_codec(value) if name == b"content-type" else value) for name, value in headers]
         headers.append((b"content-length", str(len(call.body)).encode()))
         query = quote(call.scope["query_string"], safe=punctuation).encode()
         with closing(Relay(call, send)) as relay, self._precedence():
             scope = {**call.scope, "headers": headers, "query_string": query, "relay": relay}
             # If this were cancelled, nothing would take what the thread has yet to hand over.
             await asyncio.shield(self._django(scope, receive, relay))
+
+
+def _without_codec(content_type: bytes) -> bytes:
+    """Django decodes with any codec that it names, and fails on one like `zlib`. A form needs only its boundary."""
+    return content_type.partition(b";")[0] + b"".join(_BOUNDARY.findall(content_type)[:1])

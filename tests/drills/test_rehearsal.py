@@ -62,7 +62,9 @@ def test_a_dead_channel_beside_one_that_works(fleet, receiver):
     assert rehearse(fleet) == ("delivered", "pager is failing: It answered with status 500.")
 
 
-def test_a_channel_that_is_removed_before_it_has_delivered(fleet, receiver):
+def test_a_channel_that_is_removed_before_it_has_delivered(fleet, receiver, monkeypatch):
+    # So that it is removed before it has failed often enough to count as dead.
+    monkeypatch.setattr(errands, "FIRST_RETRY_SECONDS", 60)
     receiver.answers["hook"] = 500
     channel = fleet.channel(receiver.url(), name="pager")
 

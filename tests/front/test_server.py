@@ -1,7 +1,9 @@
 """What holds between real server processes, their clients and their database."""
 
 import asyncio
+import errno
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -80,8 +82,13 @@ def test_killing_serve_alone_leaves_nothing_on_its_port(server):
     children = server.processes()[1:]
     server.process.send_signal(signal.SIGKILL)
     eventually(lambda: all(not child.is_running() or child.status() == "zombie" for child in children))
-    with pytest.raises(httpx.ConnectError):
-        httpx.get(f"{server.url}/healthz", trust_env=False)
+
+    def is_refused():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", server.port)) == errno.ECONNREFUSED
+
+    # A process shows as ended a moment before its last thread has closed its files.
+    eventually(is_refused)
 
 
 def test_a_worker_that_starts_after_a_pause_on_another_process_is_never_told_to_run(server, tmp_path):

@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 
 import pytest
 from mcp import Client, StdioServerParameters
@@ -74,7 +75,7 @@ class Proxy(subprocess.Popen):
     def __init__(self, feed, *options):
         env = os.environ | {"FLEETCONTROL_URL": feed.url, "FLEETCONTROL_TOKEN": JOIN_TOKEN}
         command = [sys.executable, "-X", "importtime", "-m", "fleetcontrol", "mcp", *options, "--", sys.executable]
-        self.log = os.memfd_create("log")
+        self.log = os.open(tempfile.gettempdir(), os.O_RDWR | os.O_TMPFILE)
         super().__init__([*command, "-c", ECHO], env=env, stdin=-1, stdout=-1, stderr=self.log, bufsize=0)
 
     def ask(self, message):
