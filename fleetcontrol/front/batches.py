@@ -61,9 +61,9 @@ class Batches(Generic[T, R]):
                 self._turns.answer(zip([future for _, future in batch], results, strict=True))
 
     async def _let_fill(self) -> None:
-        """Much of a batch's cost is the same whatever its size, so it waits a little for those still to be taken in."""
+        """Much of a batch's cost is the same whatever its size, so it waits a little for more, as for a decision."""
         for _ in range(_FILLING_STEPS):
-            if not self._turns.has_arrivals or len(self._queue) >= self._at_most:
+            if not (self._turns.gives_way() or (self._turns.has_arrivals and len(self._queue) < self._at_most)):
                 return
             await asyncio.sleep(_FILLING_STEP_SECONDS)
 

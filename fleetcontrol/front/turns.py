@@ -73,7 +73,7 @@ class Turns:
             self._room, self._running = AT_ONCE, False
             return
         self._room = 0
-        if self._news or not (self._gives_way() or self._takes_in(arrived)):
+        if self._news or not (self.gives_way() or self._takes_in(arrived)):
             self._turned_at = time.monotonic()
             room = AT_ONCE - _release(self._news, AT_ONCE)
             room -= _release(self._arrivals, room * 9 // 10 if self._answers else room)
@@ -87,7 +87,8 @@ class Turns:
         """Requests that the server has yet to hand over stand in a queue of its own, where a stop cannot pass them."""
         return arrived >= _POURING_IN and time.monotonic() < self._turned_at + _TAKING_IN_SECONDS
 
-    def _gives_way(self) -> bool:
+    def gives_way(self) -> bool:
+        """Whether the crowd's work should wait, to leave the interpreter to a decision."""
         if not decisions_under_way():
             return False
         if (now := time.monotonic()) > self._gave_way_at + _GIVING_WAY_EVERY:
