@@ -22,11 +22,12 @@ class Row(msgspec.Struct, array_like=True, gc=False):
 R = TypeVar("R", bound=Row)
 
 
-def among(values: Iterable[int]) -> RawSQL:
+def among(values: Iterable[int]) -> RawSQL | list[int]:
     """For `pk__in`."""
     if connection.vendor == "sqlite":
         return RawSQL("SELECT value FROM json_each(%s)", [_json(list(values))])
-    return RawSQL("SELECT json_array_elements_text(%s::json)::bigint", [_json(list(values))])
+    # Given a subquery, PostgreSQL may go through all of it again for each row of a table that it thinks is small.
+    return list(values)
 
 
 def select(rows: QuerySet[Any], shape: type[R]) -> list[R]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from django.db.models import Case, OuterRef, Subquery
+from django.db.models import Case, OuterRef, Subquery, When
 
 from fleetcontrol.audit.chain import digest, rfc3339
 from fleetcontrol.reconciliation.models import VerdictChange
@@ -12,8 +12,11 @@ from fleetcontrol.reconciliation.models import VerdictChange
 
 def last_logged(halt_epoch: int | OuterRef, value: str | Case = "verdict") -> Subquery:
     """An annotation for workers: the verdict last logged in this halt, or null."""
-    changes = VerdictChange.objects.filter(worker=OuterRef("pk"), halt_epoch=halt_epoch)
-    return Subquery(changes.order_by("-pk").values_list(value)[:1])
+    # Asked for one halt, which its statistics have yet to see, PostgreSQL would read all that halt's rows for each
+    # worker. In this order only the index by worker can serve.
+    changes = VerdictChange.objects.filter(worker=OuterRef("pk"), halt_epoch__lte=halt_epoch)
+    if_of_this_halt = Case(When(halt_epoch=halt_epoch, then=value))
+    return Subquery(changes.order_by("-halt_epoch", "-pk").values_list(if_of_this_halt)[:1])
 
 
 def changes_digest(changes: Sequence[Any]) -> str:
