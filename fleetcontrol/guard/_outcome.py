@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
-# The last two are only ever said of a task that was delegated to another agent.
-OutcomeState = Literal["completed", "failed", "canceled", "input_required", "working", "unreachable"]
+# The last three are only ever said of work that was handed to another agent or to a tool's server.
+OutcomeState = Literal["completed", "failed", "canceled", "input_required", "working", "unreachable", "unknown"]
 
 
 @dataclass(frozen=True)

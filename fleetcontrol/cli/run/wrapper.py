@@ -4,6 +4,7 @@ import os
 import signal
 import time
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 import psutil
@@ -20,6 +21,17 @@ _LAST_KILL_SECONDS = 10.0
 
 
 def wrap(command: list[str], settings: Settings, *, wait: bool, grace: float) -> NoReturn:
+    def keep(relay: Relay, signal_mask: set[int]) -> int:
+        program = Program(command, signal_mask)
+        os.setsid()
+        let_go_of_streams()
+        return Keeper(program, relay, settings).keep(wait=wait, grace=grace)
+
+    fork_keeper(keep)
+
+
+def fork_keeper(keep: Callable[[Relay, set[int]], int]) -> NoReturn:
+    """Run `keep` in a child with every signal blocked, relay signals to it, and kill what it leaves if it is killed."""
     adopt_orphans()
     # A shell that `exec`s this command leaves it the children that it had, such as the `tee` of its log.
     tree = Tree(spared=psutil.Process().children())
@@ -30,10 +42,7 @@ def wrap(command: list[str], settings: Settings, *, wait: bool, grace: float) ->
         try:
             relay.keep_receiving_end()
             adopt_orphans()
-            program = Program(command, mask)
-            os.setsid()
-            let_go_of_streams()
-            end_as(Keeper(program, relay, settings).keep(wait=wait, grace=grace))
+            end_as(keep(relay, mask))
         except BaseException:
             traceback.print_exc()
         end_as(-signal.SIGKILL)
