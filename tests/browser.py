@@ -79,10 +79,22 @@ def refreshed(page, times=1):
 
 
 def overflows(page):
-    """Whether the page scrolls sideways, or a card cuts off part of its table."""
+    """The boxes whose contents stick out sideways: the page, the side bar, a card or a table's cell."""
     return page.evaluate(
-        """() => [document.documentElement, ...document.querySelectorAll(".card")]
-            .some(box => box.scrollWidth > box.clientWidth + 1)"""
+        """() => [...document.querySelectorAll("html, .side-bar, .card, th, td")]
+            .filter(box => box.scrollWidth > box.clientWidth + 1)
+            .map(box => `${box.localName}: ${box.innerText.slice(0, 30)}`)"""
+    )
+
+
+def widen_the_font(page):
+    """Scale whichever fonts this machine has until a digit is 0.95 em wide. Common ones have 0.55 to 0.64."""
+    page.evaluate(
+        """() => {
+            const sheet = new CSSStyleSheet();
+            sheet.replaceSync("* { font-size-adjust: ch-width 0.95 !important; }");
+            document.adoptedStyleSheets = [sheet];
+        }"""
     )
 
 

@@ -6,12 +6,13 @@ import signal
 import subprocess
 import sys
 from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser import PHONE, log_in, overflows, press, refreshed
+from tests.browser import PHONE, log_in, overflows, press, refreshed, widen_the_font
 from tests.installation import OWNER, PASSWORD, Installation
 from tests.needs import eventually
 
@@ -212,12 +213,14 @@ def test_five_silent_seconds_are_enough_to_show_the_banner(shared_server, visit)
 @pytest.fixture(scope="module")
 def addresses(shared_server):
     """Every kind of page, showing the longest names and texts that the server takes."""
-    server, long = shared_server, "W" * 150
+    server, long, tomorrow = shared_server, "W" * 150, datetime.now(UTC) + timedelta(days=1)
     scope = server.scope(f"{server.scope()}/{long}")
     server.scope(f"{scope}/a/b/c/d/e/f")
     worker, token = server.enrol(scope, long), server.post("/tokens", kind="join", scope=scope, name=long)
     user = server.post("/users", username=long)["username"]
     grant = server.post("/grants", user=user, role="auditor", scope=scope)
+    server.post("/channels", scope=scope, url=f"{server.url}/nowhere", name=long)
+    server.post("/schedules", scope=scope, state="pause", reason=long, effective_at=tomorrow.isoformat())
     epoch = server.publish(scope, "stop", reason=long * 5, decision_ref=long)["stop_epoch"]
     ack(server, worker, epoch, last_completed_action=long, outcomes=[{"task": long, "outcome": long}])
     yield [
@@ -227,18 +230,21 @@ def addresses(shared_server):
         *(f"/manage/{what}{add}" for what in ("scopes", "people", "roles", "tokens") for add in ("", "/add")),
         *(f"/manage/scopes/settings/{scope}", f"/manage/people/{user}/remove", f"/manage/roles/{grant['id']}/revoke"),
         *(f"/manage/tokens/{token['id']}", "/manage/workers/add", "/account", "/account/password", "/api/docs"),
+        *("/channels", "/schedules", "/upstreams", "/history", "/manage/credentials", f"/readiness/{scope}"),
     ]
     server.call("DELETE", f"/users/{user}")
 
 
-def test_no_page_logs_an_error_or_overflows_a_phone_or_a_laptop(shared_server, visit, addresses):
+def test_no_page_logs_an_error_or_overflows_a_phone_or_a_laptop_in_any_font(shared_server, visit, addresses):
     page, too_wide = visit(shared_server, "/login", user=None, viewport=PHONE), []
     assert not overflows(page)
     page = visit(shared_server)
     for address in addresses:
         assert page.goto(shared_server.url + address).status == 200
         page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
-        for size in (PHONE, {"width": 1024, "height": 700}):
-            page.set_viewport_size(size)
-            too_wide += [(address[:30], size["width"])] if overflows(page) else []
+        for font in ("own", "wide"):
+            for size in (PHONE, {"width": 1024, "height": 700}):
+                page.set_viewport_size(size)
+                too_wide += [(address[:30], font, size["width"], box) for box in overflows(page)]
+            widen_the_font(page)
     assert too_wide == []
