@@ -11,6 +11,7 @@ import platformdirs
 from csp.constants import NONE, SELF
 from django.core.exceptions import ImproperlyConfigured
 
+from fleetcontrol.guard._outbound import spare_loopback
 from fleetcontrol.logs.setup import logging_config
 from fleetcontrol.oidc_settings import read_oidc
 from fleetcontrol.public_url import read_public_url
@@ -18,6 +19,7 @@ from fleetcontrol.secret_key import read_or_create_secret_key
 
 django_stubs_ext.monkeypatch()
 env = environ.Env()
+spare_loopback()
 
 
 def _seconds(name: str, default: int) -> int:

@@ -17,6 +17,18 @@ from fleetcontrol.text import checked_name, clean, mask_secrets
         ("DB_PASSWORD=hunter22 in the log", "DB_PASSWORD=[masked] in the log"),
         ("postgres://app:s3cret@db/prod", "postgres://app:[masked]@db/prod"),
         ("-----BEGIN RSA PRIVATE KEY-----\nMIIE\n-----END RSA PRIVATE KEY----- found", "[masked] found"),
+        ("sk-" + "0123456789abcdef" * 2, "[masked]"),
+        ("sk-Zx_9-qT4mBv-7LkP_w2RfA", "[masked]"),
+        ("key: 9f8e7d6c5b4a, api key: summer-2026", "key: [masked] api key: [masked]"),
+        ("POST /bot123:SECRET/sendMessage", "POST /bot[masked]/sendMessage"),
+        ("for url 'https://t.example/bot123%3ASECRET/getMe'", "for url 'https://t.example/bot[masked]/getMe'"),
+        ("POST /services/T0AB/B0CD/secret", "POST /services/[masked]"),
+        ("POST chat.example/api/webhooks/1234/se-cret", "POST chat.example/api/webhooks/1234/[masked]"),
+        ("https://n8n.example/webhook/0b9d6c1e-7a52-4f0e-9c3b-5d1e8f2a4b67", "https://n8n.example/webhook/[masked]"),
+        ("GET rpc.example/v3/9aa3d95b3bc440fa88ea12eaa4456161/eth", "GET rpc.example/v3/[masked]/eth"),
+        ("/with/key/dQw4w9WgXcQ-b7Lp2Zk_Tn", "/with/key/[masked]"),
+        ("/v1/models?key=SECRET&alt=sse&sig=a%2Fb%2Bc", "/v1/models?key=[masked]&alt=sse&sig=[masked]"),
+        ("/weather?q=Oslo&appid=b1b15e88fa797225412429c1c50c122a", "/weather?q=Oslo&appid=[masked]"),
     ],
 )
 def test_keys_and_tokens_are_masked(typed, kept):
@@ -32,6 +44,13 @@ def test_keys_and_tokens_are_masked(typed, kept):
         "bad deploy 3f786850e387550fdab836ed7e6dc881de23001b",
         "see https://status.example.com:8443/incidents/42",
         "sk-learn-pipeline-retraining is looping",
+        "sk-learn-pipeline-worker-01 and sk-learn-Worker-7d9f8b6c5-x2x4q",
+        "key: PROJ-12345",
+        "see the ticket (key: PROJ-12345), and cache key: users/2026-11-03.",
+        "https://git.example/acme/crawler/commit/3f786850e387550fdab836ed7e6dc881de23001b",
+        "POST /v1/tickets/0b9d6c1e-7a52-4f0e-9c3b-5d1e8f2a4b67/batchUpdateSpreadsheetValues?status_code=404",
+        "https://wiki.example/Incident_Review_2026-11-03?channel=1234567890123456789",
+        "arn:aws:iam::123456789012:role/AmazonEC2ContainerServiceRole",
     ],
 )
 def test_ordinary_reasons_are_left_alone(typed):

@@ -1,7 +1,6 @@
 """Calling the API from the command line."""
 
 import json
-import os
 import time
 import uuid
 from typing import Any
@@ -9,6 +8,8 @@ from typing import Any
 import httpx
 
 from fleetcontrol.cli import Failure
+from fleetcontrol.guard._outbound import http_client
+from fleetcontrol.guard._settings import is_token, pasted_token, server_url, setting
 
 _ATTEMPTS = 4
 
@@ -19,15 +20,14 @@ class Unreachable(Failure):
 
 class Remote:
     def __init__(self) -> None:
-        self.url = os.environ.get("FLEETCONTROL_URL", "").strip().rstrip("/")
-        token = os.environ.get("FLEETCONTROL_TOKEN", "").strip()
+        self.url, token = server_url(setting("URL")), pasted_token(setting("TOKEN"))
         if not self.url.lower().startswith(("http://", "https://")):
             raise Failure("Set FLEETCONTROL_URL to the server's address, like http://127.0.0.1:8000")
-        if not (token and token.isascii() and token.isprintable()):
+        if not is_token(token):
             raise Failure(
                 "Set FLEETCONTROL_TOKEN to a user's token, from the board or `fleetcontrol token add --user`."
             )
-        self._http = httpx.Client(headers={"Authorization": f"Bearer {token}"}, timeout=20)
+        self._http = http_client(headers={"Authorization": f"Bearer {token}"}, timeout=20)
 
     def get(self, path: str, **query: Any) -> Any:
         return self._call("GET", path, params=query)

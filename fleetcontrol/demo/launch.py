@@ -19,6 +19,7 @@ from fleetcontrol.cli.arguments import port
 from fleetcontrol.demo.cast import CAST, LATE_START_SECONDS
 from fleetcontrol.demo.processes import Processes
 from fleetcontrol.demo.screen import Screen
+from fleetcontrol.guard._outbound import http_client
 
 _HOST = "127.0.0.1"
 
@@ -47,7 +48,7 @@ def _run(folder: str, port: int, processes: Processes, screen: Screen) -> None:
     from fleetcontrol.demo.seed import seed
 
     keys, server = seed(), processes.start_server(port)
-    with httpx.Client(base_url=url, headers={"Authorization": f"Bearer {keys.token}"}) as api:
+    with http_client(base_url=url, headers={"Authorization": f"Bearer {keys.token}"}) as api:
         _wait(server, lambda: api.get("/healthz").is_success)
         screen.welcome(link=keys.link, url=url, password=keys.password, token=keys.token)
         [offline] = [part for part in CAST if part.manner == "offline"]
@@ -66,7 +67,7 @@ def _isolate(folder: str, url: str) -> None:
     for name in list(os.environ):
         if name.startswith("FLEETCONTROL_") or name in ("DATABASE_URL", "REDIS_URL"):
             del os.environ[name]
-    os.environ |= {"FLEETCONTROL_DATA_DIR": folder, "FLEETCONTROL_SERVED_AT": url, "no_proxy": _HOST}
+    os.environ |= {"FLEETCONTROL_DATA_DIR": folder, "FLEETCONTROL_SERVED_AT": url}
     os.environ["DJANGO_SETTINGS_MODULE"] = "fleetcontrol.settings"
     django.setup()
 

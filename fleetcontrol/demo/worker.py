@@ -9,6 +9,7 @@ import httpx
 
 from fleetcontrol.demo.cast import CAST, Part
 from fleetcontrol.guard import Guard, Halted
+from fleetcontrol.guard._outbound import http_client
 
 _SLOW_ENDING_SECONDS = 5
 
@@ -16,7 +17,7 @@ _SLOW_ENDING_SECONDS = 5
 def work(worker_id: str) -> None:
     part = next(each for each in CAST if each.worker_id == worker_id)
     headers = {"Fleetcontrol-Token": os.environ["FLEETCONTROL_TOKEN"]}
-    with Guard() as guard, httpx.Client(base_url=os.environ["FLEETCONTROL_URL"], headers=headers) as gate:
+    with Guard() as guard, http_client(base_url=os.environ["FLEETCONTROL_URL"], headers=headers) as gate:
         for number in count(random.randrange(100, 900)):
             task = f"{part.work} {number}"
             if part.manner == "ignores":

@@ -1,9 +1,9 @@
 """A rehearsal's test workers: real guards, which speak HTTP to the server like any other."""
 
-import httpx
 from django.utils import timezone
 
 from fleetcontrol.guard import Guard, Halted
+from fleetcontrol.guard._outbound import http_client
 from fleetcontrol.reconciliation.verdicts import judge, verdict_of
 from fleetcontrol.workers.enrolment import Enrolled
 from fleetcontrol.workers.verdicts import Verdict
@@ -38,7 +38,8 @@ class Player:
             return None
 
     def act_without_asking(self) -> int:
-        return httpx.get(f"{self._url}/api/v1/gate", headers={"Authorization": f"Bearer {self._token}"}).status_code
+        with http_client(headers={"Authorization": f"Bearer {self._token}"}) as client:
+            return client.get(f"{self._url}/api/v1/gate").status_code
 
     def verdict(self) -> Verdict | None:
         judged = judge(self.row, timezone.now())

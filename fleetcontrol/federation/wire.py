@@ -1,20 +1,15 @@
 """Calls to an upstream installation: a guard's, and the two that only an installation makes."""
 
 import secrets
-import ssl
 from dataclasses import dataclass, field
 from datetime import datetime
-from functools import cache
 from typing import Any
 
-import httpx
 from django.utils import timezone
 
 from fleetcontrol.federation.lineage import Lineage, read_lineage
 from fleetcontrol.guard._answers import Answer, Unreadable, is_count, read_feed
 from fleetcontrol.guard._wire import CallFailed, Wire
-
-_tls = cache(httpx.create_ssl_context)
 
 
 @dataclass(frozen=True)
@@ -27,9 +22,6 @@ class Reading:
 
 
 class UpstreamWire(Wire):
-    def __init__(self, url: str) -> None:
-        super().__init__(url, _tls() if url.startswith("https:") else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
-
     def read(self, token: str, *, scope: str, after: int, wait: float = 0, patience: float = 10) -> Reading:
         asked_at, nonce = timezone.now(), secrets.token_hex(12)
         query = {"after": after, "wait": f"{wait:.2f}", "nonce": nonce}

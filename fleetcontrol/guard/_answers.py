@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeGuard
 
+from fleetcontrol.guard._masking import mask_secrets
 from fleetcontrol.guard._settings import is_token
 
 RecordState = Literal["run", "pause", "stop"]
@@ -68,6 +69,11 @@ def read_row(body: dict[str, Any]) -> Row:
 def clean_text(text: str, limit: int) -> str:
     """One line that any log, terminal or JSON parser will take."""
     return "".join(character if character.isprintable() else " " for character in text[:limit])
+
+
+def masked_text(text: str, limit: int) -> str:
+    """As `clean_text`, with no secret. It is masked before it is cut, since half a key no longer looks like one."""
+    return clean_text(mask_secrets(text[: limit * 4]), limit)
 
 
 def _is_record(record: object) -> bool:

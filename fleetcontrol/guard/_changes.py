@@ -7,7 +7,21 @@ from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Literal, NamedTuple
 
+from fleetcontrol.guard._masking import mask_secrets
+
+
+def _mask_failure(record: logging.LogRecord) -> bool:
+    """The program's exceptions quote the URLs that it called. One that holds a secret is logged as masked text."""
+    if record.exc_info:
+        record.msg, record.args = mask_secrets(record.getMessage()), ()
+        trace = logging.Formatter().formatException(record.exc_info)
+        if (masked := mask_secrets(trace)) != trace:
+            record.exc_info, record.exc_text = None, masked
+    return True
+
+
 log = logging.getLogger("fleetcontrol.guard")
+log.addFilter(_mask_failure)
 
 State = Literal["run", "pause", "stop", "out_of_contact"]
 

@@ -1,12 +1,9 @@
 """A guard's link to a real server, which outlives a fork."""
 
-import ssl
 import threading
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-
-import httpx
 
 from fleetcontrol.guard import _process
 from fleetcontrol.guard._admission import Admission
@@ -23,9 +20,6 @@ class ServerLink:
     def __init__(self, settings: Settings, admission: Admission) -> None:
         self.admission = admission
         self._settings = settings
-        # Loading certificates is most of the time that starting takes. Plain HTTP gets a context that trusts nobody.
-        secure = settings.url.startswith("https:")
-        self._tls = httpx.create_ssl_context() if secure else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         self._session: Session | None = None
         self._parent_token = ""
         self._starting = threading.RLock()
@@ -38,7 +32,7 @@ class ServerLink:
             raise OutOfContact(epoch, "this worker is not on the roster")
         try:
             # Tried once: with no instance to know it by, a retry could leave a row that no process ever takes up.
-            with closing(Wire(self._settings.url, self._tls)) as wire:
+            with closing(Wire(self._settings.url)) as wire:
                 child = wire.enrol(row.token, worker_id=worker_id)
         except CallFailed as failure:
             if failure.status in {400, 409, 422}:
@@ -77,7 +71,7 @@ class ServerLink:
             return False
         question = self.admission.ask()
         try:
-            with closing(Wire(self._settings.url, self._tls)) as wire:
+            with closing(Wire(self._settings.url)) as wire:
                 answer = wire.feed(row, after=self.admission.view.epoch, wait=0, seconds=LONGEST_WAIT)
         except CallFailed:
             return False
@@ -90,7 +84,7 @@ class ServerLink:
             return
         with self._starting:
             if self._session is None and not self.admission.closed:
-                session = Session(self._settings, self.admission, self._tls, self._parent_token)
+                session = Session(self._settings, self.admission, self._parent_token)
                 _process.watch(self)
                 session.start(on_end=partial(_process.forget, self))
                 self._session = session

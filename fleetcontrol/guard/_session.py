@@ -1,6 +1,5 @@
 """One process's time on the roster, kept by three threads: for the feed, for acknowledgements and for the lease."""
 
-import ssl
 import threading
 from collections.abc import Callable
 
@@ -26,9 +25,9 @@ TICK_SECONDS = 1.0
 
 
 class Session:
-    def __init__(self, settings: Settings, admission: Admission, tls: ssl.SSLContext, parent_token: str = "") -> None:
+    def __init__(self, settings: Settings, admission: Admission, parent_token: str = "") -> None:
         self._admission = admission
-        self._feed_wire, self._ack_wire, self._last_wire = (Wire(settings.url, tls) for _ in range(3))
+        self._feed_wire, self._ack_wire, self._last_wire = (Wire(settings.url) for _ in range(3))
         self._folder = StateFolder(settings.state_dir) if settings.state_dir else None
         self.memory = Memory(settings, self._folder)
         if parent_token:

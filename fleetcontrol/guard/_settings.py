@@ -28,17 +28,17 @@ def read_settings(
     state_dir: str | os.PathLike[str] | None = None,
     scope: str | None = None,
 ) -> Settings:
-    token = _token(_setting("TOKEN", token))
-    worker_id = _setting("WORKER_ID", worker_id)
-    folder = _setting("STATE_DIR", None if state_dir is None else os.fspath(state_dir))
+    token = _token(pasted_token(setting("TOKEN", token)))
+    worker_id = setting("WORKER_ID", worker_id)
+    folder = setting("STATE_DIR", None if state_dir is None else os.fspath(state_dir))
     return Settings(
-        url=checked_url(_setting("URL", url)),
+        url=checked_url(setting("URL", url)),
         token=token,
         worker_id=worker_id and checked_worker_id(worker_id),
-        scope=_setting("SCOPE", scope).lower().strip("/"),
+        scope=setting("SCOPE", scope).lower().strip("/"),
         state_dir=Path(folder).expanduser().absolute() if folder else None,
         # The parent's epoch goes with the token that the parent handed down: another may be for another fleet.
-        parent_epoch=_epoch(_setting("PARENT_EPOCH")) if token == _setting("TOKEN") else 0,
+        parent_epoch=_epoch(setting("PARENT_EPOCH")) if token == pasted_token(setting("TOKEN")) else 0,
     )
 
 
@@ -73,8 +73,24 @@ def is_token(value: object) -> bool:
     return isinstance(value, str) and re.fullmatch(r"[!-~]{1,4096}", value) is not None
 
 
-def _setting(name: str, given: str | None = None) -> str:
-    return (os.environ.get(f"FLEETCONTROL_{name}", "") if given is None else given).strip()
+def setting(name: str, given: str | None = None) -> str:
+    return unquoted(os.environ.get(f"FLEETCONTROL_{name}", "")) if given is None else given.strip()
+
+
+def unquoted(typed: str) -> str:
+    """A value without the quotes that some readers of env files leave around it."""
+    typed = typed.strip()
+    return typed[1:-1].strip() if len(typed) > 1 and typed[0] == typed[-1] and typed[0] in "\"'" else typed
+
+
+def pasted_token(typed: str) -> str:
+    """A token without the quotes, or the rest of the header, that were copied with it."""
+    return unquoted(re.sub(r"(?i)^(authorization:\s*)?bearer\s+", "", unquoted(typed)))
+
+
+def server_url(typed: str) -> str:
+    """The server's address, given either that or its API's."""
+    return re.sub(r"(?i)/+api/v1$", "", typed.rstrip("/"))
 
 
 def checked_url(text: str) -> str:
@@ -88,7 +104,7 @@ def checked_url(text: str) -> str:
         raise ValueError(problem) from None
     if not reachable or "@" in parts.netloc or re.search(r"[\s?#]", text) or not text.isprintable():
         raise ValueError(problem)
-    return f"{parts.scheme}://{parts.netloc.lower()}{parts.path.rstrip('/').removesuffix('/api/v1')}"
+    return f"{parts.scheme}://{parts.netloc.lower()}{server_url(parts.path)}"
 
 
 def _token(text: str) -> str:
@@ -96,6 +112,11 @@ def _token(text: str) -> str:
         raise ValueError("The guard needs a join token or a worker's token. Set FLEETCONTROL_TOKEN, or pass token=.")
     if not is_token(text):
         raise ValueError("FLEETCONTROL_TOKEN (or token=) holds a space or a character that no token has.")
+    if text.startswith("fcu_"):
+        raise ValueError(
+            "FLEETCONTROL_TOKEN (or token=) holds a person's token, which is no worker's. "
+            "Use a join token, from the board or `fleetcontrol token add --join SCOPE`."
+        )
     return text
 
 

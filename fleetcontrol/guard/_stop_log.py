@@ -6,7 +6,7 @@ import socket
 from datetime import UTC, datetime
 
 from fleetcontrol.guard._admission import Admission, Label
-from fleetcontrol.guard._answers import clean_text
+from fleetcontrol.guard._answers import masked_text
 from fleetcontrol.guard._changes import Status, log
 from fleetcontrol.guard._state_folder import STOP_LOG, StateFolder
 
@@ -15,7 +15,7 @@ MOST_LISTED = 20
 
 
 def describe(label: Label | None) -> str:
-    return clean_text(": ".join(filter(None, label or ())), LONGEST_TEXT)
+    return masked_text(": ".join(filter(None, label or ())), LONGEST_TEXT)
 
 
 class StopLog:

@@ -70,7 +70,7 @@ class ThreadlessLink(ServerLink):
 
     def _start(self) -> None:
         self._pid = os.getpid()
-        self._session = _Session(self._settings, self.admission, self._tls)
+        self._session = _Session(self._settings, self.admission)
         self.admission.prepare, self.admission.after_leaving = self._refresh, self._tell
 
     def _refresh(self) -> None:

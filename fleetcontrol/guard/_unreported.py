@@ -6,7 +6,8 @@ from collections import OrderedDict
 from itertools import count, islice
 from typing import Any, NamedTuple
 
-from fleetcontrol.guard._answers import clean_text
+from fleetcontrol.guard._answers import masked_text
+from fleetcontrol.guard._masking import mask_secrets
 from fleetcontrol.guard._outcome import Outcome
 
 LONGEST_TEXT = 500
@@ -37,8 +38,9 @@ class Unreported:
 
     def add(self, outcome: Outcome) -> None:
         reason = f"Partial result. {outcome.reason}" if outcome.partial else outcome.reason
-        task, reason = clean_text(outcome.task, LONGEST_TEXT), clean_text(reason, LONGEST_TEXT)
-        text = json.dumps({"task": task, "outcome": outcome.state, "reason": reason, "effects": outcome.effects})
+        task, reason = masked_text(outcome.task, LONGEST_TEXT), masked_text(reason, LONGEST_TEXT)
+        effects = [mask_secrets(effect) for effect in outcome.effects]
+        text = json.dumps({"task": task, "outcome": outcome.state, "reason": reason, "effects": effects})
         with self._lock:
             self._texts[next(self._keys)] = text
             self._size += len(text)

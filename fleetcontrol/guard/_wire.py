@@ -6,7 +6,6 @@ import logging
 import re
 import secrets
 import socket
-import ssl
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +16,7 @@ from typing import Any
 import httpx
 
 from fleetcontrol.guard._answers import Answer, Row, Unreadable, clean_text, read_feed, read_row
+from fleetcontrol.guard._outbound import http_client
 
 LARGEST_ANSWER = 1_000_000
 CALL_SECONDS = 10.0
@@ -39,12 +39,12 @@ class CallFailed(Exception):
 class Wire:
     """One connection, for one thread at a time. Any thread may cut it."""
 
-    def __init__(self, url: str, tls: ssl.SSLContext) -> None:
+    def __init__(self, url: str) -> None:
         self._url = url
         # Uncompressed, so that the limit on an answer's size is also one on memory.
         headers = {"Accept": "application/json", "Accept-Encoding": "identity", "Cache-Control": "no-store"}
         hooks = {"response": [self._ignore_instructions]}
-        self._client = httpx.Client(base_url=f"{url}/api/v1", headers=headers, verify=tls, event_hooks=hooks)
+        self._client = http_client(base_url=f"{url}/api/v1", headers=headers, event_hooks=hooks)
         self._socket: socket.socket | None = None
         self._deadline = inf
 

@@ -16,6 +16,7 @@ from allauth.socialaccount.providers.oauth2.client import OAuth2Client, OAuth2Er
 from allauth.socialaccount.providers.oauth2.utils import generate_code_challenge
 from django.conf import settings
 
+from fleetcontrol.guard._outbound import bad_settings
 from fleetcontrol.oidc_settings import Oidc
 from fleetcontrol.refusals import Forbidden, Unavailable
 from fleetcontrol.text import mask_secrets
@@ -111,8 +112,8 @@ def _get(url: str, **headers: str) -> dict[str, Any]:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except requests.RequestException as error:
-        logger.warning("The single sign-on provider did not answer: %s", error)
+    except OSError as error:
+        logger.warning("The single sign-on provider did not answer: %s%s", error, bad_settings())
         raise Unavailable("The provider did not answer. Try again, or log in with a local account.") from None
     except (OAuth2Error, jwt.PyJWTError, KeyError, TypeError, ValueError) as error:
         logger.warning("A single sign-on was refused: %s", mask_secrets(repr(error))[:500])

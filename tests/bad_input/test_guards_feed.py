@@ -137,7 +137,7 @@ def test_an_endless_answer_is_given_up_with_no_other_thread_to_cut_it(feed, part
             time.sleep(0.02 if pace == "dribbled" else 0)
         outlasted.append(True)
 
-    with closing(Wire(feed.url, False)) as wire:
+    with closing(Wire(feed.url)) as wire:
         row = wire.enrol(JOIN_TOKEN, worker_id="w")
         feed.script("feed", Reply(body=endless()))
         with pytest.raises(CallFailed):

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from fleetcontrol.cli.remote import Remote
 from fleetcontrol.guard import Guard, OutOfContact, Paused
 from fleetcontrol.guard._admission import Admission
 from fleetcontrol.guard._answers import Answer
@@ -35,6 +36,7 @@ def test_settings_are_read_from_the_environment_as_people_type_them(feed, monkey
         ("token", "two\nlines", "no token has"),
         ("worker_id", "w" * 201, "1 to 200"),
         ("worker_id", "a\0b", "printable"),
+        ("token", "fcu_" + "x" * 43, "a person's token"),
     ],
 )
 def test_a_bad_setting_is_named(setting, value, message):
@@ -148,3 +150,14 @@ def test_no_child_is_made_in_a_halt_or_when_the_server_refuses(feed, connect):
     with pytest.raises(Paused):
         guard.child_env("child")
     assert len(feed.rows) == 1
+
+
+@pytest.mark.parametrize("pasted", ["Bearer {}", '"{}"', "'bearer  {}' ", 'Authorization: Bearer "{}"'])
+def test_settings_work_as_people_paste_them(pasted, feed, monkeypatch):
+    monkeypatch.setenv("FLEETCONTROL_URL", f'"{feed.url}/api/v1/"')
+    monkeypatch.setenv("FLEETCONTROL_TOKEN", pasted.format(JOIN_TOKEN))
+    feed.script("scopes", Reply(200, {}))
+    with Guard() as guard:
+        assert guard.wait_until_running(timeout=30)
+    Remote().get("scopes")
+    assert [(each.path, each.token) for each in feed.seen("scopes")] == [("/api/v1/scopes", JOIN_TOKEN)]

@@ -78,3 +78,22 @@ def test_the_real_server_stores_an_outcome_with_the_claim(shared_server, connect
     (outcome,) = shared_server.reconciliation(scope)["results"][0]["ack"]["outcomes"]
     reason = f"Partial result. Stopped at epoch {guard.epoch}: incident"
     assert outcome == {"task": "job", "outcome": "failed", "reason": reason, "effects": ["send: mail"]}
+
+
+def test_a_secret_in_a_url_is_neither_sent_nor_logged(feed, connect, tmp_path, caplog):
+    url = "https://api.telegram.invalid/bot123:" + "SECRET/sendMessage"
+
+    def send(task):
+        with guard.action("send", url):
+            feed.publish("pause")
+            eventually(lambda: feed.rows[0].claim == (1, False))
+        raise ConnectionError(f"No answer from {url}")
+
+    caplog.set_level("INFO", "fleetcontrol.guard")
+    guard = connect(state_dir=tmp_path)
+    guard.task(url).run(send)
+    guard.close()
+    assert reported(feed)[0]["reason"].endswith("/bot[masked]/sendMessage")
+    for written in (json.dumps(feed.rows[0].acks), caplog.text, (tmp_path / "stop-log.jsonl").read_text()):
+        assert "/bot[masked]/" in written
+        assert "SECRET" not in written

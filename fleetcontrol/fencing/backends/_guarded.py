@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from fleetcontrol.guard._outbound import bad_settings
+
 from ._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
 
 MAX_REF = 500
@@ -69,6 +71,7 @@ def explained(variable: str, secrets: list[str]) -> Iterator[None]:
     except Exception as error:
         cause = _safe(f"{type(error).__name__}: {error}", secrets).rstrip(".")
         advice = "Check the URL, that the back end is up, and that its account has the permissions in the docs."
+        advice += bad_settings() if isinstance(error, OSError) else ""
         raise BackendError(f"{variable}: {cause}. {advice}") from None
 
 

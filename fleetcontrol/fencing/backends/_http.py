@@ -1,25 +1,20 @@
 """One bounded HTTP exchange, for the back ends that have no client of their own."""
 
 import json
-import ssl
 import time
-from functools import cache
 from typing import Any
 
-import httpx
+from fleetcontrol.guard._outbound import http_client
 
 from ._interface import TIMEOUT_SECONDS, BackendError
 
 MAX_ANSWER_BYTES = 1_000_000
-# Loading the certificates costs more than an exchange does.
-_tls = cache(httpx.create_ssl_context)
 
 
 def exchange(method: str, url: str, *, ca: str | None, **request: Any) -> tuple[int, dict[str, Any]]:
     """The status, and the answer if it is a JSON object. Redirects are not followed."""
-    verify = ssl.create_default_context(cafile=ca) if ca else _tls()
     body = b""
-    with httpx.stream(method, url, verify=verify, timeout=TIMEOUT_SECONDS, **request) as response:
+    with http_client(ca=ca, timeout=TIMEOUT_SECONDS) as client, client.stream(method, url, **request) as response:
         deadline = time.monotonic() + TIMEOUT_SECONDS
         for chunk in response.iter_bytes():
             body += chunk

@@ -5,6 +5,7 @@ import re
 import threading
 from typing import TYPE_CHECKING, Any
 
+from fleetcontrol.guard._outbound import bad_settings
 from fleetcontrol.outbox.errands import Failed
 from fleetcontrol.outbox.kinds.kind import Kind
 from fleetcontrol.outbox.models import Channel, Delivery, Tone
@@ -43,9 +44,8 @@ class Service(Kind):
             # Read to its end: a half-read log keeps a lock, on which any thread that collects it would wait for ever.
             causes = [entry.message for each in result for entry in each.logs()]
             if not result:
-                raise Failed(
-                    causes[0] if causes else "The service did not take it. Check the URL's tokens and targets."
-                )
+                cause = causes[0] if causes else "The service did not take it. Check the URL's tokens and targets."
+                raise Failed(cause + bad_settings())
 
     def _overrides(self, delivery: Delivery) -> dict[str, Any]:
         return {}

@@ -3,7 +3,6 @@
 import base64
 import json
 import secrets
-from functools import cache
 from typing import Any
 
 import httpx
@@ -11,13 +10,11 @@ import standardwebhooks
 from django.utils import timezone
 
 from fleetcontrol.audit.chain import rfc3339
+from fleetcontrol.guard._outbound import BadSetting, http_client
 from fleetcontrol.outbox.errands import Failed
 from fleetcontrol.outbox.kinds.kind import TIMEOUT_SECONDS, Kind
 from fleetcontrol.outbox.models import Channel, Delivery
 from fleetcontrol.refusals import Invalid
-
-# Loading the certificates costs more than a message does.
-_tls = cache(httpx.create_ssl_context)
 
 
 class Webhook(Kind):
@@ -52,8 +49,10 @@ class Webhook(Kind):
 def post_to(url: str, **request: Any) -> int:
     """The answer's status. It is streamed, so that its body is never read."""
     try:
-        with httpx.stream("POST", url, timeout=TIMEOUT_SECONDS, verify=_tls(), **request) as answer:
+        with http_client(timeout=TIMEOUT_SECONDS) as client, client.stream("POST", url, **request) as answer:
             return answer.status_code
+    except BadSetting as error:
+        raise Failed(str(error)) from None
     except httpx.TimeoutException:
         raise Failed(f"No answer within {TIMEOUT_SECONDS} seconds.") from None
     except httpx.ConnectError:
