@@ -1,51 +1,190 @@
 """MCP: `MCPServer(middleware=[ServerGuard(guard)])` and `Client(server, middleware=[ClientGuard(guard)])`."""
 
-from collections.abc import Iterable
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from mcp import StdioServerParameters
+from mcp import MCPError, StdioServerParameters
+from mcp.types import CONNECTION_CLOSED, INVALID_PARAMS, REQUEST_TIMEOUT, Request
+from pydantic import TypeAdapter
 
-from fleetcontrol.guard._errors import Halted
+from fleetcontrol.guard._call import Call
+from fleetcontrol.guard._errors import Canceled, Halted
 from fleetcontrol.guard._guard import Guard
+from fleetcontrol.guard._outcome import Outcome, cut_short
+from fleetcontrol.guard._progress import Progress
+from fleetcontrol.guard._waiting import Sleeps, suspend
 from fleetcontrol.guard.integrations._boundaries import Boundaries
-from fleetcontrol.guard.integrations._mcp_messages import EPOCH_KEY, peer_epoch, refusal, tool_name
+from fleetcontrol.guard.integrations._mcp_messages import (
+    EPOCH_KEY,
+    GUARDED,
+    TASK_ENDINGS,
+    UNCONFIRMED,
+    error_for,
+    peer_epoch,
+    protocol_meta,
+    refusal,
+    task_in,
+    tool_name,
+)
 
 __all__ = ["ClientGuard", "ServerGuard", "as_child"]
 
 _HANDED_DOWN = [f"FLEETCONTROL_{name}" for name in ("URL", "TOKEN", "WORKER_ID", "PARENT_EPOCH")]
+_POLL_SECONDS, _POLL_SECONDS_IN_HALT = 5.0, 0.25
+_LONGEST_SILENCE = 60.0
+
+_Send = Callable[[], Awaitable[Any]]
+_Ask = Callable[[str, str], Awaitable[Any]]  # Takes a method and a task's id.
 
 
-class ServerGuard:
-    """Refuses tool calls during a halt, and cancels those in flight on a stop. List it last."""
+class _Middleware:
+    _waits: bool
 
     def __init__(self, guard: Guard, *, read_only: Iterable[str] = ()) -> None:
-        self._boundaries = Boundaries(guard, read_only)
+        self._guard, self._boundaries = guard, Boundaries(guard, read_only)
+        self._tasks: dict[_OpenTask, asyncio.Task[None]] = {}
+
+    async def _pass(self, method: str, params: Mapping[str, Any], send: _Send, ask: _Ask) -> Any:
+        return await (self._call(params, send, ask) if method == "tools/call" else self._update(params, send))
+
+    async def _call(self, params: Mapping[str, Any], send: _Send, ask: _Ask) -> Any:
+        call = self._boundaries.tool(tool_name(params), wait=self._waits)
+
+        async def work() -> Any:
+            if task := task_in(result := await send()):
+                opened = _OpenTask(task.id, call, ask)
+                self._tasks[opened] = asyncio.create_task(opened.follow())
+                self._tasks[opened].add_done_callback(lambda _: self._forget(opened))
+            return result
+
+        try:
+            return await call.result_async(work)
+        except Halted as halt:
+            return refusal(halt, params, started=call.started)
+
+    def _forget(self, task: "_OpenTask") -> None:
+        task.progress.end()
+        del self._tasks[task]
+
+    async def _update(self, params: Mapping[str, Any], send: _Send) -> Any:
+        try:
+            async with self._guard.action("write", "input for a task", wait=self._waits):
+                for task in self._tasks:
+                    if task.id == params.get("taskId"):
+                        task.take_input(params.get("inputResponses") or ())
+                return await send()
+        except Halted as halt:
+            raise MCPError(**error_for(halt)) from None
+
+
+class ServerGuard(_Middleware):
+    """Refuses tool calls during a halt, and cancels those in flight on a stop, with their tasks. List it last."""
+
+    _waits = False
 
     async def __call__(self, ctx: Any, call_next: Any) -> Any:
-        if ctx.method != "tools/call":
+        if ctx.method not in GUARDED:
             return await call_next(ctx)
-        await self._boundaries.guard._admission.peers.catch_up_async(peer_epoch(ctx.params))
-        call = self._boundaries.tool(tool_name(ctx.params), wait=False)
-        try:
-            return await call.result_async(lambda: call_next(ctx))
-        except Halted as halt:
-            return refusal(halt, started=call.started)
+
+        def ask(method: str, task_id: str) -> Any:
+            params = {"taskId": task_id, "_meta": protocol_meta(ctx.params)}
+            return call_next(replace(ctx, method=method, params=params))
+
+        await self._guard._admission.peers.catch_up_async(peer_epoch(ctx.params))
+        return await self._pass(ctx.method, ctx.params or {}, partial(call_next, ctx), ask)
 
 
-class ClientGuard:
+class ClientGuard(_Middleware):
     """Holds tool calls during a pause, refuses and cancels them on a stop, and passes the epoch on. List it last."""
 
-    def __init__(self, guard: Guard, *, read_only: Iterable[str] = ()) -> None:
-        self._boundaries = Boundaries(guard, read_only)
+    _waits = True
 
     async def __call__(self, message: Any, call_next: Any) -> Any:
-        if message.method != "tools/call":
+        if message.method not in GUARDED:
             return await call_next(message)
-        guard, call = self._boundaries.guard, self._boundaries.tool(tool_name(message.params))
-        try:
-            return await call.result_async(lambda: call_next(message.with_meta({EPOCH_KEY: guard.epoch})))
-        except Halted as halt:
-            return refusal(halt, started=call.started)
+
+        def send() -> Any:
+            return call_next(message.with_meta({EPOCH_KEY: self._guard.epoch}))
+
+        def ask(method: str, task_id: str) -> Any:
+            request = _TaskRequest(method=method, params={"taskId": task_id})
+            return message.context.send_request(request, _ANY_RESULT, _POLL_SECONDS)
+
+        return await self._pass(message.method, message.params, send, ask)
+
+
+class _TaskRequest(Request[dict[str, Any], str]):
+    name_param = "taskId"
+
+
+_ANY_RESULT = TypeAdapter(dict[str, Any])
+
+
+class _OpenTask:
+    """The task that a tool call returned, in flight until its server says that it has ended or waits for input."""
+
+    def __init__(self, task_id: str, call: Call, ask: _Ask) -> None:
+        self.id, self._name, self._effects, self._ask = task_id, call.name, call._progress.effects(), ask
+        self._admission = call._admission
+        self._answered: set[str] = set()
+        self._cancelled = False
+        self.progress = Progress(self._admission, call._progress.label, opaque=False)
+        self.progress.begin(None)
+        self.progress.hold()
+        if halt := call.interruption():
+            self.progress.interrupt(halt)
+
+    def take_input(self, answered: Iterable[str]) -> None:
+        self._answered.update(answered)
+        self.progress.hold()
+
+    async def follow(self) -> None:
+        outcome, heard_at = None, time.monotonic()
+        while outcome is None:
+            await suspend(self._admission, self._until_due())
+            try:
+                outcome, heard_at = self._outcome_of(await self._look()), time.monotonic()
+            except Exception as error:
+                expired = isinstance(error, MCPError) and error.code == INVALID_PARAMS
+                # A client that was closed fails just as a connection that will come back does.
+                if expired or time.monotonic() - heard_at > _LONGEST_SILENCE:
+                    outcome = Outcome(self._name, "unknown", UNCONFIRMED, self._effects)
+                await asyncio.sleep(_POLL_SECONDS_IN_HALT)
+        if self.progress.interruption() or self._admission.view.state != "run":
+            self._admission.unreported.add(outcome)
+            self._admission.changes.wake()
+
+    def _until_due(self) -> Sleeps:
+        if self._cancelled or not self.progress.interruption():
+            yield _POLL_SECONDS if self._admission.view.state == "run" else _POLL_SECONDS_IN_HALT
+
+    async def _look(self) -> Any:
+        if self.progress.interruption() and not self._cancelled:
+            self.progress.hold()
+            try:
+                await self._ask("tasks/cancel", self.id)
+            except MCPError as error:
+                if error.code in (CONNECTION_CLOSED, REQUEST_TIMEOUT):  # With any other, it may have ended.
+                    raise
+            self._cancelled = True
+        return await self._ask("tasks/get", self.id)
+
+    def _outcome_of(self, answer: Any) -> Outcome | None:
+        halt, status = self.progress.interruption(), answer["status"]
+        if status in TASK_ENDINGS:
+            return Outcome(self._name, TASK_ENDINGS[status], effects=self._effects)
+        if status == "cancelled":
+            return cut_short(self._name, halt or Canceled(), self._effects, None)
+        # After an update, a server may go on naming the questions that it answered.
+        if status == "input_required" and not halt and set(answer.get("inputRequests") or ()) - self._answered:
+            self.progress.release()
+        else:
+            self.progress.hold()
+        return None
 
 
 async def as_child(server: StdioServerParameters, guard: Guard, worker_id: str) -> StdioServerParameters:

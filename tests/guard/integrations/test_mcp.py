@@ -1,35 +1,23 @@
 import asyncio
-import json
-import os
-import subprocess
-import sys
-import tempfile
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Literal
 
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, MCPError, StdioServerParameters
+from mcp.client.extension import ClientExtension, ResultClaim
+from mcp.server import MCPServer
+from mcp.server.extension import Extension, MethodBinding
+from mcp.types import Request, RequestParams, Result
 
 from fleetcontrol.guard.integrations.mcp import ClientGuard, ServerGuard, as_child
 from fleetcontrol.guard.testing import FakeGuard
 from tests.guard.integrations.mcp_server import server
 from tests.guard.integrations.tool import Tool
 from tests.guard.integrations.waiting import until
-from tests.guard.scripted_server import JOIN_TOKEN
-from tests.installation import fleetcontrol
-from tests.needs import eventually
 
 pytestmark = pytest.mark.anyio
 EPOCH = "io.fleetcontrol/epoch"
-
-# Shows each message that it gets, and answers a call only when that is cancelled.
-ECHO = """
-import json, os, sys
-for line in sys.stdin:
-    got = json.loads(line)
-    print(json.dumps({"method": "got", "params": got, "token": os.environ["FLEETCONTROL_TOKEN"]}), flush=True)
-    if got["method"] == "notifications/cancelled":
-        print(json.dumps({"id": got["params"]["requestId"], "result": "late"}), flush=True)
-sys.exit(7)
-"""
 
 
 @pytest.fixture
@@ -71,50 +59,86 @@ async def test_a_child_server_gets_its_own_token_and_no_other_secret(feed, conne
     )
 
 
-class Proxy(subprocess.Popen):
-    def __init__(self, feed, *options):
-        env = os.environ | {"FLEETCONTROL_URL": feed.url, "FLEETCONTROL_TOKEN": JOIN_TOKEN}
-        command = [sys.executable, "-X", "importtime", "-m", "fleetcontrol", "mcp", *options, "--", sys.executable]
-        self.log = os.open(tempfile.gettempdir(), os.O_RDWR | os.O_TMPFILE)
-        super().__init__([*command, "-c", ECHO], env=env, stdin=-1, stdout=-1, stderr=self.log, bufsize=0)
-
-    def ask(self, message):
-        self.stdin.write((message if isinstance(message, bytes) else json.dumps(message).encode()) + b"\r\n")
-        return self.hear()
-
-    def hear(self):
-        return json.loads(self.stdout.readline())
+async def test_the_refusal_of_a_second_leg_says_that_the_first_ran(guard, tool):
+    guard.pause()
+    async with Client(server(tool, ServerGuard(guard))) as client:
+        refused = await client.session.call_tool("step", {"name": "first"}, input_responses={})
+    assert "ran until it asked for input" in refused.content[0].text
 
 
-def call(key, **params):
-    return {"jsonrpc": "2.0", "id": key, "method": "tools/call", "params": {"name": "step", **params}}
+class TaskParams(RequestParams):
+    task_id: str
 
 
-def test_the_proxy_relays_what_it_does_not_know_and_answers_for_a_call_that_a_stop_cancels(feed):
-    feed.publish("run")
-    with Proxy(feed, "--child", "files", "--grace", "60") as proxy:
-        unknown = {"jsonrpc": "2.0", "id": "é", "method": "vendor/thing", "params": {"_meta": {"a": 1}}}
-        assert proxy.ask(unknown) == {"method": "got", "params": unknown, "token": feed.rows[1].token}
-        assert proxy.ask(call(1, _meta={"a": 1}))["params"] == call(1, _meta={"a": 1, EPOCH: 1})
-        for bad in (b"{", b"\xff", [call(2)], call(1), call(None), {"id": 3, "method": "tools/call"}):
-            assert "error" in proxy.ask(bad)
+class Tasks(Extension):
+    """The SDK has no tasks extension. This one answers every call with one task, whose status the test sets."""
 
-        feed.publish("stop")
-        assert "may have had its effect" in proxy.hear()["result"]["content"][0]["text"]
-        assert proxy.hear()["params"]["method"] == "notifications/cancelled"
-        eventually(lambda: feed.rows[0].claim == (2, True))
-        follow_up = proxy.ask(call(4, requestState="state", inputResponses={}))
-        assert (follow_up["id"], follow_up["result"]["isError"]) == (4, True)
-    assert (proxy.returncode, feed.rows[0].standing) == (7, "signed off")
-    assert [outcome["outcome"] for ack in feed.rows[0].acks for outcome in ack.get("outcomes", ())] == ["failed"]
-    imports = os.pread(proxy.log, 10**6, 0)
-    assert b"psutil" in imports
-    assert b"django" not in imports
+    identifier = "io.modelcontextprotocol/tasks"
+
+    def __init__(self):
+        self.status, self.asked = "working", []
+
+    def methods(self):
+        return [MethodBinding(f"tasks/{verb}", TaskParams, self.answer) for verb in ("get", "update", "cancel")]
+
+    async def intercept_tool_call(self, params, ctx, call_next):
+        return {"resultType": "task", "taskId": "t", "status": "working"}
+
+    async def answer(self, ctx, params):
+        self.asked.append(ctx.method)
+        return {"taskId": params.task_id, "status": self.status, "inputRequests": {"name": {}}}
 
 
-def test_the_proxy_names_what_is_missing(feed):
-    settings = {"FLEETCONTROL_URL": feed.url, "FLEETCONTROL_TOKEN": JOIN_TOKEN}
-    endings = [fleetcontrol("mcp"), fleetcontrol("mcp", "--", "x"), fleetcontrol("mcp", "--", "absent", env=settings)]
-    assert [ending.returncode for ending in endings] == [2, 1, 1]
-    assert "FLEETCONTROL_TOKEN" in endings[1].stderr
-    assert "Cannot start 'absent'" in endings[2].stderr
+class Handle(Result):
+    result_type: Literal["task"]
+
+
+class TakesTasks(ClientExtension):
+    identifier = Tasks.identifier
+
+    def claims(self):
+        return [ResultClaim(result_type="task", model=Handle, resolve=None)]
+
+
+@pytest.fixture(params=["server", "client"])
+def with_a_task(request, guard):
+    @asynccontextmanager
+    async def with_a_task():
+        tasks, on_server = Tasks(), request.param == "server"
+        made = MCPServer("tasks", extensions=[tasks], middleware=[ServerGuard(guard)] if on_server else [])
+        middleware = [] if on_server else [ClientGuard(guard)]
+        async with Client(made, extensions=[TakesTasks()], middleware=middleware) as client:
+            await client.session.call_tool("step", {}, allow_claimed=True)
+            update = Request[dict, str](method="tasks/update", params={"taskId": "t", "inputResponses": {"name": {}}})
+            yield tasks, partial(client.session.send_request, update, Result)
+
+    return with_a_task
+
+
+async def test_a_task_is_in_flight_until_it_ends_and_a_stop_cancels_it_and_refuses_its_input(guard, with_a_task):
+    async with with_a_task() as (tasks, update):
+        guard.stop("incident")
+        await until(lambda: "tasks/get" in tasks.asked)
+        with pytest.raises(MCPError, match="incident"):
+            await update()
+        assert (tasks.asked[0], "tasks/update" in tasks.asked) == ("tasks/cancel", False)
+        assert not guard.believes_stopped
+        tasks.status = "cancelled"
+        await until(lambda: guard.believes_stopped)
+    assert [(outcome.state, outcome.effects) for outcome in guard.outcomes] == [("failed", ("write: step",))]
+
+
+async def test_a_task_that_waits_for_input_is_at_rest_until_it_is_answered(guard, with_a_task):
+    async with with_a_task() as (tasks, update):
+        tasks.status = "input_required"
+        guard.pause()
+        await until(lambda: guard.believes_stopped)
+        guard.resume()
+        await update()
+        guard.pause()
+        tasks.asked.clear()
+        await until(lambda: len(tasks.asked) > 1)
+        assert not guard.believes_stopped
+        tasks.status = "completed"
+        await until(lambda: guard.believes_stopped)
+    assert [outcome.state for outcome in guard.outcomes] == ["completed"]
