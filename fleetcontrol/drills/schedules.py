@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime, timedelta
 
-from django.db.models import F, QuerySet
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
@@ -20,9 +20,7 @@ _TOO_LATE = timedelta(hours=1)
 
 
 def live_schedules() -> QuerySet[DrillSchedule]:
-    """One made before its scope was retired does not come back with the name."""
-    current = DrillSchedule.objects.filter(removed_at=None, scope__retired_at=None)
-    return current.filter(created_at__gte=F("scope__created_at")).select_related("scope")
+    return DrillSchedule.objects.filter(removed_at=None).select_related("scope")
 
 
 def schedule_drill(

@@ -1,6 +1,6 @@
 """The credential that a rehearsal fences for real."""
 
-from django.db.models import F, QuerySet
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
@@ -17,9 +17,7 @@ from fleetcontrol.text import MAX_REF, checked, clean
 
 
 def live_spares() -> QuerySet[Spare]:
-    """One set before its scope was retired does not come back with the name."""
-    current = Spare.objects.filter(removed_at=None, scope__retired_at=None, created_at__gte=F("scope__created_at"))
-    return current.select_related("scope")
+    return Spare.objects.filter(removed_at=None).select_related("scope")
 
 
 def spare_for(scope: Scope) -> Spare | None:

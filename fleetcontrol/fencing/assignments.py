@@ -1,6 +1,6 @@
 """Which admins may use which back end. Its account can disable anything in it, so the root's admins decide."""
 
-from django.db.models import F, QuerySet
+from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
@@ -13,9 +13,7 @@ from fleetcontrol.scopes.names import ROOT, chain
 
 
 def live_assignments() -> QuerySet[Assignment]:
-    """One made before its scope was retired does not come back with the name."""
-    current = Assignment.objects.filter(removed_at=None, scope__retired_at=None, created_at__gte=F("scope__created_at"))
-    return current.select_related("scope")
+    return Assignment.objects.filter(removed_at=None).select_related("scope")
 
 
 def find_assignment(authority: Authority, pk: int) -> Assignment:

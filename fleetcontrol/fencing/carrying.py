@@ -33,7 +33,7 @@ class Fences(Errand[Target]):
     def back_off(self, failures: int) -> timedelta:
         return timedelta(seconds=min(2 ** min(failures - 1, 5), 30))
 
-    def attempt(self, row: Target) -> ReadBack | str | None:
+    def attempt(self, row: Target) -> tuple[ReadBack, timedelta] | str | None:
         try:
             backend = get_backend(row.backend)
             return _fence(backend, row) if row.wanted else _lift(backend, row)
@@ -53,7 +53,7 @@ class Fences(Errand[Target]):
                     row, "fence.failed", f"{row} could not be {'fenced' if row.wanted else 'lifted'}: {row.error}"
                 )
         elif outcome.result and row.wanted and row.applied_at:
-            self._settle_reading(row, outcome.result)
+            self._settle_reading(row, *outcome.result)
         if was_read_back and row.read_back_at is None:
             row.save()
             align(SYSTEM)
@@ -65,17 +65,29 @@ class Fences(Errand[Target]):
         if row.wanted == claimed.wanted or claimed.prior is None or was_only_reading:
             return
         row.prior = claimed.prior if row.prior is None else row.prior
-        row.read_back_at, row.due_at = None, timezone.now()
+        row.effective_at, row.read_back_at, row.due_at = None, None, timezone.now()
         row.save()
         align(SYSTEM)
 
-    def _settle_reading(self, row: Target, reading: ReadBack) -> None:
+    def _settle_reading(self, row: Target, reading: ReadBack, delay: timedelta) -> None:
+        assert row.applied_at
         now = timezone.now()
         if reading.disabled:
+            seconds = max(READ_AGAIN_SECONDS, Target.objects.filter(wanted=True).count() / _READS_PER_SECOND)
+            row.partial_reads, row.due_at = 0, row.due_at or now + timedelta(seconds=seconds)
+            if row.read_back_at is None and delay:
+                row.effective_at = row.effective_at or now + delay
+                if now < row.effective_at:
+                    row.due_at = min(row.due_at, row.effective_at)
+                    return
             if row.read_back_at is None:
                 _audit("fence.read_back", row)
-            seconds = max(READ_AGAIN_SECONDS, Target.objects.filter(wanted=True).count() / _READS_PER_SECOND)
-            row.read_back_at, row.partial_reads, row.due_at = now, 0, row.due_at or now + timedelta(seconds=seconds)
+            row.read_back_at = now
+            return
+        row.effective_at = None
+        if row.read_back_at is None and now < row.applied_at + delay:
+            # A slow back end may also be slow to show the change.
+            row.due_at = row.due_at or now + timedelta(seconds=1)
             return
         row.error = reading.detail or "It does not read back as disabled."
         if row.read_back_at:
@@ -93,8 +105,10 @@ class Fences(Errand[Target]):
 FENCES = Fences()
 
 
-def _fence(backend: Backend, row: Target) -> ReadBack | None:
-    if row.read_back_at is None:
+def _fence(backend: Backend, row: Target) -> tuple[ReadBack, timedelta] | None:
+    """Its reading, and the back end's delay."""
+    # Applying it again during the delay would hide that someone had undone it, and so restarted the delay.
+    if row.read_back_at is None and not row.is_taking_effect:
         ours = Target.objects.filter(pk=row.pk, tries=row.tries, wanted=True)
         if row.prior is None:
             row.prior = backend.check(row.ref)
@@ -103,9 +117,9 @@ def _fence(backend: Backend, row: Target) -> ReadBack | None:
                     return None
         backend.fence(row.ref, row.revocation_ref)
         with write(bulk=True):
-            if ours.filter(applied_at=None).update(applied_at=timezone.now()):
+            if ours.filter(applied_at=None).update(applied_at=timezone.now(), effective_at=None):
                 _audit("fence.applied", row)
-    return backend.read_back(row.ref)
+    return backend.read_back(row.ref), timedelta(seconds=backend.delay_seconds)
 
 
 def _lift(backend: Backend, row: Target) -> str:

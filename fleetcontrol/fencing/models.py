@@ -35,6 +35,8 @@ class Target(Job):
     # What a lift restores. It is stored before anything is changed, and dropped only once the lift is done.
     prior = models.JSONField(null=True)
     applied_at = models.DateTimeField(null=True)
+    # When a slow back end, which shows it as disabled, will have stopped accepting it.
+    effective_at = models.DateTimeField(null=True)
     read_back_at = models.DateTimeField(null=True)
     partial_reads = models.PositiveIntegerField(default=0)
     # What people have yet to be told of it.
@@ -51,6 +53,10 @@ class Target(Job):
         if not self.wanted:
             return Step.OPEN if self.prior is None else Step.LIFTING
         return Step.READ_BACK if self.read_back_at else Step.APPLIED if self.applied_at else Step.REQUESTED
+
+    @property
+    def is_taking_effect(self) -> bool:
+        return self.step == Step.APPLIED and self.effective_at is not None
 
 
 class Credential(models.Model):

@@ -70,7 +70,7 @@ class Directory:
     @cached_property
     def _channels(self) -> dict[str, list[Recipient]]:
         found = defaultdict(list)
-        for channel in live_channels().filter(scope__retired_at=None).order_by("pk"):
+        for channel in live_channels().order_by("pk"):
             found[channel.scope.name].append(Recipient.of(channel))
         return found
 

@@ -6,7 +6,7 @@ from fleetcontrol.federation.upstreams import end_upstream
 from fleetcontrol.guard._wire import CallFailed
 from fleetcontrol.models import Entry, Upstream
 from fleetcontrol.refusals import Conflict, Invalid
-from fleetcontrol.workers.closing import retire_scope
+from fleetcontrol.retiring import retire_scope
 from tests.board.reading import errors_beside, url
 from tests.needs import free_port
 

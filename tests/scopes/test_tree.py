@@ -1,14 +1,20 @@
 import pytest
 
-from fleetcontrol.models import Scope
+from fleetcontrol.drills.schedules import live_schedules, schedule_drill
+from fleetcontrol.drills.spares import live_spares, set_spare
+from fleetcontrol.fencing.assignments import assign_backend, live_assignments
+from fleetcontrol.fencing.credentials import attach_credential
+from fleetcontrol.fencing.fences import fence_workers
+from fleetcontrol.models import Delivery, Scope
 from fleetcontrol.refusals import Conflict, Invalid, NotFound
+from fleetcontrol.retiring import retire_scope
 from fleetcontrol.scopes.authority import live_grants
 from fleetcontrol.scopes.names import chain, parse_name
 from fleetcontrol.scopes.policy import Policy
 from fleetcontrol.scopes.tokens import find_token
 from fleetcontrol.scopes.tree import change_settings
-from fleetcontrol.workers.closing import retire_scope
-from fleetcontrol.workers.leaving import sign_off
+from fleetcontrol.workers.leaving import retire, sign_off
+from tests.fencing.switchboard import run_server
 
 
 @pytest.mark.parametrize("typed", ["fleet:a/eu", " Fleet:A/EU\r\n", "fleet:a/eu/"])
@@ -73,3 +79,29 @@ def test_a_retired_scope_comes_back_without_its_tokens_and_grants(fleet):
         fleet.pause("fleet/b")
     fleet.scope("fleet/b")
     assert (find_token(secret), live_grants().filter(scope__name="fleet/b").count()) == (None, 0)
+
+
+def test_a_retired_scope_comes_back_without_its_orders_channels_or_credentials(fleet, vault, clock, receiver):
+    owner, scope = fleet.owner, "fleet/b"
+    fleet.schedule(60, "stop", scope)
+    fleet.channel(receiver.url(), scope)
+    attach_credential(actor=owner, backend="vault", ref="a", token=fleet.join_token(scope)[0].pk)
+    assign_backend(actor=owner, backend="vault", scope=scope)
+    schedule_drill(actor=owner, scope=scope, kind="roll_call", every_days=1)
+    set_spare(actor=owner, scope=scope, backend="vault", ref="b")
+    retire_scope(actor=fleet.person("admin", scope), scope=scope)
+    fleet.scope(scope)
+    run_server(clock, 61)
+    assert fleet.standing(scope).state == "run"
+    fleet.stop(scope)
+    run_server(clock)
+    assert (vault.off, Delivery.objects.count()) == (set(), 0)
+    assert [*live_assignments(), *live_schedules(), *live_spares()] == []
+
+
+def test_retiring_a_scope_cannot_hide_a_fence(fleet):
+    worker = fleet.enrol(scope="fleet/b")
+    fence_workers(actor=fleet.owner, workers=[worker.pk], reason="rogue")
+    retire(actor=fleet.owner, worker=worker.pk, reason="gone")
+    with pytest.raises(Conflict, match="fence still stands"):
+        retire_scope(actor=fleet.owner, scope="fleet/b")

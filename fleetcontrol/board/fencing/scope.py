@@ -70,9 +70,10 @@ def scopes_where(roster: Roster, fencing: str, state: str | None = None) -> list
     ]
 
 
-def _under_way(credentials: QuerySet[Credential]) -> dict[str, int]:
+def _under_way(credentials: QuerySet[Credential]) -> dict[str, Any]:
     return Target.objects.filter(pk__in=credentials.values("target"), error="").aggregate(
         fencing=Count("pk", filter=Q(wanted=True, read_back_at=None)),
+        until=Max("effective_at", filter=Q(applied_at__isnull=False, read_back_at=None)),
         lifting=Count("pk", filter=Q(wanted=False, prior__isnull=False)),
     )
 

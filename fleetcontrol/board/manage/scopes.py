@@ -11,12 +11,12 @@ from fleetcontrol.board.forms import Form, name_field, number_field
 from fleetcontrol.board.pages import form_page, page
 from fleetcontrol.board.paging import paged
 from fleetcontrol.epochs.standing import standing_of, standings_under
+from fleetcontrol.retiring import retire_scope
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.policy import SETTINGS, own_settings, policy_of
 from fleetcontrol.scopes.tree import add_scope, change_settings
-from fleetcontrol.workers.closing import retire_scope
 
 
 class ScopeForm(Form):

@@ -37,6 +37,12 @@ class Address:
         if self.options.keys() - set(names):
             raise BackendError(f"The URL has an unknown option. It takes: {', '.join(names)}.")
 
+    def delay_seconds(self, default: int) -> int:
+        typed = self.options.get("delay_seconds", "").strip() or str(default)
+        if not (typed.isdecimal() and int(typed) <= 86_400):
+            raise BackendError("The URL's delay_seconds is a whole number, from 0 to 86400.")
+        return int(typed)
+
     def web_url(self) -> str:
         """Where to send requests: by HTTPS, unless the scheme ends in +http."""
         if not self.host:

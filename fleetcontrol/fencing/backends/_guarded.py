@@ -23,6 +23,7 @@ class Guarded(Backend):
         self.ref_hint = backend.ref_hint
         self.does_not_stop = backend.does_not_stop
         self.kills_processes = backend.kills_processes
+        self.delay_seconds = backend.delay_seconds
 
     def canonical(self, ref: str) -> str:
         with explained(self._variable, self._secrets):

@@ -16,17 +16,20 @@ from ._interface import TIMEOUT_SECONDS, Backend, BackendError, Prior, ReadBack,
 
 # Sessions are not safe to share between threads, but each would spend most of a call loading the API models.
 LOADER = Loader()
+# A change takes seconds to minutes to reach every service. AWS promises no bound.
+PROPAGATION_SECONDS = 180
 KEY_ID = re.compile(r"AKIA[A-Z0-9]{12,124}")
 ROLE_ARN = re.compile(r"arn:aws[a-z-]*:iam::\d{12}:role/([!-~]+/)?[A-Za-z0-9_+=,.@-]+")
 
 
 class Iam(Backend):
     ref_hint = "an access key's id (AKIA...) or a role's ARN (arn:aws:iam::123456789012:role/crawler)"
-    does_not_stop = "AWS can take minutes to enforce it, and other sessions that the key or role has obtained go on."
+    does_not_stop = "Other sessions that the key or role has already obtained."
 
     def __init__(self, url: str) -> None:
         self._address = address = Address(url)
-        address.allow_options("endpoint", "profile", "region")
+        address.allow_options("delay_seconds", "endpoint", "profile", "region")
+        self.delay_seconds = address.delay_seconds(PROPAGATION_SECONDS)
         if address.host or address.path.strip("/") or bool(address.user) != bool(address.password):
             raise BackendError("Write the URL as aws-iam:// or aws-iam://KEY_ID:SECRET@, the secret percent-encoded.")
 

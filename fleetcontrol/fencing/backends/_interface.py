@@ -45,6 +45,9 @@ class Backend(ABC):
     kills_processes: bool = False
     """Whether a fence ends the worker, rather than its access."""
 
+    delay_seconds: int = 0
+    """How long a credential may go on working once it reads back as disabled. The caller waits that out."""
+
     def canonical(self, ref: str) -> str:
         """The one spelling of a reference, found without connecting. Raises `Refused` for a malformed one."""
         return ref

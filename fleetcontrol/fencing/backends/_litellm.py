@@ -8,14 +8,18 @@ from ._address import Address
 from ._http import exchange
 from ._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
 
+# Each of LiteLLM's processes caches a key for so long, unless its `user_api_key_cache_ttl` is set.
+CACHE_SECONDS = 60
+
 
 class LiteLLM(Backend):
     ref_hint = "the key's SHA-256 hash (64 hex digits), never the key itself"
-    does_not_stop = "LiteLLM caches keys, so one can work for 60 seconds more. A response under way runs to its end."
+    does_not_stop = "A response that is under way, which runs to its end."
 
     def __init__(self, url: str) -> None:
         self._address = Address(url)
-        self._address.allow_options("ca", "token_file")
+        self._address.allow_options("ca", "delay_seconds", "token_file")
+        self.delay_seconds = self._address.delay_seconds(CACHE_SECONDS)
         self._url = self._address.web_url().rstrip("/")
         self._address.token()
 

@@ -19,7 +19,8 @@ class Webhook(Backend):
 
     def __init__(self, url: str) -> None:
         address = Address(url)
-        address.allow_options("ca", "kills_processes")
+        address.allow_options("ca", "delay_seconds", "kills_processes")
+        self.delay_seconds = address.delay_seconds(0)
         self._url = address.web_url()
         self._ca = address.options.get("ca")
         if not re.fullmatch(r"(whsec_)?[A-Za-z0-9+/]{32,}={0,2}", address.password):
