@@ -1,12 +1,22 @@
-"""httpx transports that put each request through a guard."""
+"""Transports that put each request of an httpx or httpx2 client through a guard."""
 
+import asyncio
+import copy
+import gc
+import threading
+import time
 import weakref
-from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Generic, TypeVar
+from collections.abc import AsyncIterator, Iterator
+from contextlib import suppress
+from functools import wraps
+from importlib import import_module
+from importlib.util import find_spec
+from queue import Empty, SimpleQueue
+from typing import Any, Self
 
 import httpx
 
-from fleetcontrol.guard._action import Action
+from fleetcontrol.guard._admission import Admission, Label
 from fleetcontrol.guard._guard import Guard
 from fleetcontrol.guard._kinds import known_kind
 
@@ -14,28 +24,39 @@ __all__ = ["AsyncGuardedTransport", "GuardedTransport"]
 
 _HEADER = "Fleetcontrol-Token"
 _FIRST_HOP = "fleetcontrol_first_hop"
-_Inner = TypeVar("_Inner", httpx.BaseTransport, httpx.AsyncBaseTransport)
+_LOOK_SECONDS = 0.25
+# The SDKs of Anthropic and others are built on httpx2, which has the same interface and classes of its own.
+_LIBRARIES = [import_module(name) for name in ("httpx", "httpx2") if find_spec(name)]
+# Anthropic's SDK refuses a transport that derives from httpx's, and httpx takes any. Each checks the class of a stream.
+_Transport: Any = _LIBRARIES[-1].BaseTransport
+_AsyncTransport: Any = _LIBRARIES[-1].AsyncBaseTransport
+_STREAMS = {kind: None for each in _LIBRARIES for kind in (each.SyncByteStream, each.AsyncByteStream)}
+_Stream: Any = type("_Stream", tuple(_STREAMS), {})
 
 
-class _Guarded(Generic[_Inner]):
-    _default: Callable[[], _Inner]
+class _Guarded:
+    _default: str
 
     def __init__(
-        self,
-        guard: Guard,
-        *,
-        gateway: str | None = None,
-        kind: str = "send",
-        wait: bool = False,
-        transport: _Inner | None = None,
+        self, guard: Guard, *, gateway: str | None = None, kind: str = "send", wait: bool = False, transport: Any = None
     ) -> None:
         self._guard, self._kind, self._wait = guard, known_kind(kind), wait
         self._gateway = None if gateway is None else _gateway(gateway)
-        self._inner: _Inner = transport or type(self)._default()
+        self._inner = transport
 
-    def _action(self, request: httpx.Request) -> Action:
+    def _around(self, transport: Any) -> Self:
+        guarded = copy.copy(self)
+        guarded._inner = transport
+        return guarded
+
+    def _sender(self, request: httpx.Request) -> Any:
+        """It has none yet if it was given to a mount or to another transport, and not to a client."""
+        self._inner = self._inner or getattr(_library_of(request), self._default)()
+        return self._inner
+
+    def _label(self, request: httpx.Request) -> Label:
         # The board shows this, and paths and queries can hold secrets.
-        return self._guard.action(self._kind, f"{request.method} {request.url.netloc.decode()}", wait=self._wait)
+        return self._kind, f"{request.method} {request.url.netloc.decode()}"
 
     def _outgoing(self, request: httpx.Request) -> httpx.Request:
         """A copy, because httpx builds a redirect from the headers and the extensions of the original."""
@@ -45,7 +66,17 @@ class _Guarded(Generic[_Inner]):
         if first_hop and self._is_for_gateway(request.url) and (token := self._guard._token()):
             headers[_HEADER] = token
         extensions = request.extensions
-        return httpx.Request(request.method, request.url, headers=headers, stream=request.stream, extensions=extensions)
+        return type(request)(request.method, request.url, headers=headers, stream=request.stream, extensions=extensions)
+
+    def _until_closed(self, label: Label, response: httpx.Response) -> httpx.Response:
+        if not response.is_closed:  # It may have come whole, from a mock or a cache.
+            response.stream = _Body(_Transfer(self, label, response.stream))
+        return response
+
+    def _end_transfers(self) -> None:
+        for transfer in _transfers.copy():
+            if transfer.transport is self:
+                transfer.end(completed=False)
 
     def _is_for_gateway(self, url: httpx.URL) -> bool:
         if (gateway := self._gateway) is None:
@@ -54,84 +85,163 @@ class _Guarded(Generic[_Inner]):
         return same_origin and f"{url.path}/".startswith(f"{gateway.path.rstrip('/')}/")
 
 
-class GuardedTransport(_Guarded[httpx.BaseTransport], httpx.BaseTransport):
-    """Makes each request an action of `kind`, in flight until its response is closed.
+class GuardedTransport(_Guarded, _Transport):  # type: ignore[misc]
+    """Makes each request of the client that it is given to an action of `kind`, in flight until its response is closed.
 
-    A request to `gateway`, or below its path, carries the worker's token, unless it follows a redirect. `wait` is as
-    for `guard.action`. Pass your own `transport` for TLS, proxy and pool settings.
+    The client's proxies, mounts and TLS settings work as they would without it, or with `transport` in its place. A
+    request to `gateway`, or below its path, carries the worker's token, unless it follows a redirect. `wait` is as for
+    `guard.action`.
     """
 
-    _default = httpx.HTTPTransport
+    _default = "HTTPTransport"
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        (action := self._action(request)).__enter__()
-        with _InFlight(action) as in_flight:
-            return in_flight.until_closed(self._inner.handle_request(self._outgoing(request)))
+        with self._guard.action(*(label := self._label(request)), wait=self._wait):
+            return self._until_closed(label, self._sender(request).handle_request(self._outgoing(request)))
 
     def close(self) -> None:
-        self._inner.close()
+        if self._inner:
+            self._inner.close()
+        self._end_transfers()
 
 
-class AsyncGuardedTransport(_Guarded[httpx.AsyncBaseTransport], httpx.AsyncBaseTransport):
-    """As `GuardedTransport`, for `httpx.AsyncClient`."""
+class AsyncGuardedTransport(_Guarded, _AsyncTransport):  # type: ignore[misc]
+    """As `GuardedTransport`, for an `AsyncClient`."""
 
-    _default = httpx.AsyncHTTPTransport
+    _default = "AsyncHTTPTransport"
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        await (action := self._action(request)).__aenter__()
-        with _InFlight(action) as in_flight:
-            return in_flight.until_closed(await self._inner.handle_async_request(self._outgoing(request)))
+        async with self._guard.action(*(label := self._label(request)), wait=self._wait):
+            return self._until_closed(label, await self._sender(request).handle_async_request(self._outgoing(request)))
 
     async def aclose(self) -> None:
-        await self._inner.aclose()
+        if self._inner:
+            await self._inner.aclose()
+        self._end_transfers()
 
 
-class _InFlight(httpx.SyncByteStream, httpx.AsyncByteStream):
-    """A response's body, which ends the action when it is closed, or when the request or a read fails."""
+class _Transfer:
+    """A response that the server may still be working on. It outlives the response, to close it if that is dropped."""
 
-    def __init__(self, action: Action) -> None:
-        self._open = [action]
+    def __init__(self, transport: _Guarded, label: Label, stream: Any) -> None:
+        self.transport, self.stream, self._label = transport, stream, label
+        self.admission: Admission = transport._guard._admission
+        self._loop = None
+        with suppress(RuntimeError):
+            self._loop = asyncio.get_running_loop()
+        self.admission.hold(label)
+        _transfers.add(self)
+        _collector.start()
 
-    def until_closed(self, response: httpx.Response) -> httpx.Response:
-        if response.is_closed:  # It came whole, from a mock or a cache.
-            self._end(None)
-        else:
-            self._body, response.stream = response.stream, self
-        return response
+    def end(self, *, completed: bool) -> None:
+        with suppress(KeyError):
+            _transfers.remove(self)
+            self.admission.leave(self._label, completed)
 
-    def __enter__(self) -> "_InFlight":
-        return self
+    def abandon(self) -> None:
+        if isinstance(self.transport, GuardedTransport):
+            with suppress(Exception):
+                self.stream.close()
+        elif self._loop and not self._loop.is_closed():
+            closing = asyncio.run_coroutine_threadsafe(self.stream.aclose(), self._loop)
+            with suppress(Exception):
+                closing.result(_LOOK_SECONDS)  # The program may be blocking its loop until the resume.
+        self.end(completed=False)
 
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type and error_type is not GeneratorExit:
-            self._end(error_type)
+
+class _Body(_Stream):  # type: ignore[misc]
+    """A response's body, which ends its transfer when it is closed or dropped, or when a read fails."""
+
+    def __init__(self, transfer: _Transfer) -> None:
+        self._transfer = transfer
 
     def __iter__(self) -> Iterator[bytes]:
-        assert isinstance(self._body, httpx.SyncByteStream)
-        with self:
-            yield from self._body
+        try:
+            yield from self._transfer.stream
+        except Exception:
+            self._transfer.end(completed=False)
+            raise
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        assert isinstance(self._body, httpx.AsyncByteStream)
-        with self:
-            async for chunk in self._body:
+        try:
+            async for chunk in self._transfer.stream:
                 yield chunk
+        except (Exception, asyncio.CancelledError):
+            self._transfer.end(completed=False)
+            raise
 
     def close(self) -> None:
-        assert isinstance(self._body, httpx.SyncByteStream)
-        with self:
-            self._body.close()
-        self._end(None)
+        try:
+            self._transfer.stream.close()
+        finally:
+            self._transfer.end(completed=True)
 
     async def aclose(self) -> None:
-        assert isinstance(self._body, httpx.AsyncByteStream)
-        with self:
-            await self._body.aclose()
-        self._end(None)
+        try:
+            await self._transfer.stream.aclose()
+        finally:
+            self._transfer.end(completed=True)
 
-    def _end(self, error_type: type[BaseException] | None) -> None:
-        if self._open:
-            self._open.pop().__exit__(error_type, None, None)
+    def __del__(self) -> None:
+        # The garbage collector may run this on a thread that holds the lock of the pool or of the guard.
+        if self._transfer in _transfers:
+            _collector.dropped.put(self._transfer)
+
+
+class _Collector:
+    """Closes the responses that a program has dropped."""
+
+    def __init__(self) -> None:
+        self.dropped: SimpleQueue[_Transfer] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+
+    def start(self) -> None:
+        if not (self._thread and self._thread.is_alive()):  # It does not survive a fork.
+            self._thread = threading.Thread(target=self._run, name="fleetcontrol-responses", daemon=True)
+            self._thread.start()
+
+    def _run(self) -> None:
+        rest = _LOOK_SECONDS
+        while True:
+            try:
+                self.dropped.get(timeout=rest).abandon()
+            except Empty:
+                # A response is part of a cycle, and a program that sits out a halt sets off no collection.
+                began = time.monotonic()
+                if any(transfer.admission.refusal() for transfer in _transfers.copy()):
+                    gc.collect()
+                rest = _LOOK_SECONDS + 20 * (time.monotonic() - began)
+
+
+_transfers: set[_Transfer] = set()
+_collector = _Collector()
+
+
+def _guard_every_route(client_class: Any) -> None:
+    """A client sends around its transport for a proxy or a mount, and has no public way to let the transport know."""
+    plain = client_class.__init__
+
+    @wraps(plain)
+    def init(client: Any, *args: Any, **options: Any) -> None:
+        if not isinstance(guarded := options.get("transport"), _Guarded):
+            return plain(client, *args, **options)  # type: ignore[no-any-return]
+        plain(client, *args, **options | {"transport": guarded._inner})
+        client._transport = guarded._around(client._transport)
+        for pattern, mounted in client._mounts.items():
+            if mounted and not isinstance(mounted, _Guarded):
+                client._mounts[pattern] = guarded._around(mounted)
+        return None
+
+    client_class.__init__ = init
+
+
+for _library in _LIBRARIES:
+    _guard_every_route(_library.Client)
+    _guard_every_route(_library.AsyncClient)
+
+
+def _library_of(request: object) -> Any:
+    return next(each for each in _LIBRARIES if isinstance(request, each.Request))
 
 
 def _gateway(typed: str) -> httpx.URL:

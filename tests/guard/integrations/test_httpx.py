@@ -6,15 +6,19 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import anthropic
 import httpx
+import httpx2
 import pytest
 
-from fleetcontrol.guard import Paused
+from fleetcontrol.guard import Paused, Stopped
 from fleetcontrol.guard.integrations.httpx import AsyncGuardedTransport, GuardedTransport
 from fleetcontrol.guard.testing import FakeGuard
+from tests.guard.integrations.waiting import until
 from tests.guard.programs import ROOT
 from tests.guard.scripted_server import JOIN_TOKEN
-from tests.needs import free_port
+from tests.needs import eventually, free_port
+from tests.services.stand_in import StandIn
 
 
 class Site(BaseHTTPRequestHandler):
@@ -98,6 +102,73 @@ def test_a_response_from_a_mock_is_no_longer_in_flight():
     transport = GuardedTransport(guard, transport=httpx.MockTransport(lambda _: httpx.Response(200, text="hello")))
     assert httpx.Client(transport=transport).get("http://127.0.0.1").text == "hello"
     guard.pause()
+    assert guard.believes_stopped
+
+
+@pytest.mark.parametrize("library", [httpx, httpx2], ids=lambda library: library.__name__)
+@pytest.mark.parametrize("route", ["proxy", "variable", "mount"])
+def test_a_request_goes_by_the_clients_proxy_or_mount_and_is_refused_in_a_stop(sites, monkeypatch, library, route):
+    guard, (site, proxy) = FakeGuard(), sites
+    monkeypatch.setenv("no_proxy", "")
+    monkeypatch.setenv("http_proxy", proxy.url if route == "variable" else "")
+    mounts = {"http://": library.HTTPTransport(proxy=proxy.url, verify=False)}
+    options = {"proxy": {"proxy": proxy.url}, "variable": {}, "mount": {"mounts": mounts}}[route]
+    with library.Client(transport=GuardedTransport(guard), verify=False, **options) as client:
+        assert client.post(site.url, content="body").text == "body"
+        guard.stop()
+        with pytest.raises(Stopped):
+            client.post(site.url)
+    assert (len(site.tokens), len(proxy.tokens), guard.believes_stopped) == (0, 1, True)
+
+
+@pytest.mark.parametrize("ending", ["dropped", "dropped halfway", "client closed"])
+def test_a_response_that_nobody_will_read_is_no_longer_in_flight(sites, ending):
+    guard = FakeGuard()
+    client = httpx.Client(transport=GuardedTransport(guard), verify=False, limits=httpx.Limits(max_connections=1))
+    response = client.send(client.build_request("POST", sites[0].url, content="body"), stream=True)
+    guard.pause()
+    assert not guard.believes_stopped
+    if ending == "dropped halfway":
+        next(response.iter_raw(1))
+    if ending == "client closed":
+        client.close()
+    else:
+        del response
+    eventually(lambda: guard.believes_stopped)
+    guard.resume()
+    assert client.is_closed or client.get(sites[0].url).is_success  # Its one connection was given back.
+
+
+@pytest.mark.anyio
+async def test_an_async_response_that_is_dropped_is_no_longer_in_flight(sites, guard):
+    async with httpx.AsyncClient(transport=AsyncGuardedTransport(guard), verify=False) as client:
+        await client.send(client.build_request("POST", sites[0].url, content="body"), stream=True)
+        guard.pause()
+        await until(lambda: guard.believes_stopped)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("asynchronous", [False, True])
+async def test_anthropics_sdk_calls_its_model_until_a_stop(guard, asynchronous):
+    message = {"type": "message", "role": "assistant", "content": [{"type": "text", "text": "hello"}]}
+    with StandIn(lambda request: (200, message)) as provider:
+        if asynchronous:
+            sdk, http = anthropic.AsyncAnthropic, anthropic.DefaultAsyncHttpxClient
+        else:
+            sdk, http = anthropic.Anthropic, anthropic.DefaultHttpxClient
+        transport = (AsyncGuardedTransport if asynchronous else GuardedTransport)(guard, kind="spend")
+        client = sdk(base_url=provider.url, api_key="dummy", max_retries=0, http_client=http(transport=transport))
+
+        async def ask():
+            answer = client.messages.create(model="any", max_tokens=1, messages=[{"role": "user", "content": "hi"}])
+            return await answer if asynchronous else answer
+
+        assert (await ask()).content[0].text == "hello"
+        guard.stop()
+        with pytest.raises(anthropic.APIConnectionError) as refused:
+            await ask()
+    assert isinstance(refused.value.__cause__, Stopped)
+    assert (len(provider.requests), guard.actions) == (1, [("spend", f"POST {provider.host}")])
     assert guard.believes_stopped
 
 
