@@ -2,14 +2,18 @@
 
 from datetime import timedelta
 
+from django.db.models import Exists, OuterRef, QuerySet, Subquery, TextField, Value
+from django.db.models.fields.json import KT
+from django.db.models.functions import Cast, Concat
 from django.utils import timezone
 
+from fleetcontrol.audit.models import Entry
 from fleetcontrol.audit.writing import write
 from fleetcontrol.refusals import NotFound
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.grants import find_user, root_admins
-from fleetcontrol.scopes.models import Invitation, User
+from fleetcontrol.scopes.models import Invitation, Role, User
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.people import add_user, change_password, hash_password, require_local
 from fleetcontrol.scopes.secrets import hash_secret, new_secret
@@ -35,8 +39,25 @@ def invite(*, actor: Actor, username: str, purpose: str = Purpose.SET_PASSWORD) 
         return _issue(purpose, user)
 
 
+def open_invitations() -> QuerySet[Invitation]:
+    """Each with who it was `made_by`. A link is its maker's act, and ends for good when they stop being an admin."""
+    # A user has one link at most, so the last of these entries is that link's.
+    subject = Concat(Value("user:"), OuterRef("user__username"))
+    making = Entry.objects.filter(action="user.invited", subject=subject).order_by("-pk")
+    demotion = (
+        Entry.objects.filter(action="grant.revoked", scope=ROOT, details__role=Role.ADMIN, pk__gt=OuterRef("entry"))
+        .annotate(whose=Cast(KT("details__user"), TextField()))
+        .filter(whose=OuterRef("made_by"))
+    )
+    return (
+        Invitation.objects.filter(expires_at__gt=timezone.now())
+        .annotate(made_by=Subquery(making.values("actor")[:1]), entry=Subquery(making.values("pk")[:1]))
+        .exclude(Exists(demotion))
+    )
+
+
 def find_invitation(secret: str) -> Invitation:
-    invitation = Invitation.objects.filter(secret_hash=hash_secret(secret), expires_at__gt=timezone.now()).first()
+    invitation = open_invitations().filter(secret_hash=hash_secret(secret)).first()
     if invitation is None or (invitation.purpose == Purpose.FIRST_OWNER and _has_first_owner()):
         raise NotFound("This link has been used or has expired. Log in, or ask an admin for a new one.")
     return invitation

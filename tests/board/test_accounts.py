@@ -4,8 +4,10 @@ from django.test import Client
 
 from fleetcontrol.api.reference import openapi
 from fleetcontrol.models import User
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.grants import grant_role, revoke_grant
 from fleetcontrol.scopes.invitations import Purpose, invite, invite_first_owner
-from fleetcontrol.scopes.people import change_password, hash_password, remove_user
+from fleetcontrol.scopes.people import add_user, change_password, hash_password, remove_user
 from tests.board.reading import errors_beside, secret_on, url, words
 
 PASSWORD = "correct horse battery"
@@ -68,6 +70,24 @@ def test_one_click_on_a_login_link_lands_on_the_overview_and_only_that_browser_c
     for _ in range(2):
         assert client.get(link, follow=True).redirect_chain == [("/", 302)]
     assert "used or has expired" in words(Client().get(link))
+
+
+@pytest.mark.parametrize("ending", ["removed", "demoted, and then an admin again"])
+def test_people_lists_an_open_link_which_ends_when_its_maker_is_no_longer_an_admin(fleet, board, client, ending):
+    maker = add_user(actor=fleet.owner, username="maker", admin=True)
+    link = url("invitation", invite(actor=Actor.of_user(maker), username="ops-lead"))
+    others = url("invitation", invite(actor=fleet.owner, username="maker"))
+    people = board(fleet.owner)
+    assert "Open link to set the password, made by maker" in words(people.get(url("people")))
+    assert client.get(link).status_code == 200
+    if ending == "removed":
+        remove_user(actor=fleet.owner, username="maker")
+    else:
+        revoke_grant(actor=fleet.owner, grant_id=maker.grants.get(role="admin").pk)
+        grant_role(actor=fleet.owner, user="maker", role="admin", scope="*")
+        assert client.get(others).status_code == 200
+    assert client.post(link, twice(PASSWORD)).status_code == 404
+    assert "made by maker" not in words(people.get(url("people")))
 
 
 def test_changing_a_password_takes_the_old_one_and_ends_other_logins(owner, board):
