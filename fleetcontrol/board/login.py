@@ -14,7 +14,7 @@ from fleetcontrol.board.pages import open_page
 from fleetcontrol.links import board_link
 from fleetcontrol.logins.guesses import Throttled
 from fleetcontrol.logins.totp import try_code
-from fleetcontrol.logins.visitors import known_browser
+from fleetcontrol.logins.visitors import known_browser, take_pass
 
 
 def code_field(help_text: str = "") -> forms.CharField:
@@ -27,6 +27,10 @@ class CodeForm(Form):
 
 
 class _LoginView(views.LoginView):  # type: ignore[misc]
+    def get(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
+        take_pass(request, response := super().get(request, *args, **kwargs))
+        return response
+
     def post(self, request: HttpRequest, *args: Any, **kwargs: Any) -> Any:
         try:
             return super().post(request, *args, **kwargs)

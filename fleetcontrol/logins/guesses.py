@@ -1,7 +1,7 @@
 """Allowances of wrong guesses. They are counted in the database, so they hold across processes and restarts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 
@@ -24,12 +24,12 @@ class Throttled(Flooding):
 
 @dataclass(frozen=True)
 class Allowance:
-    """So many in `minutes`, counted from the first. `what` goes into the history, and `whose` only into the key."""
+    """So many in a `period`, counted from the first. `what` goes into the history, and `whose` only into the key."""
 
     what: str
     whose: tuple[str, ...]
     limit: int
-    minutes: int
+    period: timedelta
 
     @property
     def key(self) -> str:
@@ -46,7 +46,7 @@ class Allowance:
         now = timezone.now()
         Guesses.objects.filter(ends_at__lte=now).delete()
         row = Guesses.objects.filter(key=self.key).first()
-        row = row or Guesses(key=self.key, count=0, ends_at=now + timedelta(minutes=self.minutes))
+        row = row or Guesses(key=self.key, count=0, ends_at=now + self.period)
         row.count += 1
         row.save()
         return row.count == self.limit
@@ -55,12 +55,13 @@ class Allowance:
 def require_room(allowances: Sequence[Allowance], advice: str = "") -> None:
     """It only reads, so a flood that is turned away writes nothing."""
     if seconds := max(each.seconds_spent() for each in allowances):
-        message = f"Too many wrong guesses. Try again in {math.ceil(seconds / 60)} min. {advice}"
+        wait = f"{seconds} s" if seconds < 60 else f"{math.ceil(seconds / 60)} min"
+        message = f"Too many wrong guesses. Try again in {wait}. {advice}"
         raise Throttled(message.strip(), seconds=seconds)
 
 
-def count_wrong(allowances: Sequence[Allowance], user: User | None) -> None:
+def count_wrong(allowances: Iterable[Allowance], user: User | None) -> None:
     with write(bulk=True):
         for each in allowances:
-            if each.use() and user:
+            if each.use() and user and each.limit > 1:  # A pace is spent by every guess.
                 SYSTEM.audit("user.throttled", ROOT, f"user:{user.username}", guesses=each.what, count=each.limit)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypedDict
+from urllib.parse import quote_plus
 
 import jwt
 import requests
@@ -53,7 +54,7 @@ def finish(oidc: Oidc, return_to: str, attempt: Attempt, code: str) -> dict[str,
     """The claims about whoever logged in."""
     with _explained():
         found = _discover(oidc)
-        tokens = _client(oidc, found, return_to).get_access_token(code, pkce_code_verifier=attempt["verifier"])
+        tokens = _redeem(oidc, found, return_to, code, attempt["verifier"])
         claims = _verified(oidc, found, tokens["id_token"])
         if claims["nonce"] != attempt["nonce"]:
             raise ValueError("the ID token's nonce is another login's")
@@ -85,10 +86,23 @@ def _verified(oidc: Oidc, found: dict[str, Any], id_token: str) -> dict[str, Any
     return claims
 
 
-def _client(oidc: Oidc, found: dict[str, Any], return_to: str) -> OAuth2Client:
-    basic = oidc.client_secret and "client_secret_post" not in found.get("token_endpoint_auth_methods_supported", ())
-    endpoint = found["token_endpoint"]
-    return OAuth2Client(None, oidc.client_id, oidc.client_secret, "POST", endpoint, return_to, basic_auth=basic)
+def _redeem(oidc: Oidc, found: dict[str, Any], return_to: str, code: str, verifier: str) -> Any:
+    """The provider lists the ways to send a secret, but not which one this client has. Basic is the default."""
+    offered = found.get("token_endpoint_auth_methods_supported", ())
+    post = not oidc.client_secret or "client_secret_post" in offered
+    if oidc.client_secret and ("client_secret_basic" in offered or not post):
+        try:
+            return _client(oidc, found, return_to, basic=True).get_access_token(code, pkce_code_verifier=verifier)
+        except OAuth2Error:
+            if not post:
+                raise
+    return _client(oidc, found, return_to).get_access_token(code, pkce_code_verifier=verifier)
+
+
+def _client(oidc: Oidc, found: dict[str, Any], return_to: str, *, basic: bool = False) -> OAuth2Client:
+    # RFC 6749 has both form-encoded before they go into the header.
+    name, secret = (quote_plus(each) if basic else each for each in (oidc.client_id, oidc.client_secret))
+    return OAuth2Client(None, name, secret, "POST", found["token_endpoint"], return_to, basic_auth=basic)
 
 
 def _discover(oidc: Oidc) -> dict[str, Any]:

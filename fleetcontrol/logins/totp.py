@@ -1,6 +1,7 @@
 """A second step for local accounts: a code from an authenticator app, or a recovery code. allauth keeps both."""
 
 import re
+from datetime import timedelta
 
 from allauth.mfa.models import Authenticator
 from allauth.mfa.recovery_codes.internal.auth import RecoveryCodes
@@ -63,7 +64,8 @@ def disable_totp(*, actor: Actor, username: str) -> User:
 def try_code(user: User, typed: str, browser: str) -> bool:
     """Use a code up. Only someone with the password gets this far, and even they cannot spend a known browser's."""
     what = "codes from a known browser" if browser else "codes from all new browsers"
-    allowances, code = [Allowance(what, (user.username, user.password, browser), limit=10, minutes=60)], _digits(typed)
+    allowances = [Allowance(what, (user.username, user.password, browser), limit=10, period=timedelta(hours=1))]
+    code = _digits(typed)
     require_room(allowances, "If they were not yours, someone has your password.")
     with write():
         require_room(allowances)
@@ -80,7 +82,7 @@ def try_code(user: User, typed: str, browser: str) -> bool:
 
 def _is_fresh(secret: str, code: str) -> bool:
     """allauth remembers a used code in the process's cache, so another process would take it again."""
-    once = Allowance("uses of a code", (secret, code), limit=1, minutes=2)
+    once = Allowance("uses of a code", (secret, code), limit=1, period=timedelta(minutes=2))
     return bool(code) and validate_totp_code(secret, code) and not once.seconds_spent() and once.use()
 
 

@@ -1,21 +1,39 @@
 """Telling apart those who try to log in: by a cookie from an earlier login, or else by address."""
 
+import re
 import secrets
 from contextlib import suppress
 from datetime import timedelta
 from ipaddress import IPv6Address, ip_address, ip_network
 
 from django.conf import settings
+from django.core.signing import BadSignature, TimestampSigner
 from django.http import HttpRequest, HttpResponseBase
 
+from fleetcontrol.links import board_link
 from fleetcontrol.scopes.models import User
 
 _REMEMBERED = timedelta(days=365)
+PASS_LIFETIME = timedelta(days=1)
 
 
 def remember_browser(response: HttpResponseBase, user: User) -> None:
     """The cookie is no login. It gives its browser an allowance of guesses that nobody else can use up."""
     set_private_cookie(response, _name(user), secrets.token_urlsafe(16), salt=_salt(user), lifetime=_REMEMBERED)
+
+
+def pass_link(user: User) -> str:
+    """A link to the login page that makes a browser known. All that open it share one allowance."""
+    return f"{board_link('account_login')}?for={_pass_signer(user).sign(str(user.pk))}"
+
+
+def take_pass(request: HttpRequest, response: HttpResponseBase) -> None:
+    signed = request.GET.get("for", "")
+    with suppress(BadSignature):
+        if (found := re.match("[0-9]{1,9}", signed)) and (user := User.objects.filter(pk=found[0]).first()):
+            _pass_signer(user).unsign(signed, PASS_LIFETIME)
+            if not known_browser(request, user):
+                set_private_cookie(response, _name(user), signed, salt=_salt(user), lifetime=PASS_LIFETIME)
 
 
 def known_browser(request: HttpRequest, user: User) -> str:
@@ -53,3 +71,7 @@ def _name(user: User) -> str:
 
 def _salt(user: User) -> str:
     return user.get_session_auth_hash()
+
+
+def _pass_signer(user: User) -> TimestampSigner:
+    return TimestampSigner(sep=".", salt=f"pass:{_salt(user)}")

@@ -86,6 +86,24 @@ def test_leaving_a_group_takes_its_roles_from_every_session_and_token_and_leaves
     ]
 
 
+@pytest.mark.parametrize("overage", [{"_claim_names": {"groups": "src1"}}, {"hasgroups": True}])
+def test_someone_in_too_many_groups_to_list_keeps_their_roles_and_a_newcomer_is_told_why_not(sso, provider, overage):
+    sso()
+    before = roles()
+    provider.spoil = lambda claims, key, kid: signed(claims | overage | {"groups": None}, key, kid)
+    provider.person("u-1"), provider.person("u-2")
+    first, newcomer = (Client() for _ in range(2))
+    assert first.get(provider.answer(first.get("/login/sso").url, sub="u-1")).status_code == 302
+    assert roles() == before != set()
+    assert "more groups than" in words(newcomer.get(provider.answer(newcomer.get("/login/sso").url, sub="u-2")))
+
+
+@pytest.mark.parametrize("method", ["client_secret_basic", "client_secret_post"])
+def test_a_client_logs_in_by_the_one_way_that_it_has_though_the_provider_lists_both(sso, provider, settings, method):
+    settings.OIDC = read_oidc(provider.register(settings.SERVED_AT, method))
+    assert sso().status_code == 302
+
+
 def test_someone_who_never_logs_in_again_keeps_a_session_for_twelve_hours_and_a_token_for_thirty_days(sso, api):
     browser = sso().client
     secret = secret_on(browser.post(url("add-own-token"), {"expires_at": 365}))

@@ -7,7 +7,8 @@ from django.test.utils import CaptureQueriesContext
 
 from fleetcontrol.logins import passwords
 from fleetcontrol.logins.visitors import address_of
-from fleetcontrol.models import Entry, Guesses
+from fleetcontrol.models import Delivery, Entry, Guesses
+from fleetcontrol.outbox.channels import add_channel
 from fleetcontrol.scopes.invitations import Purpose, invite
 from fleetcontrol.scopes.people import change_password, hash_password
 from tests.board.reading import url, words
@@ -34,18 +35,32 @@ def laptop(owner):
 
 
 @pytest.mark.parametrize("name", ["owner", "nobody"])
-def test_ten_wrong_passwords_hold_that_address_for_a_quarter_of_an_hour_whether_or_not_the_name_exists(clock, name):
-    assert guess(5, name) | guess(5, f" {name.upper()}") == {200}
-    clock.shift(899)
+def test_ten_wrong_passwords_slow_that_address_to_one_in_ten_seconds_whether_or_not_the_name_exists(clock, name):
+    assert guess(5, name) | guess(5, f" {name.upper()}") | guess(1, name) == {200}
+    clock.shift(9)
     with CaptureQueriesContext(connection) as queries:
         refused = log_in(name=name)
     assert (refused.status_code, refused["Retry-After"]) == (429, "1")
-    assert "Try again in 1 min" in words(refused)
+    assert "Try again in 1 s" in words(refused)
     assert f'value="{name}"' in refused.text
     assert {query["sql"].split()[0] for query in queries} == {"SELECT"}
     assert Entry.objects.filter(action="user.throttled", subject=f"user:{name}").count() == (name == "owner")
     clock.shift(1)
     assert log_in(name=name).status_code == (302 if name == "owner" else 200)
+
+
+def test_a_stranger_who_takes_every_turn_sets_off_a_warning_whose_link_lets_a_new_browser_in(fleet, clock):
+    add_channel(actor=fleet.owner, scope="fleet", url="https://hooks.example.com/on-call")
+    guess()
+    for _ in range(11):
+        clock.shift(10)
+        assert guess(2) == {200, 429}
+    link, phone = Delivery.objects.get(event="user.guessed_at").data["link"], Client()
+    phone.get(f"{link}x")
+    assert log_in(browser=phone).status_code == 429
+    phone.get(link)
+    assert phone.get("/").status_code == 302
+    assert log_in(browser=phone).status_code == 302
 
 
 def test_a_stranger_elsewhere_or_guessing_at_another_account_holds_up_not_even_a_new_browser():
@@ -58,7 +73,9 @@ def test_strangers_at_many_addresses_get_a_hundred_guesses_and_take_no_way_in_fr
 ):
     session, secret = board(owner), fleet.secret_of(owner)
     assert {status for number in range(10) for status in guess(via=f"10.0.0.{number}")} == {200}
-    assert log_in(via="10.0.1.1").status_code == 429
+    assert guess(2, via="10.0.0.1") == {200, 429}
+    assert log_in(via="10.0.1.1").status_code == 302
+    assert [log_in("wrong", via=f"10.0.2.{number}").status_code for number in range(3)] == [200, 429, 429]
     assert log_in(browser=laptop).status_code == 302
     assert session.post(url("pause-everything"), {"reason": "why"}).status_code == 302
     assert api("POST", "/epochs", secret, {"scope": "fleet", "state": "stop", "reason": "why"}).status_code == 201
@@ -68,7 +85,7 @@ def test_strangers_at_many_addresses_get_a_hundred_guesses_and_take_no_way_in_fr
 
 def test_a_known_browser_has_ten_guesses_of_its_own_and_none_at_another_account(fleet, laptop):
     change_password(actor=fleet.owner, username="ops-lead", password_hash=hash_password(PASSWORD))
-    guess(), guess(name="ops-lead")
+    guess(11), guess(11, "ops-lead")
     name = next(name for name in laptop.cookies if "browser" in name)
     laptop.cookies[f"{name.rpartition('-')[0]}-{fleet.owner.user.pk}"] = laptop.cookies[name].value
     assert log_in(name="ops-lead", browser=laptop).status_code == 429
@@ -82,7 +99,7 @@ def test_a_new_password_forgets_the_guesses_and_every_browser_but_the_one_that_s
     guess()
     phone.post(url("own-password"), twice(new) | {"current": PASSWORD})
     phone.post("/logout")
-    assert guess() == {200}
+    assert guess(11) == {200}
     assert [log_in(new, browser=each).status_code for each in (laptop, phone)] == [429, 302]
 
 
@@ -106,9 +123,9 @@ def test_while_strangers_fill_their_lane_more_are_turned_away_and_a_known_browse
 
 def test_counts_that_have_ended_are_cleared_away(clock):
     guess(1, "first")
-    clock.shift(3600)
+    clock.shift(86_400)
     guess(1, "second")
-    assert Guesses.objects.count() == 2
+    assert Guesses.objects.count() == 3
 
 
 def test_the_address_is_the_nearest_that_is_not_a_proxy():

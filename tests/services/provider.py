@@ -73,6 +73,9 @@ class Provider:
                 flask.abort(400)
 
     def _after(self, response):
+        if flask.request.path == "/.well-known/openid-configuration":  # As most providers do.
+            methods = {"token_endpoint_auth_methods_supported": ["client_secret_basic", "client_secret_post"]}
+            response.data = flask.json.dumps(response.json | methods)
         if self.spoil and flask.request.path == "/oauth2/token" and response.status_code == 200:
             key = flask.g.oidc_provider_mock_storage.jwk
             claims = jwt.decode(response.json["id_token"], options={"verify_signature": False})

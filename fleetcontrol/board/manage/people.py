@@ -18,7 +18,7 @@ from fleetcontrol.board.pages import form_page, page
 from fleetcontrol.board.paging import paged
 from fleetcontrol.scopes.authority import Act, Authority, live_grants
 from fleetcontrol.scopes.grants import find_user, grant_role
-from fleetcontrol.scopes.invitations import LIFETIME, invite
+from fleetcontrol.scopes.invitations import LIFETIME, invite, open_invitations
 from fleetcontrol.scopes.models import User
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.people import add_user, remove_user, require_local
@@ -40,7 +40,8 @@ class PersonForm(Form):
 def people(request: HttpRequest, authority: Authority) -> HttpResponse:
     authority.require(Act.ADMINISTER, ROOT)
     grants = Prefetch("grants", live_grants().order_by("scope__name", "role"))
-    users = User.objects.filter(is_active=True).prefetch_related(grants).order_by("username")
+    links = Prefetch("invitations", open_invitations())
+    users = User.objects.filter(is_active=True).prefetch_related(grants, links).order_by("username")
     return render(request, "board/manage/people.html", {"page": paged(request, users)})
 
 
