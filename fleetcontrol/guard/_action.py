@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from fleetcontrol.guard._admission import Admission, Label
 from fleetcontrol.guard._current import current
+from fleetcontrol.guard._handoffs import INSIDE, Inside, enclosing
 from fleetcontrol.guard._progress import Progress
 from fleetcontrol.guard._waiting import Sleeps, block, suspend, until_admitted
 
@@ -20,9 +21,9 @@ NO_GENERATORS = (
 
 
 class Action:
-    """A context manager and decorator. It keeps nothing between entry and exit, so threads and tasks can share one."""
+    """A context manager and decorator. Threads and tasks can share one."""
 
-    __slots__ = ("_admission", "_effect", "_label", "_progress", "_wait")
+    __slots__ = ("_admission", "_effect", "_label", "_open", "_progress", "_wait")
 
     def __init__(
         self, admission: Admission, label: Label, wait: bool, progress: Progress | None = None, effect: bool = True
@@ -32,20 +33,23 @@ class Action:
         self._wait = wait
         self._progress = progress
         self._effect = effect
+        self._open: dict[Inside, None] = {}
 
     def __enter__(self) -> None:
         if sleeps := self._enter():
             block(self._admission, sleeps)
+        self._open[Inside(self, self._admission, self._label)] = None
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
-        self._admission.leave(self._label, error_type is None)
+        self._leave(error_type is None)
 
     async def __aenter__(self) -> None:
         if sleeps := self._enter():
             await suspend(self._admission, sleeps)
+        self._open[Inside(self, self._admission, self._label)] = None
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
-        self._admission.leave(self._label, error_type is None)
+        self._leave(error_type is None)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         inner = inspect.unwrap(function)
@@ -64,6 +68,15 @@ class Action:
         if self._admission.enter(self._label):
             return None
         return until_admitted(self._admission, partial(self._admission.enter, self._label), wait=self._wait)
+
+    def _leave(self, completed: bool) -> None:
+        inside = INSIDE.get()
+        if inside not in self._open:  # It ends out of turn or in another context, as a stream or a generator may.
+            inside = next((each for each in [*enclosing(), *list(self._open)] if each in self._open), None)
+        if inside:
+            self._open.pop(inside, None)
+            inside.leave()
+        self._admission.leave(self._label, completed)
 
     def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)

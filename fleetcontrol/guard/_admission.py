@@ -1,5 +1,6 @@
 """The one place that admits an action. It reads memory and the clock, and nothing else."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -18,6 +19,7 @@ from fleetcontrol.guard._view import View
 
 FIRST_ANSWER_SECONDS = 5.0
 CLOSED = "this guard is closed"
+FORGOTTEN = "out of contact for so long that the server may have forgotten this worker"
 REFUSALS: dict[str, type[Halted]] = {"pause": Paused, "stop": Stopped, "out_of_contact": OutOfContact}
 
 Label = tuple[str, str]  # An action's kind and description.
@@ -37,6 +39,8 @@ class Admission:
         self.closed = False
         self.prepare: Callable[[], None] = lambda: None  # Called before any wait: a forked child connects here.
         self.reread: Callable[[], bool] = lambda: False  # Reads the feed now, and says whether it could.
+        self.forked: Callable[[], None] = lambda: None  # Called if this is no longer the process that it was.
+        self._pid = os.getpid()
         self._start_afresh()
         self.changes = Changes(self.status)
 
@@ -52,21 +56,30 @@ class Admission:
         self.kinds: frozenset[str] = frozenset()
         self.last_completed: Label | None = None
         self.last_stop: View | None = None
+        self._given_up: View | None = None
         self.trouble = "the server has not answered yet"
 
     def after_fork(self) -> None:
         self.view = View().at_least(self.view)
         self._start_afresh()
         self.changes.reset()
+        self._pid = os.getpid()
+
+    def notice_fork(self) -> None:
+        """A server that forks in C, as uWSGI does, runs none of Python's hooks."""
+        if self._pid != os.getpid():
+            self.forked()
 
     # Admitting. These three are on every action's path.
 
     def admits(self, kind: str) -> bool:
+        self.notice_fork()
         if kind not in self.kinds:
             self._note(kind)
         return self.clock() < self._open_until
 
     def enter(self, label: Label) -> bool:
+        self.notice_fork()
         if label[0] not in self.kinds:
             self._note(label[0])
         with self.lock:
@@ -94,6 +107,8 @@ class Admission:
         """Count more work in flight whatever the state, for what an admitted action has set going."""
         with self.lock:
             self._in_flight[label] = self._in_flight.get(label, 0) + 1
+        if self._open_until == -inf:
+            self.changes.wake()  # To take back a claim.
 
     def _note(self, kind: str) -> None:
         if (kind := known_kind(kind)) not in self.kinds:
@@ -114,6 +129,10 @@ class Admission:
     def refusal(self) -> Halted | None:
         state, epoch, reason = self.status()
         return None if state == "run" else REFUSALS[state](epoch, reason)
+
+    def cancelling(self) -> bool:
+        """Whether work in flight is to be cancelled: in a stop, or after too long out of contact."""
+        return self.status().state == "stop" or self._given_up is not None
 
     def snapshot(self) -> tuple[View, list[Label]]:
         """The view and what is in flight, at one instant."""
@@ -158,7 +177,18 @@ class Admission:
 
         self._change(lost)
 
+    def notice_silence(self) -> bool:
+        """Treat work in flight as under a stop once the server may have forgotten this worker. True as that begins."""
+        with self.lock:
+            if self.clock() < self.view.forgotten_at or self.cancelling():
+                return False
+            self.last_stop = self._given_up = replace(self.view, state="stop", reason=FORGOTTEN)
+        self.changes.wake()
+        self.changes.announce(again=True)
+        return True
+
     def close(self, exiting_within: float = 0) -> None:
+        self.notice_fork()
         with self.lock:
             self._exit_due = max(self._exit_due, time.monotonic() + exiting_within)
             self._open_until = -inf
@@ -170,6 +200,8 @@ class Admission:
             before, was_open = self.view, self.clock() < self._open_until
             self.view = view = change(before)
             self._open_until = view.lease_ends if view.state == "run" and not self.closed else -inf
+            if self._given_up and self.clock() < view.forgotten_at:
+                self._given_up = None
             if view.heard and view.state == "stop" and not (before.heard and before.state == "stop"):
                 self.last_stop = view
         if not was_open or replace(before, lease_ends=view.lease_ends) != view:

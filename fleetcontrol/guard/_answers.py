@@ -1,6 +1,7 @@
 """Reading the server's answers, any of which may be garbage."""
 
 from dataclasses import dataclass, field
+from math import inf
 from typing import Any, Literal, TypeGuard
 
 from fleetcontrol.guard._masking import mask_secrets
@@ -25,6 +26,7 @@ class Answer:
     reason: str = ""
     lease_seconds: float = 0
     live: bool = False
+    forget_after_seconds: float = inf
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,9 +56,9 @@ def read_feed(body: dict[str, Any], *, echoed: bool, scope: str) -> Answer:
         raise Unreadable("the feed's answer was meant for another worker; is a proxy caching it?")
     records = [record for record in listed if _is_record(record)] if isinstance(listed, list) else []
     state = max([state, *(record["state"] for record in records)], key=STRICTNESS.__getitem__)
-    lease = lease if isinstance(lease, int | float) and lease is not True and 0 < lease <= LONGEST_LEASE else 0
+    lease, forget = _seconds(lease), _seconds(body.get("forget_after_seconds")) or inf
     # A damaged answer can still carry a halt, and that much of it is obeyed.
-    return Answer(state, epoch, _reason(records, state), lease, live=echoed and lease > 0 and records == listed)
+    return Answer(state, epoch, _reason(records, state), lease, echoed and lease > 0 and records == listed, forget)
 
 
 def read_row(body: dict[str, Any]) -> Row:
@@ -74,6 +76,10 @@ def clean_text(text: str, limit: int) -> str:
 def masked_text(text: str, limit: int) -> str:
     """As `clean_text`, with no secret. It is masked before it is cut, since half a key no longer looks like one."""
     return clean_text(mask_secrets(text[: limit * 4]), limit)
+
+
+def _seconds(value: object) -> float:
+    return value if isinstance(value, int | float) and value is not True and 0 < value <= LONGEST_LEASE else 0
 
 
 def _is_record(record: object) -> bool:

@@ -1,10 +1,10 @@
 """Telling others that a guard has changed."""
 
 import logging
+import queue
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from queue import Empty, SimpleQueue
 from typing import Literal, NamedTuple
 
 from fleetcontrol.guard._masking import mask_secrets
@@ -23,6 +23,9 @@ def _mask_failure(record: logging.LogRecord) -> bool:
 log = logging.getLogger("fleetcontrol.guard")
 log.addFilter(_mask_failure)
 
+# A ring does not wake gevent if it comes from a thread that was started before the monkey patching.
+LONGEST_WAIT = 1.0
+
 State = Literal["run", "pause", "stop", "out_of_contact"]
 
 
@@ -36,15 +39,16 @@ class Bell:
     """Wakes one thread. Unlike an Event, it may be rung by a signal handler that interrupted that thread."""
 
     def __init__(self) -> None:
-        self._rings: SimpleQueue[None] = SimpleQueue()
+        self._rings: queue.SimpleQueue[None] = queue.SimpleQueue()  # Looked up now, since gevent replaces it.
 
     def ring(self) -> None:
         if self._rings.empty():
             self._rings.put(None)
 
     def wait(self, seconds: float | None) -> None:
-        with suppress(Empty):
-            self._rings.get(timeout=None if seconds is None else min(max(seconds, 0), threading.TIMEOUT_MAX))
+        """It may return early, so look again afterwards."""
+        with suppress(queue.Empty):
+            self._rings.get(timeout=LONGEST_WAIT if seconds is None else min(max(seconds, 0), LONGEST_WAIT))
 
 
 class Changes:
@@ -79,10 +83,10 @@ class Changes:
         self._listeners[key] = listener
         return lambda: self._listeners.pop(key, None)
 
-    def announce(self) -> None:
+    def announce(self, *, again: bool = False) -> None:
         with self._announcing:
             status = self._status()
-            if (status.state, status.epoch) == (self._announced.state, self._announced.epoch):
+            if (status.state, status.epoch) == (self._announced.state, self._announced.epoch) and not again:
                 return
             self._announced = status
             for listener in self._listeners.copy().values():

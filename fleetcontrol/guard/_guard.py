@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextvars import Context
 from functools import cached_property, partial
 from typing import NoReturn, Protocol, Self, TypeVar
 
@@ -150,7 +151,8 @@ class Guard:
         import asyncio
 
         self._admission.close()
-        await asyncio.to_thread(self._link.close)
+        # In a context of its own: an action around this call must not count it as work in flight.
+        await Context().run(asyncio.get_running_loop().run_in_executor, None, self._link.close)
 
     def _token(self) -> str:
         """For adapters: the token that the gate knows this worker by, or nothing while it is not on the roster."""

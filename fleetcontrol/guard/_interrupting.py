@@ -6,7 +6,6 @@ from contextlib import contextmanager, suppress
 
 from fleetcontrol.guard._errors import Halted
 from fleetcontrol.guard._progress import Progress
-from fleetcontrol.guard._threads import Threads
 
 TIMER_SECONDS = 1.0
 
@@ -14,18 +13,16 @@ TIMER_SECONDS = 1.0
 @contextmanager
 def interrupting(progress: Progress) -> Iterator[None]:
     """Like `asyncio.timeout`, it cancels the running task, and raises the cause in place of that cancellation."""
-    watch, threads, interrupted = _Watch(progress), Threads(progress), True
+    watch = _Watch(progress)
     try:
         with progress.admission.changes.waking(watch.wake):
             yield
-        interrupted = watch.cause is not None
     except asyncio.CancelledError:
         if watch.cause and watch.task.cancelling() <= watch.earlier_cancels + 1:
             raise type(watch.cause)(*watch.cause.args) from None
         raise
     finally:
         watch.end()
-        threads.keep_in_flight(interrupted=interrupted)
 
 
 class _Watch:

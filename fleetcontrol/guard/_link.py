@@ -8,6 +8,7 @@ from functools import partial
 from fleetcontrol.guard import _process
 from fleetcontrol.guard._admission import Admission
 from fleetcontrol.guard._errors import OutOfContact
+from fleetcontrol.guard._handoffs import follow_handoffs
 from fleetcontrol.guard._peers import LONGEST_WAIT
 from fleetcontrol.guard._session import Session
 from fleetcontrol.guard._settings import Settings, child_environment
@@ -23,7 +24,8 @@ class ServerLink:
         self._session: Session | None = None
         self._parent_token = ""
         self._starting = threading.RLock()
-        admission.prepare, admission.reread = self._start, self._reread
+        admission.prepare, admission.reread, admission.forked = self._start, self._reread, _process.notice_fork
+        follow_handoffs()
         self._start()
 
     def child_env(self, worker_id: str) -> dict[str, str]:
@@ -44,6 +46,7 @@ class ServerLink:
         return child_environment(url=self._settings.url, token=child.token, worker_id=child.worker_id, epoch=epoch)
 
     def token(self) -> str:
+        self.admission.notice_fork()
         return hold.token if self._session and (hold := self._session.memory.hold) else ""
 
     def close(self) -> None:
@@ -59,11 +62,11 @@ class ServerLink:
         # The child enrols when it first uses the guard. Most forks never do, and exit without signing off.
         self._starting = threading.RLock()
         self._settings = replace(self._settings, state_dir=None)
-        self.admission.after_fork()
         if session := self._session:
             self._session = None
             self._parent_token = session.memory.hold.token if session.memory.hold else ""
             session.abandon()
+        self.admission.after_fork()  # Last: other threads go ahead once it knows this process.
 
     def _reread(self) -> bool:
         """On a connection of its own, since the poller's may have died unnoticed."""
@@ -80,11 +83,13 @@ class ServerLink:
         return answer.live
 
     def _start(self) -> None:
+        self.admission.notice_fork()
         if self._session:
             return
         with self._starting:
             if self._session is None and not self.admission.closed:
-                session = Session(self._settings, self.admission, self._parent_token)
+                self.admission.expect_first_answer()
+                # Set first, since gevent may run another caller while the threads start.
+                self._session = Session(self._settings, self.admission, self._parent_token)
                 _process.watch(self)
-                session.start(on_end=partial(_process.forget, self))
-                self._session = session
+                self._session.start(on_end=partial(_process.forget, self))

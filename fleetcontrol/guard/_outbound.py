@@ -109,7 +109,7 @@ class _Routing(Generic[T]):
             if not route.secure:
                 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # It trusts nobody, and so loads nothing.
             else:
-                tls = _trusting(cafile=self._ca) if self._ca else _usual_tls(route.authorities)
+                tls = _trusting(cafile=self._ca) if self._ca else _usual_tls(route.authorities, ssl.SSLContext)
             self._transports.setdefault(route, self._make(verify=tls, proxy=_proxy(route.proxy), **self._options))
         return self._transports[route]
 
@@ -183,8 +183,8 @@ def _authorities_setting() -> Setting | None:
 
 
 @cache
-def _usual_tls(authorities: Setting | None) -> ssl.SSLContext:
-    """Kept, because loading the certificates costs more than a call does."""
+def _usual_tls(authorities: Setting | None, _: type) -> ssl.SSLContext:
+    """Kept, because loading the certificates costs more than a call does. By class, since gevent replaces that."""
     if authorities is None:
         return _trusting(cafile=certifi.where())
     try:

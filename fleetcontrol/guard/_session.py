@@ -1,10 +1,11 @@
 """One process's time on the roster, kept by three threads: for the feed, for acknowledgements and for the lease."""
 
+import logging
 import threading
 from collections.abc import Callable
 
 from fleetcontrol.guard._acknowledger import FLUSH_SECONDS, Acknowledger
-from fleetcontrol.guard._admission import Admission
+from fleetcontrol.guard._admission import FORGOTTEN, Admission
 from fleetcontrol.guard._answers import Row
 from fleetcontrol.guard._changes import Bell
 from fleetcontrol.guard._enrolment import Enrolment
@@ -34,7 +35,7 @@ class Session:
             self.memory.hold = Hold(parent_token, new_instance())
         admission.inherit(self.memory.view_before_enrolling())
         admission.inherit(View(epoch=settings.parent_epoch))
-        stop_log = StopLog(admission, self._folder)
+        self._stop_log = stop_log = StopLog(admission, self._folder)
         self._stop_logging = admission.changes.listen(stop_log.note_status)
         self.enrolment = Enrolment(settings, admission, self.memory, stop_log)
         self._poller = Poller(admission, self.enrolment, self.memory, self._feed_wire)
@@ -43,7 +44,6 @@ class Session:
         self.ended = threading.Event()
 
     def start(self, on_end: Callable[[], None]) -> None:
-        self._admission.expect_first_answer()
         feed = _start("feed", self._poller.run, self._finished)
         acks = _start("acks", self._acknowledger.run, self._finished)
         # This thread also signs off, because no new one can be started once the interpreter is exiting.
@@ -54,14 +54,21 @@ class Session:
         if self.enrolment.lose(row, refusal):
             self._feed_wire.cut()
 
+    def notice_silence(self) -> None:
+        if self._admission.notice_silence():
+            self._stop_log.note("cancelling", logging.WARNING, reason=FORGOTTEN)
+
     def abandon(self) -> None:
-        """In a forked child, where the threads are gone and the row, the sockets and the folder are the parent's."""
+        """In a forked child, where the row, the sockets and the folder are the parent's."""
         self._stop_logging()
+        for wire in (self._feed_wire, self._ack_wire, self._last_wire):
+            wire.abandon()
         if self._folder:
             self._folder.abandon()
 
     def _keep(self, feed: threading.Thread, acks: threading.Thread, on_end: Callable[[], None]) -> None:
         self._watch_lease()
+        self._feed_wire.stay_if_abandoned()
         try:
             block(self._admission, until_tasks_end(self._admission, LAST_TASK_SECONDS))
             self._finished.set()
@@ -85,8 +92,10 @@ class Session:
         admission, bell = self._admission, Bell()
         with admission.changes.waking(bell.ring):
             while not (admission.closed and admission.idle()):
+                self._feed_wire.stay_if_abandoned()
                 left = admission.view.lease_ends - admission.clock()
                 admission.changes.announce()
+                self.notice_silence()
                 self._feed_wire.cut_if_late()
                 self._ack_wire.cut_if_late()
                 bell.wait(left if 0 < left < TICK_SECONDS else TICK_SECONDS)

@@ -3,10 +3,16 @@
 import faulthandler
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from inspect import currentframe
+from types import FrameType
+
+from fleetcontrol.guard._clock import sleep_for_good
 
 HANDLER_DUE_SECONDS = 0.2
 
@@ -17,7 +23,9 @@ class LastAct:
     def __init__(self, begin: Callable[[], None], finish: Callable[[], None]) -> None:
         self._begin = begin
         self._finish = finish
-        self._pipe: tuple[int, int] | None = None
+        self._line: tuple[socket.socket, socket.socket] | None = None  # Not a pipe, whose reads block all of gevent.
+        self._pid = os.getpid()
+        self._terminated = False
         self._forking = threading.local()
 
     def install(self) -> None:
@@ -25,19 +33,25 @@ class LastAct:
             return
         if signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
             return
-        if self._pipe is None:
-            self._pipe = os.pipe()
-            threading.Thread(target=self._back_up, args=self._pipe[:1], name="sigterm-watch", daemon=True).start()
+        if self._line is None:
+            self._line, self._pid = socket.socketpair(), os.getpid()
+            self._line[0].settimeout(None)
+            threading.Thread(target=self._watch, args=self._line[:1], name="sigterm", daemon=True).start()
         faulthandler.unregister(signal.SIGTERM)
         signal.signal(signal.SIGTERM, self._handle)
         # Python runs a handler only between bytecodes: never, if the signal lands just before a long sleep or inside
-        # a C library. faulthandler writes to the pipe at once. Unlike set_wakeup_fd, it takes nothing from an event
+        # a C library. faulthandler writes to the line at once. Unlike set_wakeup_fd, it takes nothing from an event
         # loop, and falls silent when the program installs its own handler.
-        faulthandler.register(signal.SIGTERM, file=self._pipe[1], all_threads=False, chain=True)
+        faulthandler.register(signal.SIGTERM, file=self._line[1].fileno(), all_threads=False, chain=True)
         signal.siginterrupt(signal.SIGTERM, True)
 
+    def at_exit(self) -> None:
+        if self._terminated:
+            self._finish_and_die()
+        self._finish()
+
     def before_fork(self) -> None:
-        # Until the child has dropped the handler, its SIGTERM would be lost, or be reported down the parent's pipe.
+        # Until the child has dropped the handler, its SIGTERM would be lost, or be reported down the parent's line.
         held = {signal.SIGTERM}
         self._forking.held = self._installed() and not held <= signal.pthread_sigmask(signal.SIG_BLOCK, held)
 
@@ -48,34 +62,39 @@ class LastAct:
     def after_fork_in_child(self) -> None:
         if self._installed():
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        for descriptor in self._pipe or ():
-            os.close(descriptor)
-        self._pipe = None
+        for end in self._line or ():
+            end.close()
+        self._line, self._terminated = None, False
         self.after_fork_in_parent()
 
     def _installed(self) -> bool:
         return signal.getsignal(signal.SIGTERM) == self._handle
 
-    def _handle(self, *_: object) -> None:
+    def _handle(self, _: int, interrupted: FrameType | None) -> None:
+        if (own := currentframe()) and own.f_back is not interrupted:
+            return  # The program's own handler is calling the one before it, and stays in charge.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if self._line is None or self._pid != os.getpid():  # A fork has left the thread behind.
+            signal.raise_signal(signal.SIGTERM)
+            return
+        self._terminated = True
         self._begin()
-        try:
-            threading.Thread(target=self._finish_and_die, name="sigterm", daemon=False).start()
-        except RuntimeError:  # The interpreter is exiting.
-            self._finish_and_die()
+        os.write(self._line[1].fileno(), b"\0")
 
-    def _back_up(self, pipe: int) -> None:
-        while os.read(pipe, 65_536):
-            time.sleep(HANDLER_DUE_SECONDS)
-            if self._installed():
-                self._begin()
-                self._finish_and_die()
+    def _watch(self, line: socket.socket) -> None:
+        with suppress(OSError):  # A forked child closes the line.
+            while line.recv(65_536):
+                time.sleep(0 if self._terminated else HANDLER_DUE_SECONDS)
+                if self._terminated or self._installed():
+                    self._begin()
+                    self._finish_and_die()
+        sleep_for_good()
 
     def _finish_and_die(self) -> None:
         try:
             self._finish()
         finally:
             # Only the main thread can restore the default action. If it has not yet, this wakes it to do so.
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(1)
             os._exit(128 + signal.SIGTERM)  # It is stuck, or a container's first process, which the default spares.

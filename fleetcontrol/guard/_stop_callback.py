@@ -26,7 +26,7 @@ class StopCallback:
 
     def call_if_stopped(self, *_: object) -> None:
         stop, claim = self._admission.last_stop, object()
-        if stop is None or self._admission.status().state != "stop":
+        if stop is None or not self._admission.cancelling():
             return
         # One atomic step, because the thread that registers races with the one that announces.
         if self._called.setdefault(id(stop), (stop, claim)) == (stop, claim):

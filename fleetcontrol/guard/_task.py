@@ -8,15 +8,17 @@ from fleetcontrol.guard._action import Action
 from fleetcontrol.guard._admission import Admission, Label
 from fleetcontrol.guard._changes import log
 from fleetcontrol.guard._current import CURRENT
-from fleetcontrol.guard._errors import Canceled, Halted
+from fleetcontrol.guard._errors import Canceled, Halted, Stopped
+from fleetcontrol.guard._handoffs import Inside
 from fleetcontrol.guard._kinds import known_kind
+from fleetcontrol.guard._masking import mask_secrets
 from fleetcontrol.guard._outcome import Kept, Outcome, answered, cut_short, failed
 from fleetcontrol.guard._progress import Progress
 from fleetcontrol.guard._waiting import Sleeps, block, suspend
 
 
 class Task:
-    """A piece of work that runs at most once, sits out a pause, and ends in an honest `Outcome`."""
+    """A piece of work that has its effects at most once, sits out a pause, and ends in an honest `Outcome`."""
 
     # How an adapter's tasks differ.
     _waits_to_start = True
@@ -25,6 +27,7 @@ class Task:
     def __init__(self, admission: Admission, name: str, label: Label | None = None, *, opaque: bool = False) -> None:
         self.name = name
         self._admission = admission
+        self._opaque = opaque
         self._progress = Progress(admission, label or ("claim", name), opaque=opaque)
         self._kept: Kept | None = None
         self._outcome: Outcome | None = None
@@ -36,14 +39,17 @@ class Task:
         return self._outcome
 
     def run(self, work: Callable[["Task"], object]) -> Outcome:
-        """Call `work(task)`. If this task was run already, wait for that outcome instead."""
+        """Call `work(task)`. If this task was run already, wait for that outcome instead.
+
+        A run that a stop cut short before any side effect does not count, once that stop is over.
+        """
         if self._begin():
             with self._ending():
                 block(self._admission, self._until_started())
                 self._finish(_not_awaitable(work(self)))
-        block(self._admission, self._until_ended())
-        assert self._outcome
-        return self._outcome
+        while (outcome := self._outcome) is None:
+            block(self._admission, self._until_ended())
+        return outcome
 
     async def run_async(self, work: Callable[["Task"], Awaitable[object]]) -> Outcome:
         """As `run`. A stop or a cancel also cancels whatever the work is awaiting."""
@@ -55,9 +61,9 @@ class Task:
                 with interrupting(self._progress):
                     result = await work(self)
                 self._finish(result)
-        await suspend(self._admission, self._until_ended())
-        assert self._outcome
-        return self._outcome
+        while (outcome := self._outcome) is None:
+            await suspend(self._admission, self._until_ended())
+        return outcome
 
     def action(self, kind: str, description: str = "", *, effect: bool = True) -> Action:
         """As `guard.action` inside the work, but from any thread. With `effect=False` it is not a side effect."""
@@ -87,9 +93,21 @@ class Task:
             return self._outcome
 
     def _begin(self) -> bool:
+        self._admission.notice_fork()
         with self._admission.lock:
+            if (outcome := self._outcome) and self._is_stopped_no_more(outcome):
+                if outcome.effects:
+                    name = mask_secrets(self.name)
+                    log.warning("The task %r does not run again: it had effects before it was stopped.", name)
+                else:
+                    self._progress = Progress(self._admission, self._progress.label, opaque=self._opaque)
+                    self._kept, self._outcome, self._begun = None, None, False
             first, self._begun = not self._begun, True
         return first
+
+    def _is_stopped_no_more(self, outcome: Outcome) -> bool:
+        ended = outcome.state != "input_required" and self not in self._admission.unreported.expected
+        return ended and isinstance(outcome.error, Stopped) and not self._admission.cancelling()
 
     def _until_started(self) -> Sleeps:
         label, effect = self._progress.label, self._start_is_an_effect
@@ -104,7 +122,7 @@ class Task:
     def _ending(self) -> Iterator[None]:
         self._progress.begin(CURRENT.get())
         self._admission.unreported.expected.add(self)
-        token = CURRENT.set(self._progress)
+        token, inside = CURRENT.set(self._progress), Inside(self, self._admission, self._progress.label)
         try:
             yield
         except Exception as error:
@@ -114,9 +132,11 @@ class Task:
             raise
         finally:
             # After the outcome, so that the claim to have stopped carries it.
-            self._admission.unreported.expected.discard(self)
-            self._progress.end()
+            with self._admission.lock:
+                self._admission.unreported.expected.discard(self)
+                self._progress.end()
             self._admission.changes.wake()
+            inside.leave()
             CURRENT.reset(token)
 
     def _finish(self, result: object) -> None:

@@ -70,6 +70,7 @@ class ThreadlessLink(ServerLink):
 
     def _start(self) -> None:
         self._pid = os.getpid()
+        self.admission.forked = lambda: None  # A child gets no row, and `_refresh` closes its guard.
         self._session = _Session(self._settings, self.admission)
         self.admission.prepare, self.admission.after_leaving = self._refresh, self._tell
 
@@ -95,6 +96,7 @@ class ThreadlessLink(ServerLink):
             log.warning("Cannot read the feed: %s", failure)
             admission.trouble = str(failure)
             admission.changes.announce()
+            session.notice_silence()
             self._next_reading = admission.clock() + RETRY_SECONDS
         else:
             session.acknowledge()

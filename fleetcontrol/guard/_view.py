@@ -1,6 +1,6 @@
 """What a guard believes, and how an answer changes it. No clock, no lock and no I/O."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from math import inf
 
 from fleetcontrol.guard._answers import STRICTNESS, Answer, RecordState
@@ -15,6 +15,7 @@ class View:
     ack_epoch: int = 0  # The one to acknowledge. Below `epoch` only after an answer that went backwards.
     heard: bool = False  # Whether this process read it, and did not just inherit it.
     lease_ends: float = -inf
+    forgotten_at: float = field(default=inf, compare=False)  # When the server may drop a silent worker from the roster.
 
     def doubt(self, answer: Answer) -> str:
         """Why this answer may neither loosen nor renew the lease, or nothing if it may."""
@@ -29,8 +30,11 @@ class View:
     def after(self, answer: Answer, sent_at: float) -> "View":
         if self.doubt(answer):
             return self._tightened(answer)
-        epoch = answer.epoch
-        return View(answer.state, answer.reason, epoch, epoch, epoch, True, sent_at + answer.lease_seconds)
+        epoch, silence = answer.epoch, max(answer.forget_after_seconds, answer.lease_seconds)
+        forgotten_at = self.forgotten_at if sent_at == -inf else sent_at + silence
+        return View(
+            answer.state, answer.reason, epoch, epoch, epoch, True, sent_at + answer.lease_seconds, forgotten_at
+        )
 
     def at_least(self, earlier: "View") -> "View":
         """Take over what a parent, or an earlier run of this worker, knew."""

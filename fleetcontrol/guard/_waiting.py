@@ -8,6 +8,7 @@ from math import inf
 from fleetcontrol.guard._admission import CLOSED, Admission
 from fleetcontrol.guard._changes import Bell
 from fleetcontrol.guard._errors import OutOfContact, Stopped
+from fleetcontrol.guard._handoffs import parked
 
 Sleeps = Iterator[float | None]
 
@@ -56,15 +57,17 @@ def until_tasks_end(admission: Admission, timeout: float) -> Sleeps:
 
 
 def block(admission: Admission, sleeps: Sleeps) -> None:
+    admission.notice_fork()
     bell = Bell()
     with admission.changes.waking(bell.ring):
-        for seconds in sleeps:
+        for seconds in parked(admission, sleeps):
             bell.wait(admission.nap(seconds))
 
 
 async def suspend(admission: Admission, sleeps: Sleeps) -> None:
     import asyncio  # Slow to import, and already loaded wherever this runs.
 
+    admission.notice_fork()
     loop, woken = asyncio.get_running_loop(), asyncio.Event()
 
     def wake() -> None:
@@ -72,7 +75,7 @@ async def suspend(admission: Admission, sleeps: Sleeps) -> None:
             loop.call_soon_threadsafe(woken.set)
 
     with admission.changes.waking(wake):
-        for seconds in sleeps:
+        for seconds in parked(admission, sleeps):
             with suppress(TimeoutError):
                 async with asyncio.timeout(admission.nap(seconds)):
                     await woken.wait()

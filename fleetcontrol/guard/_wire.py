@@ -16,6 +16,7 @@ from typing import Any
 import httpx
 
 from fleetcontrol.guard._answers import Answer, Row, Unreadable, clean_text, read_feed, read_row
+from fleetcontrol.guard._clock import sleep_for_good
 from fleetcontrol.guard._outbound import http_client
 
 LARGEST_ANSWER = 1_000_000
@@ -47,6 +48,7 @@ class Wire:
         self._client = http_client(base_url=f"{url}/api/v1", headers=headers, event_hooks=hooks)
         self._socket: socket.socket | None = None
         self._deadline = inf
+        self._abandoned = False
 
     def enrol(self, token: str, **fields: str) -> Row:
         body, _ = self._call("POST", "/workers", token, body={name: value for name, value in fields.items() if value})
@@ -73,13 +75,25 @@ class Wire:
     def cut(self) -> None:
         """Fail the call under way. Closing the socket would not wake the thread that reads it."""
         if self._socket:
-            with suppress(OSError):
-                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+            # Through a copy, which is plain whether the original is of TLS or of gevent.
+            with suppress(OSError), socket.fromfd(self._socket.fileno(), socket.AF_INET, socket.SOCK_STREAM) as copy:
+                copy.shutdown(socket.SHUT_RDWR)
 
     def cut_if_late(self) -> None:
         """For a call that is stuck in sending. Reads keep to the deadline by themselves."""
         if time.monotonic() > self._deadline:
             self.cut()
+
+    def abandon(self) -> None:
+        """In a forked child. Closing, unlike cutting, leaves the parent its connection."""
+        self._abandoned = True
+        if self._socket:
+            self._socket.close()
+
+    def stay_if_abandoned(self) -> None:
+        """Keep a thread that has survived a fork from speaking for the parent."""
+        if self._abandoned:
+            sleep_for_good()
 
     def close(self) -> None:
         self.cut()
@@ -88,6 +102,7 @@ class Wire:
     def _call(
         self, method: str, path: str, token: str, *, query: Any = None, body: Any = None, seconds: float = CALL_SECONDS
     ) -> tuple[dict[str, Any], httpx.Headers]:
+        self.stay_if_abandoned()
         self._deadline = time.monotonic() + seconds
         try:
             with self._client.stream(
@@ -104,6 +119,7 @@ class Wire:
             raise CallFailed(f"no answer from {self._url} ({clean_text(str(error), 200) or 'timed out'})") from None
         finally:
             self._deadline = inf
+            self.stay_if_abandoned()
         # Exact, because a proxy's maintenance page may well be a 200.
         if response.status_code != SUCCESS[method]:
             trouble = f"{self._url} answered {response.status_code} to {method} {path}{_explanation(answer)}"
@@ -129,6 +145,7 @@ class Wire:
 
     def _note_socket(self, event: str, details: dict[str, Any]) -> None:
         if event.endswith(("connect_tcp.complete", "start_tls.complete")):
+            self.stay_if_abandoned()
             stream = details["return_value"]
             self._socket, stream.read = stream.get_extra_info("socket"), partial(self._read_in_time, stream.read)
 

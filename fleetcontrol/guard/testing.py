@@ -3,6 +3,7 @@
 from fleetcontrol.guard._admission import Admission, Label
 from fleetcontrol.guard._answers import Answer, RecordState
 from fleetcontrol.guard._guard import Guard
+from fleetcontrol.guard._handoffs import follow_handoffs
 from fleetcontrol.guard._outcome import Outcome
 from fleetcontrol.guard._settings import child_environment
 from fleetcontrol.guard._unreported import Unreported
@@ -17,6 +18,7 @@ class FakeGuard(Guard):
     """
 
     def __init__(self) -> None:
+        follow_handoffs()
         self._admission = self._recording = _RecordingAdmission()
         self._link = _NoServer(self._admission)
         self._published = Answer("run", 0, lease_seconds=1, live=True)

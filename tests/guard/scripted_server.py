@@ -58,7 +58,7 @@ def echoing(request, body):
 class ScriptedServer:
     def __init__(self):
         self.state, self.epoch, self.lease_seconds, self.scope = "run", 0, 60, SCOPE
-        self.rows, self.requests = [], []
+        self.rows, self.requests, self.also_fed = [], [], {}
         self.join_tokens = {JOIN_TOKEN}
         self.ended = threading.Event()
         self._scripts = {}
@@ -108,7 +108,7 @@ class ScriptedServer:
         if row is None or row.standing != "on":
             return Reply(401, {"detail": "Unknown token."})
         if request.route == "feed":
-            return echoing(request, feed_body(self.state, self.epoch, self.lease_seconds, self.scope))
+            return echoing(request, feed_body(self.state, self.epoch, self.lease_seconds, self.scope) | self.also_fed)
         if request.route == "me":
             row.standing = "signed off"
             return Reply(204)

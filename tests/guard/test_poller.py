@@ -184,3 +184,28 @@ def test_an_answer_that_drips_for_ever_is_given_up(feed, connect):
     after_more_polls(feed, 1)
     feed.publish("stop")
     eventually(lambda: guard.state == "stop")
+
+
+@pytest.mark.parametrize("state", ["run", "pause"])
+def test_work_in_flight_is_stopped_once_the_server_may_have_forgotten_the_worker(state, feed, connect, clock):
+    feed.also_fed = {"forget_after_seconds": 3600}
+    guard, stops = connect(), []
+    guard.on_stop(lambda: stops.append(clock.now))
+
+    def work(task):
+        feed.publish(state)
+        eventually(lambda: guard.epoch == 1)
+        feed.script("feed", Reply(503))
+        eventually(lambda: "503" in guard._admission.trouble)
+        clock.now += 3599
+        assert not guard._admission.notice_silence()
+        clock.now += 1
+        guard.check("write")
+
+    outcome = guard.task("long").run(work)
+    assert (outcome.state, "forgotten" in outcome.reason) == ("canceled", True)
+    assert eventually(lambda: stops) == [clock.now]
+    feed.publish("run")
+    feed.script("feed", None)
+    assert guard.wait_until_running(timeout=30)
+    assert guard.task("long").run(lambda task: "done").result == "done"

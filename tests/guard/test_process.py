@@ -95,6 +95,69 @@ def test_a_later_handler_that_restores_the_guards_does_not_get_the_program_kille
     assert (worker.read(), worker.finish()) == ("acted", 0)
 
 
+@pytest.mark.parametrize("first", ["", "signal.signal(number, previous)"], ids=["calls", "restores and calls"])
+def test_a_handler_that_calls_the_one_before_it_is_left_in_charge(feed, run, first):
+    worker = run(f"""
+        def clean_up(number, frame):
+            {first}
+            if callable(previous):
+                previous(number, frame)
+
+        guard = Guard()
+        previous = signal.signal(signal.SIGTERM, clean_up)
+        signal.raise_signal(signal.SIGTERM)
+        say(attempt(guard))
+    """)
+    assert (worker.read(), worker.finish(), standings(feed)) == ("acted", 0, ["signed off"])
+
+
+PATCH = "from gevent import monkey; monkey.patch_all()"
+
+
+@pytest.mark.parametrize("order", [f"{PATCH}; guard = Guard()", f"guard = Guard(); {PATCH}"], ids=["before", "after"])
+def test_under_gevent_a_guard_waits_halts_and_signs_off(feed, run, order):
+    feed.publish("pause")
+    worker = run(f"""
+        {order}
+        with guard.action("send", wait=True):
+            say("acted")
+        time.sleep(600)
+    """)
+    eventually(lambda: feed.rows and feed.rows[0].acks and feed.rows[0].acks[-1]["kinds"])
+    feed.publish("run")
+    assert worker.read() == "acted"
+    feed.publish("stop")
+    eventually(lambda: feed.rows[0].claim == (3, True))
+    worker.process.terminate()
+    assert (worker.process.wait(60), standings(feed)) == (-signal.SIGTERM, ["signed off"])
+
+
+@pytest.mark.parametrize(
+    ("prepare", "fork"), [("", "ctypes.PyDLL(None).fork()"), (PATCH, "os.fork()")], ids=["in C", "under gevent"]
+)
+def test_a_child_neither_speaks_for_its_parent_nor_acts_on_its_lease(feed, run, prepare, fork):
+    worker = run(f"""
+        {prepare}
+        import ctypes, select
+
+        guard = Guard()
+        with guard.action("write"):
+            time.sleep(0.5)
+            if {fork}:
+                time.sleep(600)
+        say(attempt(guard))
+        select.select([0], [], [])
+        say(attempt(guard))
+    """)
+    assert worker.read() == "acted"
+    parent, child = feed.rows
+    feed.publish("stop")
+    eventually(lambda: (parent.claim, child.claim) == ((1, False), (1, True)))
+    assert worker.ask() == "Stopped"
+    eventually(lambda: standings(feed) == ["on", "signed off"])
+    assert (any(ack["believes_stopped"] for ack in parent.acks), worker.errors.count("Traceback")) == (False, 0)
+
+
 def test_a_forked_child_is_a_worker_of_its_own(feed, run):
     worker = run("""
         guard = Guard()

@@ -110,6 +110,22 @@ def test_a_stop_that_was_resumed_still_ends_the_task(guard):
     assert (outcome.state, type(outcome.error)) == ("canceled", Stopped)
 
 
+def test_a_stopped_task_runs_when_it_is_tried_again_after_the_resume(guard):
+    stopped = guard.task("ticket").run(lambda task: (guard.stop(), guard.check("write")))
+    assert guard.task("ticket").run(lambda task: "too soon") is stopped
+    guard.resume()
+    assert guard.task("ticket").outcome is stopped
+    assert guard.task("ticket").run(lambda task: "done") == Outcome("ticket", "completed", result="done")
+    assert guard.task("ticket").run(lambda task: "twice").result == "done"
+
+
+def test_a_stopped_task_that_had_effects_says_that_it_does_not_repeat_them(guard, caplog):
+    stopped = guard.task("ticket").run(lambda task: (guard.action("send")(guard.stop)(), guard.check("write")))
+    guard.resume()
+    assert (guard.task("ticket").run(lambda task: "twice"), stopped.state) == (stopped, "failed")
+    assert "does not run again" in caplog.text
+
+
 def test_a_task_that_never_started_is_canceled(guard):
     runs = []
     guard.task("early").cancel()
