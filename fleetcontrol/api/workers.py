@@ -31,6 +31,9 @@ class NewWorker(Shape):
     worker_id = serializers.CharField(help_text="At most 200 characters. It need not be unique.")
     scope = Optional(help_text="The token's, or one below it.")
     instance = Optional(help_text="A random name for the calling process, kept private. It makes a retry harmless.")
+    earlier_token = Optional(
+        help_text="With a rotated join token: that of the row to take up, whose process has ended."
+    )
     follower = Optional(help_text="Sent by an installation: its scope's mark. 409 if following would be a loop.")
 
 

@@ -1,8 +1,12 @@
 """This process's row on the roster: getting it, getting it back, and leaving it."""
 
+import json
 import logging
+import os
+import socket
 import threading
 import time
+from contextlib import suppress
 
 from fleetcontrol.guard._admission import Admission
 from fleetcontrol.guard._answers import Row
@@ -14,6 +18,7 @@ from fleetcontrol.guard._wire import CallFailed, Wire
 
 SIGN_OFF_SECONDS = 3.0
 SIGN_OFF_ATTEMPTS = 3
+KEEPER = "FLEETCONTROL_KEEPER"
 
 
 class Enrolment:
@@ -59,6 +64,8 @@ class Enrolment:
             self._stop_log.note("sign_off_failed", logging.WARNING, reason=str(failure))
         else:
             self._stop_log.note("signed_off", epoch=self._admission.view.epoch)
+            if self._memory.hold:
+                _tell_keeper(instance=self._memory.hold.instance)
 
     def _take_row(self, wire: Wire) -> tuple[Row, str]:
         if self._memory.hold:
@@ -67,13 +74,23 @@ class Enrolment:
             except CallFailed as failure:
                 if failure.status != 401:
                     raise
-        return self._ask(wire, Hold(self._settings.token, self._memory.next_instance))
+        return self._ask(wire, self._memory.offer or Hold(self._settings.token, self._memory.next_instance))
 
     def _ask(self, wire: Wire, hold: Hold) -> tuple[Row, str]:
-        worker_id = self._settings.worker_id or default_worker_id()
-        return wire.enrol(
-            hold.token, worker_id=worker_id, instance=hold.instance, scope=self._settings.scope
-        ), hold.instance
+        settings = self._settings
+        asked = {"worker_id": settings.name or settings.worker_id or default_worker_id(), "scope": settings.scope}
+        _tell_keeper(url=settings.url, token=hold.token, instance=hold.instance, **asked)
+        row = wire.enrol(hold.token, instance=hold.instance, earlier_token=hold.earlier_token, **asked)
+        _tell_keeper(url=settings.url, token=row.token, instance=hold.instance, **asked)
+        return row, hold.instance
+
+
+def _tell_keeper(**enrolment: str) -> None:
+    """Under `fleetcontrol run`, which speaks for this row while it has this process frozen, and once it has ended."""
+    if address := os.environ.get(KEEPER):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as line:
+            line.settimeout(1)
+            line.sendto(json.dumps(enrolment).encode(), f"\0{address}")
 
 
 def _sign_off(wire: Wire, row: Row) -> None:

@@ -8,6 +8,7 @@ from typing import NoReturn, Protocol, Self, TypeVar
 
 from fleetcontrol.guard._action import Action
 from fleetcontrol.guard._admission import Admission
+from fleetcontrol.guard._answers import Row
 from fleetcontrol.guard._changes import State, Status
 from fleetcontrol.guard._clock import lease_clock
 from fleetcontrol.guard._current import current
@@ -27,6 +28,8 @@ class Link(Protocol):
     def child_env(self, worker_id: str) -> dict[str, str]: ...
 
     def token(self) -> str: ...
+
+    def row(self) -> Row | None: ...
 
     def close(self) -> None: ...
 
@@ -50,6 +53,14 @@ class Guard:
     ) -> None:
         self._admission = Admission(lease_clock)
         self._link = self._connect(read_settings(url, token, worker_id, state_dir, scope))
+
+    @classmethod
+    def _with(cls, settings: Settings) -> Self:
+        """For commands, which have read the settings and added to them."""
+        guard = cls.__new__(cls)
+        guard._admission = Admission(lease_clock)
+        guard._link = guard._connect(settings)
+        return guard
 
     def _connect(self, settings: Settings) -> Link:
         from fleetcontrol.guard._link import ServerLink  # httpx takes longer to import than all the rest.

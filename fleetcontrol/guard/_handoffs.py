@@ -25,10 +25,15 @@ _program_packages = {"__main__"}
 class Inside:
     """An action or a task that the calling code is inside, or was started from. `owner` tells it from the others."""
 
-    __slots__ = ("admission", "handoff", "label", "open", "outer", "owner")
+    __slots__ = ("admission", "handoff", "label", "open", "outer", "owner", "threads")
 
-    def __init__(self, owner: object, admission: Admission, label: Label, handoff: "Handoff | None" = None) -> None:
+    def __init__(
+        self, owner: object, admission: Admission, label: Label, handoff: "Handoff | None" = None, threads: bool = True
+    ) -> None:
         self.owner, self.admission, self.label, self.handoff = owner, admission, label, handoff
+        self.threads = (
+            threads  # Whether the threads that it starts are its work. A task's have boundaries of their own.
+        )
         self.open = True
         outer = INSIDE.get()
         while outer and not outer.open:
@@ -151,7 +156,7 @@ def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def _start_thread(start: Callable[..., None], thread: threading.Thread) -> None:
-    if not any(enclosing()) or thread.ident is not None or not _is_the_programs(thread):
+    if not any(inside.threads for inside in enclosing()) or thread.ident is not None or not _is_the_programs(thread):
         return start(thread)
     handoff, run = Handoff(f"(thread {thread.name})"), thread.run
 

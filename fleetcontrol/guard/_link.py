@@ -7,6 +7,7 @@ from functools import partial
 
 from fleetcontrol.guard import _process
 from fleetcontrol.guard._admission import Admission
+from fleetcontrol.guard._answers import Row
 from fleetcontrol.guard._errors import OutOfContact
 from fleetcontrol.guard._handoffs import follow_handoffs
 from fleetcontrol.guard._peers import LONGEST_WAIT
@@ -48,6 +49,9 @@ class ServerLink:
     def token(self) -> str:
         self.admission.notice_fork()
         return hold.token if self._session and (hold := self._session.memory.hold) else ""
+
+    def row(self) -> Row | None:
+        return self._session.enrolment.row if self._session else None
 
     def close(self) -> None:
         """Once admission is closed, wait for the sign-off, unless that must itself wait for work in flight."""

@@ -20,6 +20,7 @@ class Hold(NamedTuple):
 
     token: str
     instance: str
+    earlier_token: str = ""  # The row's own, offered with a join token that may be the same one, rotated.
 
 
 def new_instance() -> str:
@@ -34,10 +35,12 @@ class Memory:
     def __init__(self, settings: Settings, folder: StateFolder | None) -> None:
         self._folder = folder
         self._url = settings.url
-        named = [settings.url, settings.token, settings.worker_id, settings.scope, folder.identity if folder else 0]
-        self._worker = hashlib.sha256(json.dumps(named).encode()).hexdigest()
+        named = [settings.worker_id, settings.scope, folder.identity if folder else 0]
+        self._worker, self._place = _digest([settings.url, settings.token, *named]), _digest(named)
+        self._token = settings.token
         self._saved = ""
         self.hold: Hold | None = None
+        self.offer: Hold | None = None
         self.next_instance = new_instance()  # Stored before it is used, so that a crash while enrolling adds no row.
         self._scope = ""
         self._view = View()
@@ -50,7 +53,7 @@ class Memory:
 
     def enrolled(self, row: Row, instance: str) -> View:
         """Returns what is known of the row's scope."""
-        self.hold = Hold(row.token, instance)
+        self.hold, self.offer = Hold(row.token, instance), None
         if instance == self.next_instance:
             self.next_instance = new_instance()
         if row.scope != self._scope:
@@ -59,6 +62,8 @@ class Memory:
 
     def save(self, view: View | None = None) -> None:
         self._view = view or self._view
+        if self.offer:
+            return  # Until the server has answered that, the folder is all that knows of the row.
         stored = {
             "format": FORMAT,
             "url": self._url,
@@ -67,6 +72,7 @@ class Memory:
             "state": self._view.state,
             "state_epoch": self._view.state_epoch,
             "worker": self._worker,
+            "place": self._place,
             "token": self.hold and self.hold.token,
             "instance": self.hold and self.hold.instance,
             "next_instance": self.next_instance,
@@ -78,10 +84,19 @@ class Memory:
         self._scope = stored["scope"]
         self._view = View(stored["state"], epoch=stored["epoch"], state_epoch=stored["state_epoch"])
         self._same_worker = locked and stored.get("worker") == self._worker
-        if self._same_worker and _is_instance(stored.get("next_instance")):
+        same_place = locked and stored.get("place") == self._place
+        if (self._same_worker or same_place) and _is_instance(stored.get("next_instance")):
             self.next_instance = stored["next_instance"]
-        if self._same_worker and is_token(stored.get("token")) and _is_instance(stored.get("instance")):
+        if not (is_token(stored.get("token")) and _is_instance(stored.get("instance"))):
+            return
+        if self._same_worker:
             self.hold = Hold(stored["token"], stored["instance"])
+        elif same_place and self._token.startswith("fcj_"):
+            self.offer = Hold(self._token, self.next_instance, stored["token"])
+
+
+def _digest(values: list[object]) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 def _load(folder: StateFolder) -> dict[str, Any] | None:

@@ -19,6 +19,7 @@ class Settings:
     scope: str = ""
     state_dir: Path | None = None
     parent_epoch: int = 0
+    name: str = ""  # What to enrol as, if not `worker_id`. It may differ at a restart, which still takes up the row.
 
 
 def read_settings(

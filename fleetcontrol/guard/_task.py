@@ -122,7 +122,8 @@ class Task:
     def _ending(self) -> Iterator[None]:
         self._progress.begin(CURRENT.get())
         self._admission.unreported.expected.add(self)
-        token, inside = CURRENT.set(self._progress), Inside(self, self._admission, self._progress.label)
+        token = CURRENT.set(self._progress)
+        inside = Inside(self, self._admission, self._progress.label, threads=self._opaque)
         try:
             yield
         except Exception as error:

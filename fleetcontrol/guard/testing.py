@@ -95,5 +95,8 @@ class _NoServer:
     def token(self) -> str:
         return ""
 
+    def row(self) -> None:
+        return None
+
     def close(self) -> None:
         self._admission.changes.announce()

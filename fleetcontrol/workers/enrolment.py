@@ -39,6 +39,7 @@ class Application:
     worker_id: str
     scope: str = ""
     instance: str = ""
+    earlier_token: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "worker_id", checked_name(self.worker_id, field="worker_id"))
@@ -85,6 +86,10 @@ def _scope_to_join(actor: Actor, typed: str) -> Scope | Refusal:
 def _join(intake: Intake, actor: Actor, scope: Scope | Refusal, application: Application) -> Enrolled | Refusal:
     if isinstance(scope, Refusal):
         return scope
+    # A row's token follows from the secret that it joined with, so after a rotation the caller has to show it.
+    row = intake.holder(application.earlier_token) if application.earlier_token and application.instance else None
+    if row and (row.join_token, row.scope, row.retired_at) == (actor.token, scope, None):
+        return _take_up(row, application.earlier_token, application.instance)
     try:
         return _add_once(intake, actor, Worker(scope=scope, join_token=actor.token), application)
     except Refusal as refusal:

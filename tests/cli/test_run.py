@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.guard.scripted_server import JOIN_TOKEN, ScriptedServer
+from tests.guard.scripted_server import JOIN_TOKEN, Reply, ScriptedServer
 from tests.needs import eventually, program
 
 RUN = [sys.executable, "-m", "fleetcontrol", "run"]
@@ -109,7 +109,7 @@ def test_streams_descriptors_arguments_and_the_exit_status_pass_through(runs):
     assert wrapper.returncode == 7
     (row,) = runs.feed.rows
     assert os.read(reading, 100).decode() == f"{row.token}\n"
-    assert (row.worker_id.partition("/")[2], row.standing) == ("sh", "signed off")
+    assert (row.worker_id.partition("/")[2][:3], row.standing) == ("sh-", "signed off")
     assert [(each["outcome"], each["reason"]) for each in runs.outcomes()] == [("failed", "Exit status 7.")]
 
 
@@ -186,16 +186,74 @@ __import__("ctypes").CDLL(None).pthread_exit(0)  # The process now reads as a zo
     runs.ticks_again()
 
 
-@pytest.mark.parametrize("victim", ["wrapper", "group", "keeper", "frozen wrapper"])
+@pytest.mark.parametrize("victim", ["wrapper", "group", "keeper", "reaper", "frozen wrapper"])
 def test_the_program_does_not_outlive_a_kill_of_its_guard(runs, victim):
     wrapper = runs.ticking(UNRULY)
-    (keeper,) = psutil.Process(wrapper.pid).children()
+    (reaper,) = psutil.Process(wrapper.pid).children()
+    (keeper,) = reaper.children()
     if victim == "frozen wrapper":
         runs.halt("pause")
-    os.kill({"group": -wrapper.pid, "keeper": keeper.pid}.get(victim, wrapper.pid), signal.SIGKILL)
+    os.kill(
+        {"group": -wrapper.pid, "keeper": keeper.pid, "reaper": reaper.pid}.get(victim, wrapper.pid), signal.SIGKILL
+    )
     assert wrapper.wait(30) == -signal.SIGKILL
     eventually(lambda: not keeper.is_running() or keeper.status() == "zombie")
     assert runs.programs() == []
+
+
+def test_the_programs_children_do_not_outlive_a_kill_of_wrapper_and_keeper_at_once(runs):
+    wrapper = psutil.Process(runs.ticking(UNRULY).pid)
+    both = [each for each in (wrapper, *wrapper.children()[0].children()) if each.cmdline()[:4] == RUN]
+    assert len(both) == 2
+    for number in (signal.SIGSTOP, signal.SIGKILL):
+        for process in both:
+            process.send_signal(number)
+    eventually(lambda: runs.programs() == [])
+
+
+def test_a_guard_inside_the_program_is_accounted_for_when_frozen_and_when_killed(runs):
+    source = """
+import signal, time
+from fleetcontrol.guard import Guard
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+with Guard().action("write", wait=True):
+    while time.sleep(0.01) is None:
+        open("ticks", "a").write("x")
+"""
+    wrapper = runs.ticking(shlex.join(["exec", sys.executable, "-c", source]), "--grace", "0.2")
+    _, inner = runs.feed.rows
+    runs.halt("pause")
+    eventually(lambda: inner.claim == (1, True))
+    runs.feed.publish("run")
+    eventually(lambda: inner.claim == (2, False))
+    runs.feed.publish("stop")
+    assert wrapper.wait(30) == 143
+    assert [(row.claim, row.standing) for row in runs.feed.rows] == [((3, True), "signed off")] * 2
+
+
+def test_commands_get_names_that_tell_them_apart_and_a_restart_takes_up_its_row(runs):
+    env = runs.env | {"FLEETCONTROL_STATE_DIR": str(runs.folder / "state")}
+    for script in ("true", "true monday"):
+        assert runs.start(script, env=env).wait(60) == 0
+    assert len(runs.feed.rows) == 1
+    for script in ("sleep 600", "sleep 600", "sleep 601"):
+        runs.start(script)
+    eventually(lambda: len(runs.feed.rows) == 4)
+    assert len({row.worker_id for row in runs.feed.rows}) == 4
+
+
+def test_a_persons_token_starts_nothing(runs):
+    env = runs.env | {"FLEETCONTROL_TOKEN": "fcu_" + "x" * 43}
+    wrapper = runs.start("echo > ran", env=env, stderr=subprocess.PIPE, text=True)
+    assert "a person's token" in wrapper.communicate(timeout=60)[1]
+    assert (wrapper.returncode, list(runs.folder.iterdir()), runs.feed.requests) == (1, [], [])
+
+
+def test_a_program_is_ended_once_the_server_may_have_forgotten_it(runs):
+    runs.feed.lease_seconds, runs.feed.also_fed = 1, {"forget_after_seconds": 1.5}
+    wrapper = runs.ticking()
+    runs.feed.script("feed", Reply(503))
+    assert (wrapper.wait(30), runs.programs()) == (143, [])
 
 
 def test_what_the_program_leaves_behind_stays_guarded(runs):
@@ -210,7 +268,9 @@ def test_it_waits_out_a_stop_before_starting_unless_told_not_to_or_terminated(ru
     runs.feed.publish("stop")
     waiting, terminated = runs.start("echo > ran"), runs.start("echo > wrong")
     impatient = runs.start("echo > wrong", "--no-wait", stderr=subprocess.PIPE)
-    assert impatient.communicate(timeout=60)[1] == b"fleetcontrol run: Not starting. Stopped at epoch 1: reason 1\n"
+    speaker, _, said = impatient.communicate(timeout=60)[1].decode().partition(": ")
+    assert said == "Not starting. Stopped at epoch 1: reason 1\n"
+    assert speaker in [f"fleetcontrol run {row.worker_id}" for row in runs.feed.rows]
     assert impatient.returncode == 75
     eventually(lambda: [row.claim for row in runs.feed.rows] == [(1, True)] * 3)
     terminated.terminate()

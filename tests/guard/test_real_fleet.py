@@ -156,3 +156,18 @@ def test_a_worker_that_is_retired_while_alive_comes_back_on_a_new_row(shared_ser
         server.post(f"/workers/{old['id']}/retire", reason="a mistake")
         (new,) = eventually(lambda: [row for row in rows(server, scope) if row["id"] != old["id"] and row["ack"]])
     assert new["ack"]["enforced_epoch"] == epoch
+
+
+def test_a_killed_worker_takes_up_its_row_with_a_rotated_token_but_not_with_another(shared_server, spawn, tmp_path):
+    server, scope = shared_server, shared_server.scope()
+    token = server.post("/tokens", kind="join", scope=scope)
+
+    def rows_after_a_run(secret):
+        worker = spawn(server.url, secret, state_dir=tmp_path / "state", worker_id="mailer")
+        eventually(lambda: worker.ask() == "acted")
+        worker.kill()
+        return len(rows(server, scope))
+
+    assert rows_after_a_run(token["token"]) == 1
+    assert rows_after_a_run(server.post(f"/tokens/{token['id']}/rotate", overlap_seconds=0)["token"]) == 1
+    assert rows_after_a_run(server.join_token(scope)) == 2

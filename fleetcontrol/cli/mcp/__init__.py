@@ -5,23 +5,20 @@
 The wrapper is that of `run`, and the proxy is its keeper. If either of the two is killed, the other kills the server.
 """
 
-import logging
 import os
 import signal
-import socket
 import sys
 import threading
 from argparse import ArgumentParser, Namespace
-from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.arguments import seconds
 from fleetcontrol.cli.mcp.calls import Calls
 from fleetcontrol.cli.mcp.proxy import ENDING_SIGNALS, Proxy, log
 from fleetcontrol.cli.mcp.server import Server
-from fleetcontrol.cli.run.keeper import _log_without_blocking
+from fleetcontrol.cli.run import named_after
+from fleetcontrol.cli.run.keeper import log_without_blocking
 from fleetcontrol.cli.run.kernel import end_as
 from fleetcontrol.cli.run.relay import Relay
 from fleetcontrol.cli.run.wrapper import fork_keeper
@@ -36,8 +33,7 @@ def main(command: str, arguments: list[str]) -> int:
         options.child = options.child and checked_worker_id(options.child)
     except ValueError as error:
         raise Failure(error) from None
-    default_id = f"{socket.gethostname()}/{Path(options.program[0]).name}-{os.getpid()}"
-    settings = replace(settings, worker_id=settings.worker_id or default_id)
+    settings = named_after(options.program, settings)
     sys.set_int_max_str_digits(0)  # A tool's arguments may hold any number.
     if sys.platform == "linux":
         fork_keeper(partial(_keep, options, settings))
@@ -61,9 +57,8 @@ def _parse(command: str, arguments: list[str]) -> Namespace:
 def _keep(options: Namespace, settings: Settings, relay: Relay | None, signal_mask: set[int]) -> int:
     if relay:
         os.setsid()  # Clients end a server by signalling its process group.
-    messages = _log_without_blocking()
-    logging.root.handlers[0].setFormatter(logging.Formatter(f"fleetcontrol mcp {settings.worker_id}: %(message)s"))
-    with Guard(settings.url, settings.token, worker_id=settings.worker_id) as guard:
+    messages = log_without_blocking(f"fleetcontrol mcp {settings.name}")
+    with Guard._with(settings) as guard:
         proxy = Proxy(guard, Calls(guard._admission, options.read_only, options.grace), options.grace, options.child)
         _listen_for_signals(proxy, relay)
         try:

@@ -1,12 +1,13 @@
 """`run`: guard a program that has no guard of its own.
 
-    wrapper ── keeper ── program ── whatever it starts
+    wrapper ── reaper ── keeper ── program ── whatever it starts
 
 The wrapper is the process that the user started, and shares the program's process group, so a terminal and job control
 work as they would without it. The keeper holds the guard, in a session of its own, where Ctrl-Z and a signal to the
-group do not reach it. If either of the two is killed, the other kills the program's tree.
+group do not reach it. If either is killed, the program's tree is killed. The reaper does that if both are.
 """
 
+import hashlib
 import os
 import shutil
 import socket
@@ -15,10 +16,12 @@ from argparse import REMAINDER, ArgumentParser, Namespace
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.arguments import seconds
 from fleetcontrol.guard._answers import clean_text
-from fleetcontrol.guard._settings import LONGEST_WORKER_ID, read_settings
+from fleetcontrol.guard._settings import LONGEST_WORKER_ID, Settings, read_settings
 
 
 def main(command: str, arguments: list[str]) -> int:
@@ -36,9 +39,24 @@ def main(command: str, arguments: list[str]) -> int:
     if not shutil.which(name, os.F_OK):
         print(f"fleetcontrol run: No command {name!r}.", file=sys.stderr)
         return NOT_FOUND
-    default_id = clean_text(f"{socket.gethostname()}/{Path(name).name}", LONGEST_WORKER_ID)
-    settings = replace(settings, worker_id=settings.worker_id or default_id)
+    settings = named_after(options.command, settings)
+    settings = replace(settings, worker_id=settings.worker_id or _program_on_host(options.command))
     return wrap(options.command, settings, wait=not options.no_wait, grace=options.grace)
+
+
+def named_after(command: list[str], settings: Settings) -> Settings:
+    """By default a worker is named for its program, with a mark of the rest: arguments may hold secrets."""
+    if settings.worker_id:
+        return replace(settings, name=settings.worker_id)
+    own = psutil.Process().as_dict(["cmdline", "cwd"])
+    mark = hashlib.sha256(ascii([command, own["cwd"], settings.state_dir]).encode()).hexdigest()[:4]
+    if sum(each.info == own for each in psutil.process_iter(["cmdline", "cwd"])) > 1:
+        mark += f"-{os.getpid()}"
+    return replace(settings, name=f"{_program_on_host(command)[: LONGEST_WORKER_ID - 20]}-{mark}")
+
+
+def _program_on_host(command: list[str]) -> str:
+    return clean_text(f"{socket.gethostname()}/{Path(command[0]).name}", LONGEST_WORKER_ID)
 
 
 def _parse(command: str, arguments: list[str]) -> Namespace:

@@ -10,10 +10,12 @@ from queue import SimpleQueue
 
 import psutil
 
+from fleetcontrol.cli.run.inner_guards import InnerGuards
 from fleetcontrol.cli.run.program import Program
 from fleetcontrol.cli.run.relay import Relay
 from fleetcontrol.cli.run.tree import Tree, reap, send
 from fleetcontrol.guard import Guard, Stopped
+from fleetcontrol.guard._enrolment import KEEPER
 from fleetcontrol.guard._outcome import Outcome, cut_short
 from fleetcontrol.guard._settings import Settings, child_environment
 from fleetcontrol.guard._stop_log import describe
@@ -45,8 +47,9 @@ class Keeper:
         self._said = ""
         self._effects: tuple[str, ...] = ()
         self._stopped: Stopped | None = None
-        self._messages = _log_without_blocking()
-        self._guard = Guard(settings.url, settings.token, worker_id=settings.worker_id)
+        self._messages = log_without_blocking(f"fleetcontrol run {settings.name}")
+        self._guard = Guard._with(settings)
+        self._inner_guards = InnerGuards(settings.url)
         self._admission = self._guard._admission
 
     def keep(self, *, wait: bool, grace: float) -> int:
@@ -61,6 +64,8 @@ class Keeper:
                 self._kill()
         self._report(code)
         self._count(False, completed=code == 0)
+        self._tell_inner_guards(still=True)
+        self._inner_guards.sign_off()
         self._guard.close()
         self._relay.signal_wrapper(signal.SIGCONT)
         self._messages.stop()
@@ -69,9 +74,10 @@ class Keeper:
     def _start(self, wait: bool) -> bool:
         while self._program.code is None:
             self._stop_before = self._admission.last_stop
-            if self._admit() and (token := self._guard._token()):
-                url, worker_id, epoch = self._settings.url, self._settings.worker_id, self._guard.epoch
-                self._program.start(child_environment(url=url, token=token, worker_id=worker_id, epoch=epoch))
+            if self._admit() and (row := self._guard._link.row()):
+                url, epoch = self._settings.url, self._guard.epoch
+                environment = child_environment(url=url, token=row.token, worker_id=row.worker_id, epoch=epoch)
+                self._program.start(environment | {KEEPER: self._inner_guards.address})
                 self._effects = (describe(self._label),)
                 return True
             self._count(False)
@@ -94,6 +100,7 @@ class Keeper:
                 self._thaw()
             elif self._program.code is not None:
                 self._say("The program has ended. Guarding the processes that it left, until they end too.")
+            self._tell_inner_guards(still=not self._in_flight)
             lease = self._admission.view.lease_ends - self._admission.clock()
             self._rest(WATCH_SECONDS if self._held else min(max(lease, 0), LONGEST_REST))
         return self._program.code
@@ -109,6 +116,7 @@ class Keeper:
 
     def _thaw(self) -> None:
         self._held = False
+        self._tell_inner_guards(still=False)
         self._tree.thaw()
         self._say("Running again.")
 
@@ -140,6 +148,10 @@ class Keeper:
         elif self._effects:
             ending = f"Exit status {code}." if code >= 0 else f"Ended by signal {-code}."
             outcomes.add(Outcome(name, "failed" if code else "completed", ending, self._effects))
+
+    def _tell_inner_guards(self, *, still: bool) -> None:
+        view, row = self._admission.view, self._guard._link.row()
+        self._inner_guards.still_under((row.scope, view.ack_epoch) if still and row and view.state != "run" else None)
 
     def _admit(self) -> bool:
         if not self._in_flight:
@@ -182,10 +194,12 @@ def _ends_a_frozen_program(number: int) -> bool:
     return number in (signal.SIGINT, signal.SIGTERM) and signal.getsignal(number) is not signal.SIG_IGN
 
 
-def _log_without_blocking() -> QueueListener:
+def log_without_blocking(speaker: str) -> QueueListener:
     """Standard error is shared with the program, and a full pipe must not hold up a freeze."""
     records: SimpleQueue[logging.LogRecord] = SimpleQueue()
-    logging.basicConfig(format="fleetcontrol run: %(message)s", handlers=[handler := QueueHandler(records)])
+    logging.basicConfig(
+        format=f"{speaker.replace('%', '%%')}: %(message)s", handlers=[handler := QueueHandler(records)]
+    )
     handler.addFilter(lambda record: not record.getMessage().startswith("{"))  # The stop log says the same as JSON.
     (listener := QueueListener(records, logging.StreamHandler())).start()
     return listener

@@ -6,6 +6,8 @@ import signal
 from contextlib import suppress
 from typing import NamedTuple
 
+import psutil
+
 _DELIVERED = 0x80
 
 
@@ -16,7 +18,7 @@ class Signal(NamedTuple):
 
 class Relay:
     def __init__(self) -> None:
-        self._wrapper = os.getpid()
+        self._wrapper = psutil.Process()
         self._receiving, self._sending = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
         self._bell, self._rope = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
 
@@ -48,6 +50,5 @@ class Relay:
         return [Signal(byte & ~_DELIVERED, bool(byte & _DELIVERED)) for byte in received]
 
     def signal_wrapper(self, number: int) -> None:
-        if os.getppid() == self._wrapper:
-            with suppress(ProcessLookupError):
-                os.kill(self._wrapper, number)
+        with suppress(psutil.NoSuchProcess):
+            self._wrapper.send_signal(number)
