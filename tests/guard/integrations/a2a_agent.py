@@ -72,8 +72,8 @@ async def connected(executor, guard=None, *, store=None, streaming=False, **opti
             await handler.aclose()
 
 
-def request(text="go", *, message_id=None, task=None, wait=True):
-    message = new_text_message(text, role=Role.ROLE_USER, task_id=task and task.id)
+def request(text="go", *, message_id=None, task=None, context_id=None, wait=True):
+    message = new_text_message(text, role=Role.ROLE_USER, task_id=task and task.id, context_id=context_id)
     message.message_id = message_id or uuid.uuid4().hex
     return SendMessageRequest(message=message, configuration={"return_immediately": not wait})
 

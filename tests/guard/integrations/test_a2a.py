@@ -5,9 +5,10 @@ from contextlib import suppress
 
 import pytest
 from a2a.helpers import get_artifact_text, get_message_text, new_text_message, new_text_part
-from a2a.server.tasks import InMemoryTaskStore
+from a2a.server.context import ServerCallContext
+from a2a.server.tasks import InMemoryPushNotificationConfigStore, InMemoryTaskStore, TaskUpdater
 from a2a.types import CancelTaskRequest, GetTaskRequest, TaskState
-from a2a.utils.errors import TaskNotCancelableError
+from a2a.utils.errors import InvalidParamsError, TaskNotCancelableError
 
 from fleetcontrol.guard import Stopped
 from fleetcontrol.guard.integrations.a2a import GuardedClient, task_of
@@ -16,6 +17,7 @@ from tests.guard.integrations.a2a_agent import Executor, connected, request, sen
 from tests.guard.integrations.waiting import until
 
 pytestmark = pytest.mark.anyio
+QUIET_SECONDS = 0.05  # For a wrong claim to show itself. A slow machine cannot fail a test by it.
 
 
 def state(task):
@@ -32,6 +34,10 @@ def get(client, task):
 
 def cancel(client, task):
     return client.cancel_task(CancelTaskRequest(id=task.id))
+
+
+async def nothing(context, updater):
+    pass
 
 
 class Endless(Executor):
@@ -156,6 +162,83 @@ async def test_an_agent_that_answers_with_a_message_answers_a_duplicate_with_the
     async with connected(executor := Answers(None), guard) as plain, GuardedClient(guard, plain) as client:
         replies = [event for _ in range(2) async for event in client.send_message(request(message_id="same"))]
     assert (replies[0], get_message_text(replies[0].message), executor.runs) == (replies[1], "hello", 1)
+
+
+async def test_callers_with_no_name_get_a_task_each_for_one_message_in_two_contexts(guard):
+    async with connected(executor := Executor(nothing), guard) as client:
+        tasks = [await send(client, message_id="1", context_id=context) for context in "aba"]
+    assert ([task.context_id for task in tasks], executor.runs) == (["a", "b", "a"], 2)
+
+
+@pytest.mark.parametrize("streaming", [False, True])
+async def test_the_push_configuration_of_a_repeated_message_is_kept(guard, streaming):
+    store, again = InMemoryPushNotificationConfigStore(), request(message_id="1")
+    again.configuration.task_push_notification_config.url = "https://client.example/push"
+    async with connected(Executor(nothing), guard, streaming=streaming, push_config_store=store) as client:
+        await send(client, message_id="1")
+        (first,) = [event.task async for event in client.send_message(again)]
+    assert [each.url for each in await store.get_info(first.id, ServerCallContext())] == ["https://client.example/push"]
+
+
+async def test_a_protocol_error_of_the_executor_reaches_the_client_and_its_duplicate(guard):
+    async def refuse(context, updater):
+        raise InvalidParamsError("Name a ticket.")
+
+    async with connected(Executor(refuse), guard) as client:
+        for _ in range(2):
+            with pytest.raises(InvalidParamsError, match="Name a ticket"):
+                await send(client, message_id="1")
+    assert [outcome.state for outcome in guard.outcomes] == ["failed"]
+
+
+async def test_cancelling_a_parked_task_adds_no_message_to_its_history(guard):
+    async def park(context, updater):
+        await updater.requires_input()
+        return True
+
+    async with connected(Executor(park), guard, all_effects_guarded=True) as client:
+        parked = await send(client)
+        canceled = await cancel(client, parked)
+    assert (state(canceled), canceled.history) == ("canceled", parked.history)
+
+
+async def test_a_remote_task_that_waits_to_be_authorised_is_in_flight_since_it_may_go_on_unprompted(guard):
+    async def work(context, updater):
+        await updater.requires_auth()
+        await authorised.wait()
+
+    authorised = asyncio.Event()
+    async with connected(Executor(work)) as plain, GuardedClient(guard, plain) as client:
+        task = await send(client)
+        guard.pause()
+        await asyncio.sleep(QUIET_SECONDS)
+        assert (state(await get(client, task)), guard.believes_stopped) == ("auth_required", False)
+        authorised.set()
+        await until(lambda: guard.believes_stopped)
+
+
+async def test_a_follow_up_is_in_flight_though_its_reply_still_has_the_old_question(guard):
+    class Asking(Executor):
+        async def execute(self, context, event_queue):
+            if not context.current_task:
+                return await super().execute(context, event_queue)
+            updater = TaskUpdater(event_queue, context.task_id, context.context_id)
+            await event_queue.enqueue_event(context.current_task)
+            await finish.wait()
+            return await updater.requires_input()
+
+    async def ask(context, updater):
+        await updater.requires_input(updater.new_agent_message([new_text_part("Which?")]))
+        return True
+
+    finish = asyncio.Event()
+    async with connected(Asking(ask)) as plain, GuardedClient(guard, plain) as client:
+        task = await send(client, task=await send(client), wait=False)
+        guard.pause()
+        await asyncio.sleep(QUIET_SECONDS)
+        assert (state(await get(client, task)), guard.believes_stopped) == ("input_required", False)
+        finish.set()
+        await until(lambda: guard.believes_stopped)
 
 
 async def test_a_thousand_races_of_cancel_against_completion_leave_reply_store_and_ack_agreeing(guard):

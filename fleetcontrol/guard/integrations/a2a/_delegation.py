@@ -1,14 +1,15 @@
 """One message to another agent, and the remote task that comes of it."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Any
 
-from a2a.client import Client, ClientCallContext
+from a2a.client import A2AClientError, Client, ClientCallContext
 from a2a.helpers import get_message_text
-from a2a.types import CancelTaskRequest, GetTaskRequest, SendMessageRequest, StreamResponse, Task
-from a2a.utils.errors import TaskNotCancelableError, TaskNotFoundError
+from a2a.types import CancelTaskRequest, GetTaskRequest, SendMessageRequest, StreamResponse, Task, TaskState, TaskStatus
+from a2a.utils.errors import A2AError, TaskNotCancelableError, TaskNotFoundError
 
 from fleetcontrol.guard._backoff import Backoff
 from fleetcontrol.guard._errors import Halted
@@ -38,6 +39,7 @@ class Delegation:
         self.caller_is_waiting = self.parked_caller = False
         self._guarded = self._replied = False
         self._answered = asyncio.Event()
+        self._old_status: TaskStatus | None = None  # From before a follow-up, for as long as the agent repeats it.
 
     def interruption(self) -> Halted | None:
         return self.progress.interruption()
@@ -73,24 +75,44 @@ class Delegation:
                 self.progress.hold()
             yield 1.0
 
+    def _is_at_rest(self) -> bool:
+        return self.state in AT_REST and self.state != TaskState.TASK_STATE_AUTH_REQUIRED and not self._old_status
+
     async def _follow(self, request: SendMessageRequest, streaming: bool, to_the_end: bool) -> None:
+        patient_until = time.monotonic() + CALL_SECONDS
+
+        def turn_is_over() -> bool:
+            # An agent may also take a follow-up and leave its status as it was.
+            return self.state in AT_REST and (not self._old_status or time.monotonic() > patient_until)
+
         try:
-            async for event in self._client.send_message(request, context=self._context):
+            async for event in self._send(request):
                 self._note(getattr(event, event.WhichOneof("payload") or "message"))
-                if streaming or not to_the_end or self.state in AT_REST or not self.task_id:
+                if streaming or not to_the_end or turn_is_over() or not self.task_id:
                     self.events.put_nowait(event)
         except Exception as error:
+            if isinstance(error, A2AError) and not isinstance(error, A2AClientError):  # The agent refused it.
+                self._old_status = None
             self.events.put_nowait(error)
         self._answered.set()
         if not to_the_end:
             self.events.put_nowait(None)
-        if task := await self._poll():
+        if task := await self._poll(turn_is_over):
             self.events.put_nowait(StreamResponse(task=task) if isinstance(task, Task) else task)
         self.events.put_nowait(None)
+        await self._poll(self._is_at_rest)
 
-    async def _poll(self) -> Any:
+    async def _send(self, request: SendMessageRequest) -> AsyncIterator[StreamResponse]:
+        if self.task_id and (status := (await self._get()).status).state in PARKED:
+            self._old_status = status
+        if self.task_id and self.interruption():
+            return
+        async for event in self._client.send_message(request, context=self._context):
+            yield event
+
+    async def _poll(self, until: Callable[[], bool]) -> Any:
         backoff, task = Backoff(), None
-        while self.task_id and self.state not in AT_REST:
+        while self.task_id and not until():
             await asyncio.sleep(backoff.next_delay(at_most=LONGEST_DELAY))
             try:
                 self._note(task := await self._get())
@@ -107,6 +129,8 @@ class Delegation:
             self.task_id = payload.id
         if hasattr(payload, "status"):
             self.task_id, self.state = self.task_id or payload.task_id, payload.status.state
+            if not (isinstance(payload, Task) and _repeats(payload.status, self._old_status)):
+                self._old_status = None
             if not self._guarded and notes(payload):
                 self._guarded = True
                 self._admission.changes.wake()
@@ -141,10 +165,10 @@ class Delegation:
         except Exception as error:
             self._report("unreachable", f"{halt}. It may still be running: {error!r}")
             return False
-        self.state = task.status.state
+        self._note(task)
         reason = f"{halt}. {get_message_text(task.status.message)}".strip()
-        self._report(AT_REST.get(task.status.state, "working"), reason, task)
-        return self.state in AT_REST
+        self._report(AT_REST[task.status.state] if self._is_at_rest() else "working", reason, task)
+        return self._is_at_rest()
 
     async def _cancel_or_get(self) -> Task:
         with suppress(TaskNotCancelableError):
@@ -165,3 +189,10 @@ class Delegation:
         self._on_outcome(outcome := Outcome(name, state, reason, listed, task, partial))
         self._admission.unreported.add(outcome)
         self._admission.changes.wake()
+
+
+def _repeats(status: TaskStatus, old: TaskStatus | None) -> bool:
+    """The SDK moves the question to the history when the answer arrives, and leaves the rest of the status."""
+    if old is None or (status.state, status.timestamp) != (old.state, old.timestamp):
+        return False
+    return status.message.message_id in ("", old.message.message_id)

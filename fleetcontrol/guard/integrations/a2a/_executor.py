@@ -7,7 +7,7 @@ from typing import Any
 from a2a.server.agent_execution import AgentExecutor, RequestContext
 from a2a.server.events import EventQueue
 from a2a.types import Message
-from a2a.utils.errors import TaskNotCancelableError
+from a2a.utils.errors import A2AError, TaskNotCancelableError
 
 from fleetcontrol.guard._changes import log
 from fleetcontrol.guard._guard import Guard
@@ -32,21 +32,23 @@ class GuardedExecutor(AgentExecutor):
     def __init__(self, guard: Guard, executor: AgentExecutor, *, opaque: bool) -> None:
         self._guard, self._executor, self._opaque = guard, executor, opaque
         self.running: dict[str, Turn] = {}
-        # By task: the state of rest that its last turn published, or the message that was its whole answer.
-        self.endings: OrderedDict[str, int | Message | None] = OrderedDict()
+        # By task: the state of rest that its last turn published, or the message or error that was its whole answer.
+        self.endings: OrderedDict[str, int | Message | A2AError | None] = OrderedDict()
 
     async def execute(self, context: RequestContext, event_queue: EventQueue) -> None:
         turn = Turn(self._guard, context, event_queue, opaque=self._opaque)
         self.running[turn.name] = context.call_context.state[TURN] = turn
         try:
             await self._take(turn, context)
+            if turn.protocol_error:
+                raise turn.protocol_error
         finally:
             try:
                 await turn.publish()
             finally:
                 del self.running[turn.name]
                 self.endings.pop(turn.name, None)
-                self.endings[turn.name] = turn.reply or turn.state
+                self.endings[turn.name] = turn.reply or turn.protocol_error or turn.state
                 if len(self.endings) > REMEMBERED:
                     self.endings.popitem(last=False)
 

@@ -15,7 +15,7 @@ STATES: dict[OutcomeState, TaskState] = {
     "canceled": TaskState.TASK_STATE_CANCELED,
     "input_required": TaskState.TASK_STATE_INPUT_REQUIRED,
 }
-# The states in which nothing is running.
+# The states in which a turn ends. From AUTH_REQUIRED, a task may also go on unprompted.
 AT_REST: dict[int, OutcomeState] = {
     **{state: name for name, state in STATES.items()},
     TaskState.TASK_STATE_REJECTED: "failed",

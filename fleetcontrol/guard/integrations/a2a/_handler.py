@@ -23,7 +23,7 @@ from a2a.types import (
     TaskArtifactUpdateEvent,
     TaskStatusUpdateEvent,
 )
-from a2a.utils.errors import TaskNotCancelableError, TaskNotFoundError, UnsupportedOperationError
+from a2a.utils.errors import A2AError, TaskNotCancelableError, TaskNotFoundError, UnsupportedOperationError
 from a2a.utils.task import apply_history_length
 
 from fleetcontrol.guard._guard import Guard
@@ -56,6 +56,7 @@ class GuardedRequestHandler(DefaultRequestHandler):
             if earlier is None:
                 first: Message | Task = await super().on_message_send(params, context)
                 return first
+        await self._keep_push_configuration(earlier, params, context)
         if isinstance(earlier, Message):
             return earlier
         task = earlier if params.configuration.return_immediately else await self._at_rest(earlier.id, context)
@@ -70,6 +71,7 @@ class GuardedRequestHandler(DefaultRequestHandler):
                     async for event in events:
                         yield event
                 return
+        await self._keep_push_configuration(earlier, params, context)
         yield earlier
         if isinstance(earlier, Task) and earlier.status.state not in AT_REST:
             task = await self._at_rest(earlier.id, context)
@@ -93,6 +95,16 @@ class GuardedRequestHandler(DefaultRequestHandler):
         if task.status.state not in AT_REST and not turn:
             raise TaskNotCancelableError("This process is not running the task, so it cannot end its work.")
         return task
+
+    async def _keep_push_configuration(
+        self, earlier: Message | Task, params: SendMessageRequest, context: ServerCallContext
+    ) -> None:
+        """As the default handler does with a first message's. Its public method has other conditions."""
+        given = params.configuration.HasField("task_push_notification_config")
+        if given and self._push_config_store and isinstance(earlier, Task):
+            push = params.configuration.task_push_notification_config
+            await self._reject_unsafe_push_url(push.url)
+            await self._push_config_store.set_info(earlier.id, push, context)
 
     async def _cancel_parked(self, task: Task, context: ServerCallContext) -> Task:
         """As a turn of its own, which the SDK orders against any message that arrives meanwhile."""
@@ -140,6 +152,8 @@ class GuardedRequestHandler(DefaultRequestHandler):
     async def _earlier(self, key: str, message: Message, context: ServerCallContext) -> Message | Task | None:
         if isinstance(reply := self._guarded.endings.get(key), Message):
             return reply
+        if isinstance(reply, A2AError):
+            raise reply
         with suppress(TaskNotFoundError):
             task = await self._stored(message.task_id or key, context)
             if not message.task_id or any(each.message_id == message.message_id for each in task.history):
@@ -165,6 +179,8 @@ class _IdsFromMessages(RequestContextBuilder):
         context_id: str | None = None,
         task: Task | None = None,
     ) -> RequestContext:
+        if context.state.get(CANCEL):  # With no message, which would go into the task's history.
+            return RequestContext(context, CancelTaskRequest(id=task_id), task_id, context_id, task)
         task_id = task_id or (_key(params.message, context) if params else None)
         return await self._builder.build(context, params, task_id, context_id, task)
 
@@ -172,7 +188,8 @@ class _IdsFromMessages(RequestContextBuilder):
 def _key(message: Message, context: ServerCallContext) -> str:
     caller = context.user.user_name
     # Callers with no name may choose the same id, and must not be given each other's tasks.
-    content = [] if caller else [part.SerializeToString(deterministic=True).hex() for part in message.parts]
+    parts = [part.SerializeToString(deterministic=True).hex() for part in message.parts]
+    content = [] if caller else [*parts, *filter(None, [message.context_id])]
     return str(
         uuid.uuid5(NAMESPACE, json.dumps([context.tenant, caller, message.task_id, message.message_id, content]))
     )

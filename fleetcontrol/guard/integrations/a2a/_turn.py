@@ -11,6 +11,7 @@ from a2a.server.events import EventQueue
 from a2a.server.tasks import TaskUpdater
 from a2a.types import Message, TaskArtifactUpdateEvent, TaskState, TaskStatusUpdateEvent
 from a2a.types import Task as RemoteTask
+from a2a.utils.errors import A2AError
 from google.protobuf.json_format import ParseError
 
 from fleetcontrol.guard._errors import Halted
@@ -43,6 +44,12 @@ class Turn(Task, EventQueue):
             if earlier.artifacts:
                 self.keep(PUBLISHED)
 
+    @property
+    def protocol_error(self) -> A2AError | None:
+        """What the executor raised for the client to see. The SDK sends it, and stores the task as failed."""
+        error = self._outcome and self._outcome.error
+        return error if isinstance(error, A2AError) else None
+
     async def enqueue_event(self, event: Any) -> None:
         state = event.status.state if isinstance(event, RemoteTask | TaskStatusUpdateEvent) else None
         ends = state in AT_REST or isinstance(event, Message)
@@ -60,6 +67,8 @@ class Turn(Task, EventQueue):
         if self._sending:
             await self._sending
         if not (outcome := self._outcome) or not outcome.error or self.state is not None or self.reply:
+            return
+        if self.protocol_error:
             return
         if not self._exists:
             history = [self._context.message] if self._context.message else []
