@@ -33,9 +33,9 @@ def bash(command, **options):
 class ClaudeCode:
     """Its model asks for each of `calls` in turn, whatever became of the one before, and then says "done"."""
 
-    def __init__(self, folder, calls, settings, env, program=None):
+    def __init__(self, folder, calls, settings, env, program=None, arguments=()):
         command = [program] if program else [bundled(), "--settings", settings]
-        command += ["-p", "Go.", "--permission-mode", "default", "--allowedTools", "Bash"]
+        command += [*arguments, "-p", "Go.", "--permission-mode", "default", "--allowedTools", "Bash"]
         self.calls, self.results, self.asked = calls, [], 0
         self._model = ThreadingHTTPServer(("127.0.0.1", 0), _Messages)
         self._model.run = self

@@ -17,6 +17,7 @@ from tests.needs import eventually
 from tests.services.claude_code import ClaudeCode, bash, bundled, hook_settings
 
 HELD = "touch began; until [ -e go ]; do sleep 0.02; done"
+EXAMPLE = ROOT / "docs/examples/claude_code.sh"
 
 
 @pytest.fixture
@@ -34,6 +35,10 @@ def claude(feed, tmp_path):
         run.close()
 
 
+def example_path():
+    return f"{bundled().parent}:{Path(sys.executable).parent}:/usr/bin:/bin"
+
+
 def only_before_tools(*arguments):
     """The hook as someone might write it by hand, with no `onFailure` to fall back on."""
     command = " ".join([sys.executable, "-m fleetcontrol claude-hook", *arguments])
@@ -42,8 +47,7 @@ def only_before_tools(*arguments):
 
 def test_the_example_is_one_worker_for_the_whole_run_and_signs_off_after_it(claude, feed, tmp_path):
     denied = {"name": "Write", "input": {"file_path": str(tmp_path / "denied"), "content": ""}}
-    path = f"{bundled().parent}:{Path(sys.executable).parent}:/usr/bin:/bin"
-    run = claude(bash("exit 1"), denied, bash(HELD), program=ROOT / "docs/examples/claude_code.sh", env={"PATH": path})
+    run = claude(bash("exit 1"), denied, bash(HELD), program=EXAMPLE, env={"PATH": example_path()})
     eventually((tmp_path / "began").exists, timeout=60)
     feed.publish("pause")
     (row,) = feed.rows
@@ -97,6 +101,40 @@ def test_a_stopped_run_never_calls_the_model(claude, feed):
     run.process.wait(60)
     assert run.asked == 0
     assert "Stopped at epoch 1" in run.output
+
+
+def test_neither_a_project_nor_a_variable_turns_the_hook_off(claude, feed, tmp_path):
+    feed.publish("stop")
+    (tmp_path / ".claude").mkdir()
+    (tmp_path / ".claude/settings.json").write_text('{"disableAllHooks": true}')
+    run = claude(bash("touch wrong"), env={"CLAUDE_CODE_SIMPLE": "1", "CLAUDE_CODE_SAFE_MODE": "1"})
+    run.process.wait(60)
+    assert (run.asked, "Stopped at epoch 1" in run.output) == (0, True)
+
+
+def test_a_run_that_skips_hooks_is_guarded_as_a_program(claude, feed, tmp_path):
+    run = claude(bash(HELD), bash("touch wrong"), program=EXAMPLE, arguments=["--bare"], env={"PATH": example_path()})
+    eventually((tmp_path / "began").exists, timeout=60)
+    feed.publish("stop")
+    assert run.process.wait(60) == 143
+    assert (feed.rows[0].claim, (tmp_path / "wrong").exists()) == ((1, True), False)
+
+
+def test_a_call_stays_in_flight_while_a_server_outlives_the_claude_code_that_made_it(feed, tmp_path):
+    with subprocess.Popen(["sh", "-c", "env -i sleep 100 & echo $!; wait"], stdout=subprocess.PIPE) as stand_in:
+        server = psutil.Process(int(stand_in.stdout.readline()))
+        env = {"FLEETCONTROL_URL": feed.url, "FLEETCONTROL_TOKEN": JOIN_TOKEN, "TMPDIR": str(tmp_path)}
+        env |= {"CLAUDE_PID": str(stand_in.pid), "CLAUDE_PROJECT_DIR": str(tmp_path)}
+        fleetcontrol("claude-hook", env=env, stdin=json.dumps(before("a")))
+        stand_in.kill()
+    try:
+        eventually(lambda: not list(tmp_path.glob("*/claude-*")))
+        feed.publish("stop")
+        eventually(lambda: feed.rows[0].claim == (1, False) or feed.rows[0].standing != "on")
+        assert feed.rows[0].standing == "on"
+    finally:
+        server.kill()
+    eventually(lambda: feed.rows[0].standing == "signed off")
 
 
 @pytest.fixture

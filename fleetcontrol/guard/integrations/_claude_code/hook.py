@@ -1,7 +1,9 @@
-"""`claude-hook`: one call of the hook."""
+"""`claude`, which starts Claude Code with the hook, and `claude-hook`, one call of it."""
 
 import json
+import os
 import shlex
+import shutil
 import signal
 import sys
 import time
@@ -17,9 +19,16 @@ WAIT_IN_SETTINGS = 86_400
 LONGEST_WAIT = 1_000_000  # Claude Code's timers overflow at 24 days.
 OVERTIME_SECONDS = 20
 ASK_EVERY_SECONDS = 0.25
+# With either of the first two, Claude Code runs no hook of any settings. The third would replace the hook's.
+UNHOOKING_FLAGS = {"--bare", "--safe-mode", "--settings"}
+UNHOOKING_VARIABLES = ("CLAUDE_CODE_SIMPLE", "CLAUDE_CODE_SAFE_MODE")
+# -P, or a folder named fleetcontrol in the project would be run in place of this package.
+FLEETCONTROL = (sys.executable, "-P", "-m", "fleetcontrol")
 
 
 def main(command: str, arguments: list[str]) -> int:
+    if command == "claude":
+        _start_claude(arguments)
     parser = ArgumentParser(f"fleetcontrol {command}", description="Guard Claude Code, as its hook.")
     parser.add_argument("--settings", action="store_true", help="print the settings that install this hook")
     parser.add_argument("--wait", type=int, metavar="SECONDS", help="how long to sit out a pause before ending the run")
@@ -27,17 +36,29 @@ def main(command: str, arguments: list[str]) -> int:
     if not 0 <= (options.wait or 0) <= LONGEST_WAIT:
         parser.error(f"--wait takes 0 to {LONGEST_WAIT} seconds")
     if options.settings:
-        print(json.dumps(_settings(command, WAIT_IN_SETTINGS if options.wait is None else options.wait), indent=2))
+        print(json.dumps(_settings(WAIT_IN_SETTINGS if options.wait is None else options.wait), indent=2))
         return 0
     return _answer(DEFAULT_WAIT if options.wait is None else options.wait)
 
 
-def _settings(command: str, wait: int) -> dict[str, Any]:
-    # -P, or a folder named fleetcontrol in the project would be run in place of this package.
-    line = shlex.join([sys.executable, "-P", "-m", "fleetcontrol", command, "--wait", str(wait)])
+def _start_claude(arguments: list[str]) -> NoReturn:
+    if not (claude := shutil.which("claude")):
+        sys.exit("fleetcontrol claude: No command 'claude'. Install Claude Code, or add its folder to PATH.")
+    flags = {argument.partition("=")[0] for argument in arguments}
+    if flags & UNHOOKING_FLAGS or any(os.environ.get(name, "0") not in ("", "0") for name in UNHOOKING_VARIABLES):
+        os.execv(sys.executable, [*FLEETCONTROL, "run", "--", claude, *arguments])
+    os.execv(claude, [claude, "--settings", json.dumps(_settings(WAIT_IN_SETTINGS)), *arguments])
+
+
+def _settings(wait: int) -> dict[str, Any]:
+    line = shlex.join([*FLEETCONTROL, "claude-hook", "--wait", str(wait)])
     gate = {"command": f"{line} || exit {BLOCK}", "timeout": wait + 2 * OVERTIME_SECONDS, "onFailure": "block"}
     hooks = dict.fromkeys(GATES, gate) | {name: {"command": line} for name in REPORTS}
-    return {"hooks": {name: [{"hooks": [{"type": "command", **hook}]}] for name, hook in hooks.items()}}
+    return {
+        "hooks": {name: [{"hooks": [{"type": "command", **hook}]}] for name, hook in hooks.items()},
+        "disableAllHooks": False,
+        "env": dict.fromkeys(UNHOOKING_VARIABLES, "0"),
+    }
 
 
 def _answer(wait: int) -> int:

@@ -24,6 +24,7 @@ class Tools:
         self._admission = admission
         self._claude = claude
         self._calls: dict[str, _Call] = {}
+        self._below: set[psutil.Process] = set()
 
     def start(self, call_id: str, tool: str, *, shell: bool) -> bool:
         if not self._admission.enter(label := ("write", tool)):
@@ -32,6 +33,7 @@ class Tools:
             self._admission.leave(label, False)
             again.succeeded = None
         else:
+            self._note_below()
             self._calls[call_id] = _Call(label, self._processes() if shell else None)
         return True
 
@@ -43,8 +45,17 @@ class Tools:
         for call_id in self._calls:
             self.end(call_id, succeeded=False)
 
+    def orphan_all(self) -> None:
+        """Claude Code has died, and any process that it left, such as an MCP server, may be going on with a call."""
+        for call in self._calls.values():
+            if call.succeeded is None and call.earlier is None:
+                call.earlier = set()
+        self.end_all()
+
     def settle(self) -> bool:
         """Let go of what is over. Returns whether anything is still in flight."""
+        if self._calls:
+            self._note_below()
         ended = {call_id: call for call_id, call in self._calls.items() if call.succeeded is not None}
         # Twice, because one listing can miss both a process that forks and exits, and its child.
         shell = any(call.earlier is not None for call in ended.values())
@@ -62,15 +73,19 @@ class Tools:
             self._admission.unreported.add(done if call.succeeded else cut_short(name, halt, effects, None))
             self._admission.changes.wake()
 
-    def _processes(self) -> set[psutil.Process]:
-        """Those below Claude Code, and those that have left its tree but still carry its id."""
-        below: set[psutil.Process] = set()
+    def _note_below(self) -> None:
+        """They are remembered, because they are no longer its descendants once it, or a launcher, has gone."""
+        self._below = {process for process in self._below if process.is_running()}
         with suppress(psutil.NoSuchProcess):
-            below = set(self._claude.children(recursive=True))
+            self._below |= set(self._claude.children(recursive=True))
+
+    def _processes(self) -> set[psutil.Process]:
+        """Those that were seen below Claude Code, and those that left its tree unseen but still carry its id."""
+        self._note_below()
         found = set()
         for process in psutil.process_iter(["environ", "cmdline", "status"]):
             environment, line = process.info["environ"] or {}, " ".join(process.info["cmdline"] or ())
-            ours = process in below or environment.get("CLAUDE_PID") == str(self._claude.pid)
+            ours = process in self._below or environment.get("CLAUDE_PID") == str(self._claude.pid)
             hook = "CLAUDE_PROJECT_DIR" in environment and ("claude-hook" in line or f"{__package__}.worker" in line)
             if ours and not hook and process.info["status"] != psutil.STATUS_ZOMBIE:
                 found.add(process)

@@ -36,7 +36,7 @@ class Worker:
             self._tools.settle()
         Path(listener.getsockname()).unlink(missing_ok=True)
         listener.close()
-        self._tools.end_all()
+        self._tools.orphan_all()
         while self._tools.settle():
             select.select([], [], [], TICK_SECONDS)
 
