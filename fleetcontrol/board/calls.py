@@ -2,6 +2,7 @@
 
 from django import template
 from django.contrib import messages
+from django.db.models import Count, Q
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.template import RequestContext
@@ -10,7 +11,7 @@ from fleetcontrol.board.forms import Form
 from fleetcontrol.board.pages import authority_of, form_page
 from fleetcontrol.escalation import taking
 from fleetcontrol.escalation.outlook import Outlook, first_called, outlook, uncallable
-from fleetcontrol.outbox.deliveries import failing, visible_deliveries
+from fleetcontrol.outbox.deliveries import undelivered, visible_deliveries
 from fleetcontrol.outbox.recipients import Directory
 from fleetcontrol.reconciliation.verdicts import unaccounted
 from fleetcontrol.refusals import NotFound
@@ -32,11 +33,11 @@ def open_escalations(context: RequestContext) -> list[Outlook]:
 
 
 @register.simple_tag(takes_context=True)
-def undelivered(context: RequestContext) -> dict[str, int]:
+def undelivered_counts(context: RequestContext) -> dict[str, int]:
     if (authority := authority_of(context.request)) is None:
         return {}
-    rows = visible_deliveries(authority).filter(due_at__isnull=False)
-    return {"total": rows.count(), "failing": failing(rows).count()}
+    rows = undelivered(visible_deliveries(authority))
+    return rows.aggregate(total=Count("pk"), failing=Count("pk", filter=Q(failures__gt=0)))
 
 
 @register.simple_tag

@@ -10,7 +10,7 @@ from fleetcontrol.board.forms import VERBATIM, Form, name_field, number_field, s
 from fleetcontrol.board.pages import form_page, page
 from fleetcontrol.board.paging import paged
 from fleetcontrol.outbox.channels import add_channel, find_channel, remove_channel, send_test, visible_channels
-from fleetcontrol.outbox.deliveries import failing, visible_deliveries
+from fleetcontrol.outbox.deliveries import failing, undelivered, visible_deliveries
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import tree_order
 
@@ -35,7 +35,7 @@ def channels(request: HttpRequest, authority: Authority) -> HttpResponse:
     context = {
         "channels": sorted(visible_channels(authority), key=lambda c: (tree_order(c.scope.name), c.step, c.pk)),
         "failing": set(failing(deliveries).values_list("channel", flat=True)),
-        "page": paged(request, deliveries.filter(due_at__isnull=False) if only_undelivered else deliveries, size=20),
+        "page": paged(request, undelivered(deliveries) if only_undelivered else deliveries, size=20),
         "only_undelivered": only_undelivered,
         "may_add": bool(authority.tops(Act.ADMINISTER)),
         "has_email": bool(settings.EMAIL_URL),

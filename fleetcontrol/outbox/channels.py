@@ -10,7 +10,7 @@ from fleetcontrol.links import board_link
 from fleetcontrol.outbox.deliveries import TEST
 from fleetcontrol.outbox.kinds import KINDS
 from fleetcontrol.outbox.messages import Message, post
-from fleetcontrol.outbox.models import Channel, Delivery
+from fleetcontrol.outbox.models import Channel, Delivery, Tone
 from fleetcontrol.outbox.recipients import Recipient, live_channels
 from fleetcontrol.outbox.wording import inert
 from fleetcontrol.refusals import Invalid
@@ -54,7 +54,7 @@ def remove_channel(*, actor: Actor, channel_id: int) -> None:
 
 
 def send_test(*, actor: Actor, channel_id: int) -> Delivery:
-    """Record a message that goes the way of any other."""
+    """Record a message that goes the way of an alarm, since a service may treat news differently."""
     with write():
         channel = find_channel(Authority(actor), channel_id)
         _audit(actor, "channel.tested", channel)
@@ -63,6 +63,7 @@ def send_test(*, actor: Actor, channel_id: int) -> Delivery:
             title=f"Test of {inert(channel.label)}",
             lines=[f"{inert(actor.name)} is testing step {channel.step} of {channel.scope.name}. Nothing is wrong."],
             link=board_link("board:scope", channel.scope.name),
+            tone=Tone.ALARM,
         )
         return post(Recipient.of(channel), scope=channel.scope, cause=f"test:{uuid.uuid4().hex}", message=message)
 

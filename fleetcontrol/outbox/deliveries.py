@@ -2,7 +2,7 @@
 
 import logging
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.utils import timezone
 
 from fleetcontrol.audit.events import log_event
@@ -10,6 +10,7 @@ from fleetcontrol.outbox.errands import Errand, Outcome, Rejected
 from fleetcontrol.outbox.kinds import KINDS
 from fleetcontrol.outbox.mail import send_mail
 from fleetcontrol.outbox.models import Attempt, Delivery, Tone
+from fleetcontrol.outbox.recipients import live_channels
 from fleetcontrol.scopes.authority import Act, Authority
 
 TEST = "channel.test"
@@ -76,5 +77,15 @@ def visible_deliveries(authority: Authority) -> QuerySet[Delivery]:
     return rows.select_related("scope").prefetch_related("attempts")
 
 
+def undelivered(deliveries: QuerySet[Delivery]) -> QuerySet[Delivery]:
+    """Those still to be sent, and a channel's last one that was given up, until another gets through."""
+    tried = Delivery.objects.filter(Q(failures__gt=0) | Q(delivered_at__isnull=False), channel=OuterRef("pk"))
+    latest = live_channels().values(last=Subquery(tried.order_by("-pk").values("pk")[:1]))
+    through = Delivery.objects.filter(channel=OuterRef("channel"), delivered_at__gt=OuterRef("ended_at"))
+    ended_at = Subquery(Attempt.objects.filter(delivery=OuterRef("pk")).order_by("-pk").values("ended_at")[:1])
+    given_up = Delivery.objects.filter(pk__in=latest, delivered_at=None).annotate(ended_at=ended_at)
+    return deliveries.filter(Q(due_at__isnull=False) | Q(pk__in=given_up.filter(~Exists(through)).values("pk")))
+
+
 def failing(deliveries: QuerySet[Delivery]) -> QuerySet[Delivery]:
-    return deliveries.filter(due_at__isnull=False, failures__gt=0)
+    return undelivered(deliveries).filter(failures__gt=0)

@@ -34,7 +34,7 @@ class Recipient:
         return cls(f"channel:{channel.pk}", channel.label, channel.scope, channel.step, channel)
 
     def takes(self, tone: Tone) -> bool:
-        return self.channel is None or tone in KINDS[self.channel.kind].tones
+        return self.channel is None or KINDS[self.channel.kind].takes(self.channel, tone)
 
     def view(self, scope: Scope) -> Scope:
         """As much of this scope as it may learn of."""

@@ -4,6 +4,7 @@ import pytest
 
 from fleetcontrol.audit.chain import rfc3339
 from fleetcontrol.models import Channel, Escalation, Schedule
+from fleetcontrol.outbox.channels import send_test
 from tests.board.reading import url, words
 
 ORDER = {"scope": "fleet", "state": "pause", "reason": "end of day", "zone": "Europe/Paris", "key": "k"}
@@ -85,3 +86,16 @@ def test_a_form_sent_again_after_its_schedule_was_called_off_makes_a_new_one(fle
 def test_a_time_that_is_skipped_repeated_or_past_is_refused_with_the_reason(fleet, board, clock, typed, cause):
     assert cause in words(board().post(url("add-schedule"), ORDER | {"effective_at": typed}))
     assert not Schedule.objects.exists()
+
+
+def test_a_channel_whose_test_was_given_up_is_marked_until_a_message_gets_through(fleet, board, clock, receiver):
+    channel, receiver.answers["hook"] = fleet.channel(receiver.url(), name="on-call"), 500
+    send_test(actor=fleet.owner, channel_id=channel.pk)
+    for _ in range(4):
+        fleet.sweep(), clock.shift(60)
+    page = words(board().get(url("channels", show="undelivered")))
+    for said in ("on-call failing", "Test of on-call", "Undelivered messages 1 failing"):
+        assert said in page
+    receiver.answers.clear()
+    fleet.pause(), fleet.sweep()
+    assert "failing" not in words(board().get(url("channels")))

@@ -2,6 +2,7 @@ import json
 import logging
 from urllib.parse import urlsplit
 
+import httpx
 import pytest
 import requests
 from standardwebhooks import Webhook
@@ -16,6 +17,7 @@ from fleetcontrol.refusals import Invalid
 from fleetcontrol.sweep.steps import sweep
 from tests.needs import free_port
 from tests.services.mailbox import Mailbox
+from tests.services.stand_in import StandIn
 
 SLACK = "slack://T1JJ3T3L2/A1BRTD4JD/TIiajkdnlazkcOXrIdevi7FQ"
 DISCORD = f"discord://{'1' * 18}/{'t' * 64}"
@@ -158,6 +160,15 @@ def test_ordinary_names_are_left_as_they_are():
     assert inert("crawler_eu-1.prod:7 (R&D) #4") == "crawler_eu-1.prod:7 (R&D) #4"
 
 
+def test_a_url_still_leads_where_it_did_and_holds_no_mention_or_masked_link():
+    typed = "https://logs.example.com/~ops/find?tag[]=a&_g=(from:now)&range=1~2"
+    assert inert(f"see {typed} now") == f"see {typed} now"
+    assert (
+        inert("http://a/@everyone/[click](http://b)<!here>")
+        == "http://a/%40everyone/[click]%28http://b)\uff1c!here\uff1e"
+    )
+
+
 def test_pagerduty_gets_one_incident_for_a_halt_and_then_its_resolve(fleet, clock, services):
     fleet.channel("pagerduty://integration@apikey")
     worker = fleet.enrol()
@@ -169,6 +180,89 @@ def test_pagerduty_gets_one_incident_for_a_halt_and_then_its_resolve(fleet, cloc
     events = services["events.pagerduty.com"]
     assert [each["event_action"] for each in events] == ["trigger", "trigger", "resolve"]
     assert len({each["dedup_key"] for each in events}) == 1
+
+
+def test_an_alarm_is_cut_to_pagerdutys_limit_and_keeps_its_link(fleet, clock, services):
+    fleet.channel("pagerduty://integration@apikey")
+    for number in range(25):
+        fleet.enrol(f"research-crawler-deployment-7d9f8c6b5d-pod-number-{number:05}")
+    fleet.pause(reason="a long story " * 30)
+    clock.shift(300), fleet.sweep()
+    [event] = services["events.pagerduty.com"]
+    assert event["payload"]["summary"].startswith("25 workers overdue")
+    assert len(event["payload"]["summary"]) <= 1024
+    assert event["links"][0]["href"].endswith("/scopes/fleet")
+
+
+def test_a_message_that_is_too_long_for_a_chat_is_cut_to_its_limit(fleet, services):
+    message = Message("fence.failed", "Long", ["word " * 500], "link", Tone.ALARM)
+    notify(scope=fleet.channel(DISCORD).scope, cause="fence:1", message=message)
+    fleet.sweep()
+    [sent] = services["discord.com"]
+    assert 1500 < len(sent["content"]) <= 2000
+
+
+@pytest.fixture
+def pager(monkeypatch):
+    """The requests for any host, which go to a stand-in that accepts them as Opsgenie would."""
+    send, handle = requests.adapters.HTTPAdapter.send, httpx.HTTPTransport.handle_request
+    with StandIn(lambda request: (200, {"requestId": "1"})) as server:
+
+        def rerouted(url):
+            return f"{server.url}/{str(url).partition('://')[2]}"
+
+        def from_apprise(adapter, request, **options):
+            request.url = rerouted(request.url)
+            return send(adapter, request, **options | {"proxies": {}})
+
+        def from_httpx(_, request):
+            request.url = httpx.URL(rerouted(request.url))
+            with httpx.HTTPTransport() as direct:
+                (answer := handle(direct, request)).read()
+                return httpx.Response(answer.status_code)
+
+        monkeypatch.setattr(requests.adapters.HTTPAdapter, "send", from_apprise)
+        monkeypatch.setattr(httpx.HTTPTransport, "handle_request", from_httpx)
+        yield server.requests
+
+
+@pytest.mark.parametrize(
+    ("url", "alerts"),
+    [
+        ("opsgenie://apikey?region=eu", "/api.eu.opsgenie.com/v2/alerts"),
+        ("JIRA://apikey?action=note", "/api.atlassian.com/jsm/ops/integration/v2/alerts"),
+    ],
+)
+def test_opsgenie_and_jira_get_one_alert_for_a_halt_then_its_close_and_no_news(fleet, clock, pager, url, alerts):
+    fleet.channel(url)
+    worker = fleet.enrol()
+    fleet.pause()
+    clock.shift(300), fleet.sweep()
+    fleet.ack(worker)
+    fleet.sweep(), fleet.resume(), fleet.sweep()
+    assert [each.status for each in Delivery.objects.all()] == ["delivered"] * len(pager)
+    opened, closed = pager
+    assert (opened.path, closed.path) == (alerts, f"{alerts}/{opened.json['alias']}/close")
+    assert (closed.args["identifierType"], closed.headers["Authorization"]) == ("alias", "GenieKey apikey")
+
+
+@pytest.mark.parametrize(
+    ("url", "field", "opens"),
+    [
+        ("opsgenie://apikey", "message", "Test of pager"),
+        ("opsgenie://apikey?:info=new&:failure=note", "message", "Test of pager"),
+        ("splunk://route@apikey?action=info", "message_type", "CRITICAL"),
+        ("victorops://route@apikey?:failure=info", "message_type", "CRITICAL"),
+        ("pagertree://int_integration?action=resolve", "event_type", "create"),
+        ("ilert://key?action=acknowledge", "eventType", "ALERT"),
+        ("squadcast://key?action=resolve", "status", "trigger"),
+        ("signl4://secret?status=resolved", "X-S4-Status", None),
+    ],
+)
+def test_a_test_opens_an_incident_as_an_alarm_does_whatever_the_urls_options(fleet, pager, url, field, opens):
+    send_test(actor=fleet.owner, channel_id=fleet.channel(url, name="pager").pk)
+    fleet.sweep()
+    assert [each.json.get(field) for each in pager] == [opens]
 
 
 def test_channels_above_and_below_hear_of_each_record_in_order(fleet, receiver):

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from fleetcontrol.outbox.errands import Failed, Rejected
 from fleetcontrol.outbox.kinds.kind import Kind
 from fleetcontrol.outbox.kinds.webhook import post_to
-from fleetcontrol.outbox.models import Channel, Delivery
+from fleetcontrol.outbox.models import Channel, Delivery, Tone
 from fleetcontrol.refusals import Invalid
 
 TEST_POST = "This is a test of a fleetcontrol channel. Nothing is wrong, and no post here is an order."
@@ -48,7 +48,8 @@ class Address:
 
 
 class Botnet(Kind):
-    tones = ()
+    def takes(self, channel: Channel, tone: Tone) -> bool:
+        return False
 
     def accept(self, url: str) -> str | None:
         if not url.lower().startswith("botnet"):

@@ -8,8 +8,9 @@ TIMEOUT_SECONDS = 10
 class Kind(ABC):
     """A kind of channel. Nothing that it raises or returns may quote a URL."""
 
-    # A kind that takes no alarms is no step of an escalation.
-    tones: tuple[Tone, ...] = tuple(Tone)
+    def takes(self, channel: Channel, tone: Tone) -> bool:
+        """Whether the channel is sent such messages. One that takes no alarms is no step of an escalation."""
+        return True
 
     @abstractmethod
     def accept(self, url: str) -> str | None:

@@ -4,10 +4,12 @@ import logging
 import re
 import threading
 from typing import TYPE_CHECKING, Any
+from urllib.parse import quote
 
 from fleetcontrol.guard._outbound import bad_settings
 from fleetcontrol.outbox.errands import Failed
 from fleetcontrol.outbox.kinds.kind import Kind
+from fleetcontrol.outbox.kinds.webhook import post_to
 from fleetcontrol.outbox.models import Channel, Delivery, Tone
 from fleetcontrol.refusals import Invalid
 
@@ -20,12 +22,26 @@ _NAMES_A_FILE = re.compile(r"attach|keyfile|subfile|template|pgp.*")
 _REMOTE_TEMPLATES = {"awswhatsapp", "gupshup", "kaleyra", "onesignal", "pushplus", "sendgrid", "sendpulse", "whatsapp"}
 # Their own https:// addresses can be pasted as they are. Any other is a webhook.
 _PASTED = {"discord", "gchat", "slack", "workflow", "workflows", "wxteams"}
+# These open incidents and wake people, so they get no mere news. With each, the option that names an incident.
+_PAGERS = {
+    **dict.fromkeys(("firehydrant", "goalert", "goalerts", "ilert", "incidentio", "opsimate", "opsimates"), "dedup"),
+    **dict.fromkeys(("pagerduty", "squadcast"), "dedup"),
+    **dict.fromkeys(("jira", "opsgenie"), "alias"),
+    **dict.fromkeys(("splunk", "victorops"), "entity_id"),
+    "pagertree": "thirdparty",
+    "signl4": "external_id",
+}
+# A URL could otherwise turn an alarm into a note, an acknowledgement or a resolve.
+_BY_TONE_ALONE = {"action": "map", "mapping": None, "status": None}
 _TYPES = {Tone.NEWS: "info", Tone.ALARM: "failure", Tone.RESOLVED: "success"}
 # Apprise loads its services on first use, and shows other threads half of them meanwhile.
 _loading = threading.Lock()
 
 
 class Service(Kind):
+    def takes(self, channel: Channel, tone: Tone) -> bool:
+        return tone != Tone.NEWS or _scheme(channel.url) not in _PAGERS
+
     def accept(self, url: str) -> str | None:
         options = _options(url)
         if url.lower().startswith(("http://", "https://")) and options.get("schema") not in _PASTED:
@@ -36,9 +52,12 @@ class Service(Kind):
         import apprise
 
         try:
-            service = _service(channel.url, _options(channel.url) | self._overrides(delivery))
+            service = _service(channel.url, _options_for(channel, delivery))
         except Invalid as refusal:
             raise Failed(refusal.message) from None
+        if delivery.tone == Tone.RESOLVED and (scheme := _scheme(channel.url)) in ("jira", "opsgenie"):
+            _close_alert(scheme, service, f"{delivery.title}\n{delivery.body}")
+            return
         tone = _TYPES[Tone(delivery.tone)]
         with apprise.Apprise(service).notify(delivery.body, delivery.title, tone, body_format="text") as result:
             # Read to its end: a half-read log keeps a lock, on which any thread that collects it would wait for ever.
@@ -47,25 +66,43 @@ class Service(Kind):
                 cause = causes[0] if causes else "The service did not take it. Check the URL's tokens and targets."
                 raise Failed(cause + bad_settings())
 
-    def _overrides(self, delivery: Delivery) -> dict[str, Any]:
-        return {}
-
 
 class PagerDuty(Service):
-    """Whatever it is sent opens an incident and wakes someone, so it gets no mere news."""
-
-    tones = (Tone.ALARM, Tone.RESOLVED)
+    """Its channels are stored as a kind of their own."""
 
     def accept(self, url: str) -> str | None:
-        return super().accept(url) if url.lower().startswith("pagerduty://") else None
+        return super().accept(url) if _scheme(url) == "pagerduty" else None
 
-    def _overrides(self, delivery: Delivery) -> dict[str, Any]:
-        # The channel's time of birth keeps apart the incidents of installations that share a service.
-        assert delivery.channel
-        return {
-            "action": "map",
-            "dedup": f"fleetcontrol:{delivery.channel.created_at:%y%m%d%H%M%S%f}:{delivery.thread}",
-        }
+
+def _scheme(url: str) -> str:
+    return url.partition("://")[0].lower()
+
+
+def _options_for(channel: Channel, delivery: Delivery) -> dict[str, Any]:
+    # Unless told, Apprise sends a message whole, and a service with a limit refuses the long ones: the alarms.
+    options = {"overflow": "truncate"} | _options(channel.url)
+    if (naming := _PAGERS.get(_scheme(channel.url))) is None:
+        return options
+    # The channel's time of birth keeps apart the incidents of installations that share a service.
+    incident = f"fleetcontrol:{channel.created_at:%y%m%d%H%M%S%f}:{delivery.thread}"
+    # The link comes last in the text, which may be cut.
+    link = options.get("click") or delivery.data.get("link")
+    return options | _BY_TONE_ALONE | {naming: incident, "click": link}
+
+
+def _close_alert(scheme: str, service: Any, note: str) -> None:
+    """Apprise closes only an alert that it remembers opening, and otherwise sends nothing and reports success."""
+    from apprise.plugins.jira import JIRA_API_LOOKUP
+    from apprise.plugins.opsgenie import OPSGENIE_API_LOOKUP
+
+    alerts = (JIRA_API_LOOKUP if scheme == "jira" else OPSGENIE_API_LOOKUP)[service.region_name]
+    status = post_to(
+        f"{alerts}/{quote(service.alias, safe='')}/close?identifierType=alias",
+        json={"source": "fleetcontrol", "note": note},
+        headers={"authorization": f"GenieKey {service.apikey}"},
+    )
+    if not 200 <= status < 300:
+        raise Failed(f"It answered with status {status}.")
 
 
 def _options(url: str) -> dict[str, Any]:
@@ -81,7 +118,7 @@ def _options(url: str) -> dict[str, Any]:
 def _service(url: str, options: dict[str, Any]) -> "NotifyBase":
     import apprise
 
-    scheme = url.partition("://")[0].lower()
+    scheme = _scheme(url)
     if _ON_THIS_MACHINE.fullmatch(scheme):
         raise Invalid(f"{scheme}:// acts on the server's own machine, so it cannot be a channel.", field="url")
     for name in options.get("qsd") or ():
