@@ -9,8 +9,7 @@ from django.shortcuts import render
 from fleetcontrol.board.manage.start import FirstScopeForm
 from fleetcontrol.board.pages import page
 from fleetcontrol.board.summary import Summary, summaries
-from fleetcontrol.drills.models import Readiness
-from fleetcontrol.drills.readiness import latest_readiness
+from fleetcontrol.drills.readiness import Latest, latest_readiness
 from fleetcontrol.epochs.models import LOCAL, Record
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.reconciliation.tally import Tally, roster_under
@@ -26,7 +25,7 @@ class Branch:
 
     summary: Summary
     depth: int
-    readiness: Readiness | None
+    readiness: Latest | None
 
     @property
     def scope(self) -> Scope:
@@ -83,6 +82,7 @@ def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
         "branches": branches,
         "summary": Summary(Standing(), tally, halted),
         "all_halted": halted == len(branches),
+        "sees_all": authority.may(Act.READ, ROOT),
         "records": halting_records(roster),
         "may_pause": bool(authority.tops(Act.PAUSE)),
         "may_administer": bool(authority.tops(Act.ADMINISTER)),

@@ -6,6 +6,8 @@ from fleetcontrol.epochs.models import Record
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.text import MAX_REF
 
+_SCHEDULE = "drill-schedule:"
+
 
 class Kind(models.TextChoices):
     REHEARSAL = "rehearsal", "rehearsal"
@@ -44,6 +46,10 @@ class Drill(models.Model):
         return f"drill:{self.pk}"
 
     @property
+    def is_scheduled(self) -> bool:
+        return self.started_by.startswith(_SCHEDULE)
+
+    @property
     def result(self) -> str:
         return "waiting" if self.passed is None else "passed" if self.passed else "failed"
 
@@ -65,7 +71,7 @@ class DrillSchedule(models.Model):
 
     @property
     def subject(self) -> str:
-        return f"drill-schedule:{self.pk}"
+        return f"{_SCHEDULE}{self.pk}"
 
 
 class Spare(models.Model):

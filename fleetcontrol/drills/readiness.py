@@ -3,13 +3,15 @@
 import logging
 import threading
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from datetime import datetime
 
 from django.db.models import F, Max
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills import backend_check, fleet_checks, server_checks
 from fleetcontrol.drills.findings import Check, Finding, all_passed
-from fleetcontrol.drills.models import Readiness
+from fleetcontrol.drills.models import Drill, Readiness
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.refusals import Unavailable
 from fleetcontrol.scopes.actors import Actor
@@ -38,11 +40,38 @@ def check_readiness(*, actor: Actor, scope: str) -> Readiness:
         return result
 
 
-def latest_readiness(scope_ids: Iterable[int]) -> dict[int, Readiness]:
+@dataclass(frozen=True)
+class Latest:
+    """A scope's last check, and any drill that has `failed` since and not been made good."""
+
+    result: Readiness
+    failed: Drill | None
+
+    @property
+    def ready(self) -> bool:
+        return self.result.ready and self.failed is None
+
+    @property
+    def at(self) -> datetime:
+        return (self.failed and self.failed.ended_at) or self.result.at
+
+    @property
+    def checks(self) -> list[Finding]:
+        again = {server_checks.DRILL.name: server_checks.drills_failed([self.failed])} if self.failed else {}
+        return [again.get(each["name"], each) for each in self.result.checks]
+
+
+def latest_readiness(scope_ids: Iterable[int]) -> dict[int, Latest]:
     """By scope id. A result from before a scope was retired does not come back with its name."""
     results = Readiness.objects.filter(scope_id__in=list(scope_ids), at__gte=F("scope__created_at"))
     newest = results.values("scope").annotate(last=Max("pk")).values("last")
-    return {each.scope_id: each for each in Readiness.objects.filter(pk__in=newest).defer("checks")}
+    checked = {each.scope_id: each for each in Readiness.objects.filter(pk__in=newest).defer("checks")}
+    failed = {
+        drill.scope_id: drill
+        for drill in server_checks.last_drills(checked).filter(passed=False)
+        if drill.ended_at and drill.ended_at >= checked[drill.scope_id].at
+    }
+    return {pk: Latest(result, failed.get(pk)) for pk, result in checked.items()}
 
 
 def _findings(scope: Scope) -> list[Finding]:

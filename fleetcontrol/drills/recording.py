@@ -11,6 +11,11 @@ from fleetcontrol.drills.findings import Finding, Result, all_passed
 from fleetcontrol.drills.models import Drill
 from fleetcontrol.epochs.models import InForce, Record, State
 from fleetcontrol.epochs.publishing import draft
+from fleetcontrol.links import board_link
+from fleetcontrol.outbox.messages import Message, notify, post
+from fleetcontrol.outbox.models import Delivery, Tone
+from fleetcontrol.outbox.recipients import Directory
+from fleetcontrol.outbox.wording import inert
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import covers, is_rehearsal
@@ -66,3 +71,23 @@ def end(drill: Drill) -> None:
         drill.save(update_fields=["checks", "answers", "ended_at", "passed"])
         facts = {"kind": drill.kind, "passed": drill.passed, "checks": drill.checks, "answers": drill.answers}
         SYSTEM.audit("drill.ended", drill.scope.name, drill.subject, epoch=drill.record_id, **facts)
+        _announce(drill)
+
+
+def _announce(drill: Drill) -> None:
+    """Nobody watches a scheduled drill, so its failure is an alarm. The next of its kind to pass calls that off."""
+    scope, kind, thread = drill.scope, drill.get_kind_display(), f"drills:{drill.scope_id}:{drill.kind}"
+    link, data = board_link("board:drill", drill.pk), {"id": drill.pk, "kind": drill.kind}
+    if drill.passed:
+        title = f"A {kind} of {scope.name} has passed again"
+        message = Message("drill.passed", title, [], link, Tone.RESOLVED, data, thread)
+        alarmed = Delivery.objects.filter(thread=thread, ringing=True).values_list("lane", flat=True)
+        for recipient in filter(None, map(Directory().find, set(alarmed))):
+            post(recipient, scope=scope, cause=drill.subject, message=message)
+    elif drill.is_scheduled:
+        title = f"The scheduled {kind} of {scope.name} failed"
+        lines = [inert(drill.failure, 500), "It halted no real worker. A real halt may fail in the same way."]
+        # One that a real halt cut short must not add to that halt's alarms.
+        tone = Tone.NEWS if real_halt(scope) else Tone.ALARM
+        message = Message("drill.failed", title, lines, link, tone, data, thread)
+        notify(scope=scope, cause=drill.subject, message=message)

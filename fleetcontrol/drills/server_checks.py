@@ -1,14 +1,15 @@
 """The checks of readiness that ask about people, and the machinery that calls them."""
 
+from collections.abc import Iterable
 from datetime import timedelta
 
 from django.conf import settings
-from django.db.models import Max, Q
+from django.db.models import Max, Q, QuerySet
 from django.utils import timezone
 
 from fleetcontrol.drills.findings import Check, Finding, some_of
-from fleetcontrol.drills.models import Drill, Kind
-from fleetcontrol.outbox.models import Attempt, Delivery
+from fleetcontrol.drills.models import Drill
+from fleetcontrol.outbox.models import Attempt, Delivery, Tone
 from fleetcontrol.outbox.recipients import Directory, Recipient, live_channels
 from fleetcontrol.outbox.wording import when
 from fleetcontrol.scopes.authority import live_grants
@@ -83,34 +84,54 @@ def check_sweep() -> Finding:
 
 def check_channels(scope: Scope, roster: Roster) -> Finding:
     directory = Directory()
-    staffed = set(roster.workers().values_list("scope__name", flat=True).distinct()) or {scope.name}
-    if untold := sorted(name for name in staffed if not directory.of(name)):
+    # A join token's workers may be between runs, and a failed fence of its credential is told to its own scope.
+    tokens = live_tokens().filter(kind=TokenKind.JOIN, scope_id__in=list(roster.standings))
+    staffed = {name for rows in (roster.workers(), tokens) for name in rows.values_list("scope__name", flat=True)}
+    if untold := sorted(name for name in staffed or {scope.name} if not directory.of(name)):
         return CHANNELS.failed(f"No channel would be told of a missed deadline in {some_of(untold)}.", ADD_A_CHANNEL)
-    recipients = {each.lane: each for part in roster.standings.values() for each in directory.of(part.scope.name)}
-    # Some kinds of channel take no alarms.
+    alarmed = {each.lane: each for part in roster.standings.values() for each in directory.of(part.scope.name)}
     on_chains = {each.pk for part in roster.standings.values() for each in part.chain}
-    recipients |= {each.lane: each for each in map(Recipient.of, live_channels().filter(scope_id__in=on_chains))}
-    if troubles := [trouble for each in recipients.values() if (trouble := _trouble(each))]:
+    channels = map(Recipient.of, live_channels().filter(scope_id__in=on_chains))
+    others = [each for each in channels if not each.takes(Tone.ALARM)]
+    if troubles := [trouble for each in (*alarmed.values(), *others) if (trouble := _trouble(each))]:
         return CHANNELS.failed(some_of(troubles, between="\n"), f"{MEND_CHANNEL} A rehearsal sends messages too.")
-    return CHANNELS.passed(f"Delivered their last message: {some_of([each.label for each in recipients.values()])}.")
+    uncounted = f" Sent no alarms, so not counted: {some_of([each.label for each in others])}." if others else ""
+    labels = [each.label for each in alarmed.values()]
+    return CHANNELS.passed(f"Delivered their last message: {some_of(labels)}.{uncounted}")
 
 
 def _trouble(recipient: Recipient) -> str:
-    """A channel that delivered once and has failed since is dead."""
-    delivered = Delivery.objects.filter(lane=recipient.lane).aggregate(last=Max("delivered_at"))["last"]
-    failed = Attempt.objects.filter(delivery__lane=recipient.lane).exclude(error="").order_by("ended_at").last()
+    """A channel that delivered once and has failed since is dead. One that opens incidents must have opened one."""
+    sent = Delivery.objects.filter(lane=recipient.lane)
+    delivered = sent.aggregate(last=Max("delivered_at"))["last"]
+    failed = Attempt.objects.filter(delivery__in=sent).exclude(error="").order_by("ended_at").last()
     if failed and failed.ended_at and (delivered is None or failed.ended_at >= delivered):
         return f"{recipient.label} is failing: {failed.error}"
-    return "" if delivered else f"{recipient.label} has never delivered a message."
+    if not delivered:
+        return f"{recipient.label} has never delivered a message."
+    pages = recipient.takes(Tone.ALARM) and not recipient.takes(Tone.NEWS)
+    if pages and not sent.filter(tone=Tone.ALARM, delivered_at__isnull=False).exists():
+        return f"{recipient.label} has never delivered an alarm."
+    return ""
 
 
 def check_drill(scope: Scope) -> Finding:
-    """A roll call that passes does not make up for a rehearsal that failed, nor the other way round."""
-    recent = Drill.objects.filter(scope=scope, ended_at__gte=max(timezone.now() - LATELY, scope.created_at))
-    last = [drill for kind in Kind if (drill := recent.filter(kind=kind).order_by("pk").last())]
+    last = last_drills([scope.pk]).filter(ended_at__gte=max(timezone.now() - LATELY, scope.created_at))
     again = f"Run one from the board, or with: fleetcontrol drill '{scope.name}'"
     if not last:
         return DRILL.failed(f"No drill of this scope has ended in the last {LATELY.days} days.", again)
-    if failed := [f"The last {each.get_kind_display()} failed: {each.failure}" for each in last if not each.passed]:
-        return DRILL.failed("\n".join(failed), "Mend what it found, then run that kind of drill again.")
+    if failed := [each for each in last if not each.passed]:
+        return drills_failed(failed)
     return DRILL.passed(" ".join(f"A {d.get_kind_display()} passed at {when(d.ended_at)}." for d in last if d.ended_at))
+
+
+def last_drills(scope_ids: Iterable[int]) -> QuerySet[Drill]:
+    """Each scope's last of each kind: a roll call that passes does not make up for a rehearsal that failed."""
+    ended = Drill.objects.filter(scope_id__in=list(scope_ids), ended_at__isnull=False)
+    newest = ended.values("scope", "kind").annotate(last=Max("pk")).values("last")
+    return Drill.objects.filter(pk__in=newest).order_by("kind")
+
+
+def drills_failed(drills: Iterable[Drill]) -> Finding:
+    lines = [f"The last {each.get_kind_display()} failed: {each.failure}" for each in drills]
+    return DRILL.failed("\n".join(lines), "Mend what it found, then run that kind of drill again.")

@@ -100,7 +100,7 @@ def test_an_untried_channel_below_and_no_channel_at_all(ready, receiver):
     assert faults() == {"channels": "failed: eu has never delivered a message."}
     for channel in (below, ready.hook):
         remove_channel(actor=ready.owner, channel_id=channel.pk)
-    assert faults() == {"channels": "failed: No channel would be told of a missed deadline in fleet/a."}
+    assert faults() == {"channels": "failed: No channel would be told of a missed deadline in fleet, fleet/a."}
 
 
 def test_a_guard_that_does_not_check(ready):
@@ -188,3 +188,46 @@ def test_the_overview_shows_the_latest_result_and_the_page_how_to_mend(ready, bo
     assert "It does not answer. To mend: Correct the back end's address" in page
     assert "Never seen to check at any boundary: <b>new</b>." in page
     assert "Not ready: fleet " in words(client.get("/"))
+
+
+def fail_a_roll_call(fleet, clock):
+    drill = start_drill(actor=fleet.owner, scope="fleet", kind="roll_call", ack_within_seconds=1)
+    clock.shift(1)
+    attend_drills()
+    return drill
+
+
+def test_a_drill_that_fails_after_the_check_ends_being_ready(ready, board, clock):
+    assert faults() == {}
+    fail_a_roll_call(ready, clock)
+    assert "Not ready: fleet " in words(board().get("/"))
+    page = words(board().get(url("readiness", "fleet")))
+    assert "Not ready: a roll call failed 0 s ago" in page
+    assert "Failed A drill has passed lately The last roll call failed: A stop would miss crawler." in page
+
+
+def test_the_history_says_that_a_drill_or_a_check_failed_and_links_to_it(ready, board, clock):
+    drill = fail_a_roll_call(ready, clock)
+    faults()
+    history = board().get(url("history"))
+    assert "The roll call passed." in words(history)
+    assert "The roll call failed. A stop would miss crawler." in words(history)
+    assert "The check of readiness failed. The last roll call failed" in words(history)
+    assert all(f'href="{link}"' in history.text for link in (url("drill", drill.pk), url("readiness", "fleet")))
+
+
+def test_a_channel_that_takes_no_alarms_does_not_pass_for_one_that_does(ready, receiver):
+    topic = ready.channel(f"botnet+http://token@127.0.0.1:{receiver.port}/topics/1", name="topic")
+    send_test(actor=ready.owner, channel_id=topic.pk)
+    ready.sweep()
+    channels = check_readiness(actor=SYSTEM, scope="fleet").checks[4]
+    assert channels["detail"] == "Delivered their last message: on-call. Sent no alarms, so not counted: topic."
+    remove_channel(actor=ready.owner, channel_id=ready.hook.pk)
+    assert faults()["channels"].startswith("failed: No channel would be told")
+
+
+def test_a_channel_below_does_not_cover_a_scope_whose_workers_are_between_runs(ready, receiver):
+    remove_channel(actor=ready.owner, channel_id=ready.hook.pk)
+    send_test(actor=ready.owner, channel_id=ready.channel(receiver.url(), "fleet/a").pk)
+    ready.sweep()
+    assert faults() == {"channels": "failed: No channel would be told of a missed deadline in fleet."}

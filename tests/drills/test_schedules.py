@@ -90,3 +90,25 @@ def test_a_bad_interval_or_a_time_in_the_past_is_refused(daily, fleet):
         with pytest.raises(Invalid):
             schedule_drill(actor=fleet.owner, scope="fleet", kind="roll_call", **bad)
     assert live_schedules().get() == daily
+
+
+def test_one_that_fails_raises_an_alarm_that_the_next_pass_calls_off(daily, after, fleet, clock, receiver):
+    fleet.channel(receiver.url())
+    after(DAY)
+    attend_drills(), fleet.sweep()
+    [alarm] = receiver.taken()
+    assert (alarm["type"], alarm["title"]) == ("drill.failed", "The scheduled roll call of fleet failed")
+    assert url("drill", Drill.objects.get().pk) in alarm["text"]
+    worker = fleet.enrol()
+    for _ in range(2):
+        start_drill(actor=fleet.owner, scope="fleet", kind="roll_call")
+        fleet.ack(worker, stopped=False)
+        attend_drills(), fleet.sweep()
+    assert receiver.events() == ["drill.failed", "drill.passed"]
+
+
+def test_one_that_an_owner_started_and_sees_fail_alarms_nobody(fleet, receiver):
+    fleet.channel(receiver.url())
+    start_drill(actor=fleet.owner, scope="fleet", kind="roll_call")
+    attend_drills(), fleet.sweep()
+    assert (Drill.objects.get().passed, receiver.events()) == (False, [])
