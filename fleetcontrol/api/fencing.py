@@ -24,6 +24,7 @@ class NewCredential(Strict):
     token = Number(
         required=False, allow_null=True, help_text="A join token's id: all its workers share the credential."
     )
+    confirm = serializers.BooleanField(default=False, help_text="Go ahead even if that cuts other workers off now.")
 
 
 class Credential(Shape):

@@ -31,8 +31,10 @@ class AttestForm(Form):
 def attest(request: HttpRequest, authority: Authority, name: str) -> HttpResponse:
     """Each `worker` is a row's id and the halt in which it was seen. Either all are vouched for, or none."""
     scope = authority.find(name, Act.DECIDE)
-    form = AttestForm.of(request)
-    ticks = _ticks((request.POST if form.is_bound else request.GET).getlist("worker"))
+    given = request.POST or request.GET
+    # Ticks from a table that keeps moving are first shown by name.
+    form = AttestForm(initial={"reason": given.get("reason")}) if "review" in given else AttestForm.of(request)
+    ticks = _ticks(given.getlist("worker"))
     rows = Worker.objects.filter(at_or_below(scope.name, "scope__name"), pk__in=ticks).select_related("scope")
     workers = [(row, ticks[row.pk]) for row in rows.order_by("worker_id", "pk")]
     if len(workers) != len(ticks):

@@ -1,24 +1,28 @@
 """Attaching credentials to workers. Only admins do: a worker that named its own could get another's revoked."""
 
-from django.db.models import QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.epochs.models import State
+from fleetcontrol.epochs.standing import standing_of, standings_of
 from fleetcontrol.fencing.aligning import align
 from fleetcontrol.fencing.assignments import usable_backends
 from fleetcontrol.fencing.backends import Backend, BackendError, get_backend
-from fleetcontrol.fencing.coverage import live_credentials
+from fleetcontrol.fencing.coverage import live_credentials, live_fences
 from fleetcontrol.fencing.models import Credential, Reach, Target
+from fleetcontrol.outbox.wording import workers
 from fleetcontrol.refusals import Conflict, Forbidden, Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.scopes.models import TokenKind
+from fleetcontrol.scopes.models import Fencing, TokenKind
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.tokens import live_tokens
 from fleetcontrol.text import MAX_REF, checked, clean
 from fleetcontrol.workers.lookup import find_worker, is_on_roster
 from fleetcontrol.workers.models import Worker
+
+_NAMED = 10
 
 
 def visible_credentials(authority: Authority) -> QuerySet[Credential]:
@@ -34,9 +38,9 @@ def find_credential(authority: Authority, pk: int) -> Credential:
 
 
 def attach_credential(
-    *, actor: Actor, backend: str, ref: str, worker: int | None = None, token: int | None = None
+    *, actor: Actor, backend: str, ref: str, worker: int | None = None, token: int | None = None, confirm: bool = False
 ) -> Credential:
-    """The back end is asked first, so that a mistyped reference is found now and not during an incident."""
+    """The back end is asked first, to find a mistyped reference now. Cutting other workers off needs `confirm`."""
     name = clean(backend).lower()
     _draft(Authority(actor), name, worker, token)
     system, ref = _checked_with_backend(name, checked(ref, field="ref", limit=MAX_REF))
@@ -48,9 +52,12 @@ def attach_credential(
             return same
         if target.wanted and target.reach == Reach.OWN:
             raise Conflict(f"{target} is fenced as one worker's own. An owner must lift that first.", field="ref")
+        already = _bystanders(target)
         credential.target, credential.created_by = target, actor.name
         credential.save()
         _changed(actor, "credential.attached", credential, kills=system.kills_processes)
+        if not confirm and (cut_off := _bystanders(target) - already):
+            raise Conflict(_warning(Authority(actor), target, cut_off), field="confirm")
         return credential
 
 
@@ -62,6 +69,31 @@ def detach_credential(*, actor: Actor, credential_id: int) -> None:
         credential.removed_at = timezone.now()
         credential.save(update_fields=["removed_at"])
         _changed(actor, "credential.detached", credential, kills=credential.target.reach == Reach.KILLING)
+
+
+def _bystanders(target: Target) -> set[Worker]:
+    """The holders that a fence or a stop of another holder cuts off, as things stand."""
+    credentials = live_credentials().filter(target=target)
+    holding = Q(pk__in=credentials.values("worker")) | Q(join_token__in=credentials.values("token"))
+    holders = Worker.objects.filter(holding, left_epoch=None).select_related("scope")
+    scopes = {*holders.values_list("scope__name", flat=True), *credentials.values_list("scope__name", flat=True)}
+    standings = standings_of(scopes).values() if scopes else ()
+    stopped = {each.scope.pk: each for each in standings if each.state == State.STOP}
+    if not (target.wanted or any(each.policy.fencing == Fencing.AUTO for each in stopped.values())):
+        return set()
+    fenced = Exists(live_fences().filter(worker=OuterRef("pk")))
+    return set(holders.filter(~fenced).exclude(scope_id__in=list(stopped)))
+
+
+def _warning(authority: Authority, target: Target, cut_off: set[Worker]) -> str:
+    seen = sorted(row.worker_id for row in cut_off if authority.may(Act.READ, row.scope.name))
+    more, unseen = len(seen[_NAMED:]), len(cut_off) - len(seen)
+    names = seen[:_NAMED] + ([f"{more:,} more"] if more else [])
+    names += [f"{unseen:,} in scopes that you cannot see"] if unseen else []
+    return (
+        f"A fence or a stop would disable {target} now, and so cut off {workers(len(cut_off))} that no fence or stop "
+        f"is meant for: {', '.join(names)}. Nothing was attached. Confirm to attach it anyway."
+    )
 
 
 def _draft(authority: Authority, backend: str, worker: int | None, token: int | None) -> Credential:

@@ -17,7 +17,7 @@ def words(response):
 
 
 def hidden_fields(response):
-    return dict(re.findall(r'<input type="hidden" name="(\w+)" value="([^"]*)"', response.text))
+    return dict(re.findall(r'<input type="hidden" name="([\w-]+)" value="([^"]*)"', response.text))
 
 
 def rows(response):

@@ -3,11 +3,14 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from fleetcontrol.fencing.assignments import assign_backend
+from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.gate.activity import report_activity
 from fleetcontrol.gate.asking import Attempt, ask_gate
 from fleetcontrol.gate.events import Event
 from fleetcontrol.models import Credential, Fence, Worker
+from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.scopes.tree import change_settings
@@ -203,3 +206,29 @@ def test_more_fences_take_no_more_queries(fleet, board, vault, attach, run, lie)
     addresses = [SCOPE, url("worker", first.pk), url("fence-proposed", "fleet"), url("failing-fences")]
     addresses += [url("credentials"), *(url("publish", scope="fleet", state=state) for state in ("stop", "run"))]
     assert grow(range(2)) == grow(range(2, 8))
+
+
+def test_attaching_a_credential_that_a_fence_would_take_from_others_asks_first(fleet, board, api, vault, run):
+    rogue, bystander, _ = fleet.enrol("rogue"), fleet.enrol("bystander"), fleet.enrol("second")
+    fence_workers(actor=fleet.owner, workers=[rogue.pk], reason="rogue")
+    body = {"backend": "vault", "ref": "a", "token": fleet.join_token()[0].pk}
+    assert 'name="confirm"' not in board().get(url("attach-to-token")).text
+    asked = errors_beside(board().post(url("attach-to-token"), body), "confirm")
+    assert "cut off 2 workers that no fence or stop is meant for: bystander, second." in asked
+    refused = api("POST", "/credentials", fleet.secret_of(fleet.owner), body)
+    run()
+    assert (refused.status_code, refused.json()["errors"]) == (409, {"confirm": [asked]})
+    assert (vault.off, fleet.row(bystander).gate_closed_at) == (set(), None)
+    board().post(url("attach-to-token"), body | {"confirm": "on"})
+    run()
+    assert vault.off == {"a"}
+
+
+def test_sharing_a_credential_with_a_stopped_worker_asks_first_and_names_only_those_in_sight(fleet, attach):
+    attach("a", fleet.enrol("hidden", "fleet/b"))
+    stopped, admin = fleet.enrol("stopped", "fleet/a"), fleet.person("admin", "fleet/a")
+    assign_backend(actor=fleet.owner, backend="vault", scope="fleet/a")
+    fleet.stop("fleet/a")
+    with pytest.raises(Conflict, match=r"cut off 1 worker .*: 1 in scopes that you cannot see"):
+        attach_credential(actor=admin, backend="vault", ref="a", worker=stopped.pk)
+    attach_credential(actor=admin, backend="vault", ref="b", worker=stopped.pk)

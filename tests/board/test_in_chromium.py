@@ -103,6 +103,9 @@ def test_rows_change_under_ticks_typing_focus_and_scroll_without_moving_them(sha
     expect(page.locator("#search")).to_have_value("half a sear")
     expect(page.get_by_label("How do you know")).to_have_value("half a reas")
     press(page, "Vouch for the ticked workers")
+    expect(page.locator("main li")).to_have_text([f"w00 in {scope}"])
+    assert server.verdicts(scope)["w00"] == "claimed"
+    press(page, "Vouch")
     expect(page.get_by_text("You vouched for 1 worker.")).to_be_visible()
     assert server.verdicts(scope)["w00"] == "attested"
 
@@ -117,6 +120,44 @@ def test_a_tick_does_not_carry_over_into_another_halt(shared_server, visit):
     server.resume(scope)
     server.publish(scope)
     expect(row(page, worker).get_by_role("checkbox")).not_to_be_checked()
+
+
+def test_going_back_moves_no_tick_to_another_worker(shared_server, visit):
+    server, scope = shared_server, shared_server.scope()
+    workers = [server.enrol(scope, f"w{number}") for number in range(4)]
+    epoch = server.publish(scope)["stop_epoch"]
+    page = visit(server, f"/scopes/{scope}")
+    for worker in workers[1:3]:
+        row(page, worker).get_by_role("checkbox").check()
+    press(page, "w1")
+    expect(page.locator("h1")).to_contain_text("w1")
+    ack(server, workers[0], epoch)
+    page.go_back()
+    refreshed(page)
+    assert page.locator("tr:has([name=worker]:checked) a").all_inner_texts() in ([], ["w1", "w2"])
+
+
+def test_a_double_click_on_any_form_acts_once_and_shows_its_result(shared_server, visit):
+    server, scope, posted = shared_server, shared_server.scope(), []
+
+    def double_click(page):
+        """The second click comes after the first one's request has left, and before its answer."""
+        page.on("request", lambda request: request.method == "POST" and posted.append(request.url))
+        page.locator("main form button").evaluate(
+            "button => [0, 5].forEach(ms => setTimeout(() => button.click(), ms))"
+        )
+
+    page = visit(server, "/manage/people/add")
+    page.get_by_label("Username").fill("twice")
+    page.get_by_label("Auditor").check()
+    page.locator("#id_scope").select_option(scope)
+    double_click(page)
+    invited = visit(server, page.locator("#secret").inner_text().removeprefix(server.url), user=None)
+    for box in invited.get_by_label("New password").all():
+        box.fill(PASSWORD)
+    double_click(invited)
+    expect(invited.locator("#overview")).to_contain_text(scope)
+    assert len(posted) == 2
 
 
 def test_a_double_click_publishes_once_and_an_open_resume_lifts_no_newer_record(shared_server, visit):

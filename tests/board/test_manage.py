@@ -2,8 +2,9 @@ from django.contrib.sessions.models import Session
 from django.test import Client
 
 from fleetcontrol.models import Grant, Scope, Token, User, Worker
+from fleetcontrol.scopes.policy import Policy
 from fleetcontrol.scopes.tree import change_settings
-from tests.board.reading import errors_beside, secret_on, url, words
+from tests.board.reading import errors_beside, hidden_fields, secret_on, url, words
 
 
 def test_a_scope_is_added_as_people_type_it_or_refused_with_the_cause(board):
@@ -24,7 +25,7 @@ def test_settings_show_what_they_inherit_and_go_back_to_it_when_emptied(fleet, b
         5,
         "manual",
     )
-    board().post(address, {"lease_seconds": "", "fencing": ""})
+    board().post(address, hidden_fields(board().get(address)) | {"lease_seconds": "", "fencing": ""})
     assert (fleet.standing("fleet/a/eu").policy.lease_seconds, fleet.standing("fleet/a/eu").policy.fencing) == (
         20,
         "auto",
@@ -91,3 +92,22 @@ def test_a_declared_worker_is_counted_in_a_halt_until_it_is_withdrawn(fleet, boa
     assert admin.post(url("withdraw-worker", worker.pk)).status_code == 409
     fleet.resume()
     assert "Off the roster" in words(admin.post(url("withdraw-worker", worker.pk), follow=True))
+
+
+def test_saving_settings_in_an_older_tab_keeps_what_another_tab_saved(fleet, board):
+    change_settings(actor=fleet.owner, scope="fleet", settings={"ack_within_seconds": 30, "forget_after_seconds": 900})
+    client, address = board(), url("scope-settings", "fleet")
+    shown = hidden_fields(client.get(address)) | {"ack_within_seconds": 30, "forget_after_seconds": 900}
+    client.post(address, shown | {"ack_within_seconds": 5, "escalate_after_seconds": 10})
+    client.post(address, shown | {"lease_seconds": 20, "forget_after_seconds": ""})
+    assert fleet.standing().policy == Policy(ack_within_seconds=5, escalate_after_seconds=10, lease_seconds=20)
+
+
+def test_the_overview_says_everything_only_to_those_who_see_everything(fleet, board):
+    client = board(fleet.person("responder", "fleet/a"))
+    fleet.pause("fleet/b")
+    assert "Nothing that you can see is halted." in words(client.get("/"))
+    paused = client.post(url("pause-everything"), {"reason": "an incident"}, follow=True)
+    assert "Everything that you can see is halted." in words(paused)
+    fleet.pause("*")
+    assert "Everything is halted." in words(board().get("/"))

@@ -29,12 +29,14 @@ class BackendForm(Form):
 
 class CredentialForm(BackendForm):
     ref = name_field("Reference", "What the back end knows it by. Never the secret itself.")
+    confirm = forms.BooleanField(required=False, label="Go ahead, and cut those workers off")
 
 
 class SharedCredentialForm(CredentialForm):
     token = forms.TypedChoiceField(
         label="Join token", coerce=int, help_text="All its workers share the credential, and lose it together."
     )
+    field_order = ["backend", "ref", "token"]
 
 
 class AssignmentForm(BackendForm):

@@ -1,6 +1,7 @@
 """Adding scopes, changing their settings and retiring them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from django import forms
 from django.contrib import messages
@@ -36,6 +37,15 @@ class SettingsForm(Form):
         choices=[("", "Inherit"), ("auto", "Automatic"), ("manual", "By hand")],
         help_text="Whether credentials are taken away without an owner's click.",
     )
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        for field in self.fields.values():
+            field.show_hidden_initial = True
+
+    def changes(self) -> dict[str, Any]:
+        """What differs from the form as it was shown. The rest may have been saved anew since then."""
+        return {name: self.cleaned_data[name] for name in self.changed_data}
 
     def show_inherited(self, above: Sequence[Scope]) -> None:
         inherited = policy_of(above)
@@ -76,7 +86,7 @@ def settings(request: HttpRequest, authority: Authority, name: str) -> HttpRespo
     form.show_inherited(standing_of(scope).chain[:-1])
     if form.is_valid():
         with form.catching_refusals():
-            change_settings(actor=authority.actor, scope=scope.name, settings=form.cleaned_data)
+            change_settings(actor=authority.actor, scope=scope.name, settings=form.changes())
             messages.info(request, f"Saved the settings of '{scope.name}'.")
             return redirect("board:scopes")
     return form.page(request, "board/manage/settings.html", scope=scope)
