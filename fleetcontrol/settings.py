@@ -12,6 +12,7 @@ from csp.constants import NONE, SELF
 from django.core.exceptions import ImproperlyConfigured
 
 from fleetcontrol.guard._outbound import spare_loopback
+from fleetcontrol.guard._settings import unquoted
 from fleetcontrol.logs.setup import logging_config
 from fleetcontrol.oidc_settings import read_oidc
 from fleetcontrol.public_url import read_public_url
@@ -19,6 +20,10 @@ from fleetcontrol.secret_key import read_or_create_secret_key
 
 django_stubs_ext.monkeypatch()
 env = environ.Env()
+_typed_data_dir = os.environ.get("FLEETCONTROL_DATA_DIR", "").strip()
+for _name, _value in os.environ.items():
+    if _name.startswith("FLEETCONTROL_") or _name in ("DATABASE_URL", "REDIS_URL"):
+        os.environ[_name] = unquoted(_value)
 spare_loopback()
 
 
@@ -31,6 +36,14 @@ def _seconds(name: str, default: int) -> int:
 
 DATA_DIR = Path(env.str("FLEETCONTROL_DATA_DIR", "").strip() or platformdirs.user_data_dir("fleetcontrol")).expanduser()
 DATA_DIR = DATA_DIR.resolve()
+if (
+    _typed_data_dir != unquoted(_typed_data_dir)
+    and (_literal := Path(_typed_data_dir, "fleetcontrol.sqlite3")).exists()
+):
+    raise ImproperlyConfigured(
+        f"The quotes in FLEETCONTROL_DATA_DIR are no part of the path, yet {_literal.resolve()} exists. "
+        f"Move its folder to {DATA_DIR}, or delete it."
+    )
 DATA_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
 SECRET_KEY = env.str("FLEETCONTROL_SECRET_KEY", "").strip() or read_or_create_secret_key(DATA_DIR / "secret-key")
 DEBUG = False

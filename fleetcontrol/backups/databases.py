@@ -1,12 +1,14 @@
 """The installation's own database, and SQLite files beside it."""
 
+import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from django.apps import apps
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, connection, connections
 from django.db.backends.sqlite3.base import DatabaseWrapper
@@ -53,6 +55,45 @@ def has_tables() -> bool:
     if connection.vendor == "sqlite" and not Path(connection.settings_dict["NAME"]).exists():
         return False
     return Entry._meta.db_table in connection.introspection.table_names()
+
+
+def refuse_foreign(*, overwriting: bool = False) -> None:
+    """Refuse another program's database. One that also holds an installation is refused only for `overwriting`."""
+    tables = _table_names()
+    ours = {model._meta.db_table for model in apps.get_models(include_auto_created=True)} | {"django_migrations"}
+    # SQLite's own tables start so, and those of tools that replicate it.
+    foreign = sorted(name for name in tables - ours if not name.startswith(("fleetcontrol_", "sqlite_", "_")))
+    if foreign and (overwriting or Entry._meta.db_table not in tables):
+        raise Conflict(
+            f"Another program's tables are in {describe()}, such as {foreign[0]!r}. "
+            "Set DATABASE_URL to a database that is fleetcontrol's alone."
+        )
+
+
+def _table_names() -> set[str]:
+    if connection.vendor != "sqlite":
+        with connection.cursor() as cursor:
+            cursor.execute(
+                "SELECT objid::regclass::text FROM pg_depend WHERE deptype = 'e' AND classid = 'pg_class'::regclass"
+            )
+            of_extensions = {name for (name,) in cursor.fetchall()}
+        return set(connection.introspection.table_names()) - of_extensions
+    # Not on Django's connection, which would change the file's journal. What this cannot read, that one reports.
+    uri = f"{Path(connection.settings_dict['NAME']).absolute().as_uri()}?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(uri, uri=True, timeout=PATIENCE_SECONDS)) as file:
+        return {name for (name,) in file.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
+    return set()
+
+
+def make_private() -> None:
+    """An SQLite file holds secrets, whatever its folder allows. SQLite gives new journals the file's own mode."""
+    if connection.vendor == "sqlite":
+        for suffix in ("", "-wal", "-shm"):
+            path = Path(connection.settings_dict["NAME"] + suffix)
+            with suppress(OSError):  # It is absent, or another user's.
+                if not suffix and not path.exists():
+                    path.touch(mode=0o600)
+                path.chmod(path.stat().st_mode & 0o600)
 
 
 def has_history() -> bool:

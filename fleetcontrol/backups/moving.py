@@ -6,7 +6,7 @@ from django.db import DEFAULT_DB_ALIAS, connection, connections
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.backups.databases import describe, draft_in, has_history, opened, take_sole_use
+from fleetcontrol.backups.databases import describe, draft_in, has_history, opened, refuse_foreign, take_sole_use
 from fleetcontrol.backups.loading import loading, upgrade_and_verify
 from fleetcontrol.backups.seal import TABLE, seal
 from fleetcontrol.refusals import Conflict, Invalid
@@ -19,6 +19,7 @@ def move(source: Path, *, unverified: bool = False) -> Verification:
     """The file ends as a backup, which no server will open: two live copies would each miss the other's halts."""
     if connection.vendor != "postgresql":
         raise Invalid("Set DATABASE_URL to the PostgreSQL database to move to.")
+    refuse_foreign()
     take_sole_use()
     if has_history():
         raise Conflict(f"An installation is already in {describe()}. Move to an empty database.")

@@ -13,7 +13,16 @@ from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.backups import doubting
-from fleetcontrol.backups.databases import describe, draft_in, has_history, is_damage, opened, take_sole_use
+from fleetcontrol.backups.databases import (
+    describe,
+    draft_in,
+    has_history,
+    is_damage,
+    make_private,
+    opened,
+    refuse_foreign,
+    take_sole_use,
+)
 from fleetcontrol.backups.loading import load, upgrade_and_verify
 from fleetcontrol.backups.replaced import Replaced, keep, set_aside
 from fleetcontrol.backups.salvaging import salvage
@@ -70,6 +79,8 @@ def restore(backup: Backup, *, replace: bool = False, past: int = 0) -> Restored
 
 
 def _make_room(replace: bool) -> Replaced:
+    refuse_foreign(overwriting=connection.vendor == "sqlite")
+    make_private()
     try:
         take_sole_use()
         if not has_history():
@@ -83,6 +94,7 @@ def _make_room(replace: bool) -> Replaced:
         if not replace:
             raise Conflict(f"{describe()} is damaged. To set it aside and replace it, add --replace.") from None
     replaced = set_aside()
+    make_private()
     take_sole_use()
     return replaced
 

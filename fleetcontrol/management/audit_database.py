@@ -1,5 +1,6 @@
 """The parts of the `audit` command that read the database."""
 
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -7,10 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from django.db import Error, connection
+from django.db import Error
 
-from fleetcontrol.audit.models import Head
+from fleetcontrol.backups.databases import describe, has_tables
 from fleetcontrol.cli import Failure
+from fleetcontrol.management.database import require_servers_database
 from fleetcontrol.reports.exports import export
 from fleetcontrol.reports.findings import Checkpoint, Verification
 from fleetcontrol.reports.searching import Search, search
@@ -49,11 +51,10 @@ class _Progress:
 @contextmanager
 def _database() -> Iterator[None]:
     """A mistyped folder must not become an empty history that passes."""
-    name = connection.settings_dict["NAME"]
     try:
-        absent = connection.vendor == "sqlite" and not Path(name).exists()
-        if absent or Head._meta.db_table not in connection.introspection.table_names():
-            raise Failure(f"No installation's database at {name}. Set FLEETCONTROL_DATA_DIR or DATABASE_URL.")
+        require_servers_database()
+        if not has_tables():
+            raise Failure(f"No installation's database at {describe()}. Set FLEETCONTROL_DATA_DIR or DATABASE_URL.")
         yield
     except Error as error:
         raise Failure(f"The database failed: {error}") from None
@@ -64,11 +65,13 @@ def _output(path: Path | None) -> Iterator[BinaryIO]:
     """A file gets its name only once it is whole, since part of an export would verify."""
     if path is None:
         yield sys.stdout.buffer
-    elif path.is_symlink() or (path.exists() and not path.is_file()):
-        with path.open("wb") as output:
+    elif path.is_char_device() or path.is_fifo() or path.parent in (Path("/dev"), Path("/dev/fd")):
+        with path.open("ab") as output:
             yield output
+    elif path.exists() or path.is_symlink():
+        raise Failure(f"{path} exists, and an export replaces nothing. Give another name.")
     else:
-        partial = path.with_name(f"{path.name}.partial")
+        partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
         try:
             with partial.open("wb") as output:
                 yield output

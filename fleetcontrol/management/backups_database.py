@@ -13,7 +13,7 @@ from fleetcontrol.backups.moving import move
 from fleetcontrol.backups.restoring import Restored, read_backup, restore
 from fleetcontrol.backups.taking import back_up, snapshot
 from fleetcontrol.cli import Failure
-from fleetcontrol.management.database import alone
+from fleetcontrol.management.database import alone, require_servers_database
 from fleetcontrol.outbox.wording import when
 from fleetcontrol.reports.findings import Checkpoint, Verification
 
@@ -25,6 +25,7 @@ Start the server. Then, before an owner resumes '*':
 
 
 def run_backup(file: Path | None) -> None:
+    require_servers_database()
     if file is None:
         head = _to_standard_output()
     else:

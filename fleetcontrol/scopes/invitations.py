@@ -23,7 +23,7 @@ Purpose = Invitation.Purpose
 
 
 def invite_first_owner() -> str | None:
-    """The secret of a link that makes the first owner, unless an admin of the root can already log in."""
+    """The secret of a link that makes the first owner, unless the root already has an admin."""
     with write():
         return None if _has_first_owner() else _issue(Purpose.FIRST_OWNER, None)
 
@@ -78,7 +78,7 @@ def accept_invitation(*, secret: str, username: str = "", email: str = "", passw
 
 
 def _has_first_owner() -> bool:
-    return any(grant.user.has_usable_password() for grant in root_admins())
+    return any(root_admins())
 
 
 def _issue(purpose: str, user: User | None) -> str:

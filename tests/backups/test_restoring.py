@@ -23,7 +23,7 @@ from fleetcontrol.scopes.invitations import invite
 from fleetcontrol.scopes.rotation import rotate_token
 from fleetcontrol.scopes.tokens import find_token, revoke_token
 from fleetcontrol.workers.leaving import attest, sign_off
-from tests.backups.conftest import on_sqlite, put_back
+from tests.backups.conftest import on_postgresql, on_sqlite, put_back
 from tests.fencing.switchboard import run_server
 
 
@@ -127,6 +127,29 @@ def test_replacing_takes_a_flag_keeps_a_copy_and_carries_over_what_tightens(cloc
         assert current_head() == head
         with pytest.raises(CommandError, match="is a backup"):
             migrate()
+
+
+@pytest.mark.parametrize("replace", [False, True])
+def test_another_programs_file_is_neither_replaced_nor_served(fleet, take, tmp_path, replace):
+    backup = take()
+    with closing(sqlite3.connect(theirs := tmp_path / "shop.db")) as shop:
+        shop.execute("CREATE TABLE orders (id)")
+    before = theirs.read_bytes(), theirs.stat().st_mode
+    with on_sqlite(theirs):
+        for attempt in (lambda: put_back(backup, replace=replace), migrate):
+            with pytest.raises(Conflict, match=r"Another program's tables .* 'orders'"):
+                attempt()
+    assert (theirs.read_bytes(), theirs.stat().st_mode) == before
+
+
+def test_another_programs_postgresql_database_is_neither_replaced_nor_served(fleet, take, postgres):
+    backup = take()
+    with on_postgresql(postgres):
+        connection.cursor().execute("CREATE TABLE orders (id int)")
+        for attempt in (lambda: put_back(backup), lambda: put_back(backup, replace=True), migrate):
+            with pytest.raises(Conflict, match="Another program's tables"):
+                attempt()
+        assert connection.introspection.table_names() == ["orders"]
 
 
 def test_a_damaged_database_is_set_aside_and_never_deleted(fleet, take, live):

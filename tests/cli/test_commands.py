@@ -28,6 +28,31 @@ def test_an_operator_sets_up_from_the_shell_before_the_first_serve(tmp_path):
     assert (tmp_path / "data/secret-key").stat().st_mode & 0o077 == 0
 
 
+def test_a_first_admin_with_tokens_only_leaves_no_link_and_a_quoted_open_folder_holds_private_files(tmp_path):
+    (data := tmp_path / "data").mkdir(mode=0o755)
+    server = Installation(tmp_path, empty=True, env={"DATABASE_URL": "", "FLEETCONTROL_DATA_DIR": f'"{data}"'})
+    assert server.command("user", "add", "ops", "--admin").returncode == 0
+    (data / "fleetcontrol.sqlite3").chmod(0o644)
+    with server:
+        assert "/welcome/" not in server.log.read_text()
+        modes = {path.name: path.stat().st_mode & 0o777 for path in data.glob("*.sqlite3*")}
+    assert modes == {f"fleetcontrol.sqlite3{suffix}": 0o600 for suffix in ("", "-wal", "-shm")}
+
+
+def test_a_command_for_the_server_works_on_no_other_database(shared_server, tmp_path):
+    eventually(lambda: shared_server.http.get(f"{shared_server.url}/healthz").json()["sweep"]["last_ran_at"])
+    other = Installation(tmp_path / "other")
+    other.http.close()
+    for arguments, env in [
+        (["scope", "add", "astray"], {"FLEETCONTROL_DATA_DIR": str(tmp_path / "new"), "DATABASE_URL": ""}),
+        (["audit", "verify"], other.env),
+    ]:
+        ended = shared_server.command(*arguments, env=env)
+        assert (ended.returncode, "is not that of the server" in ended.stderr) == (1, True)
+    assert not list((tmp_path / "new").glob("*.sqlite3"))
+    assert shared_server.command("scope", "add", "meant").returncode == 0
+
+
 def test_serve_offers_no_first_owner_once_there_is_one_and_will_not_share_its_port(shared_server):
     assert "/welcome/" not in shared_server.log.read_text()
     second = shared_server.command("serve", "--port", shared_server.port)

@@ -21,6 +21,8 @@ def test_an_export_verifies_where_there_is_no_database_and_none_is_made(shared_s
     assert (exported.returncode, exported.stdout) == (0, "")
     assert exported.stderr.startswith("Exporting: entry ")
     checkpoint, text = exported.stderr.split()[-1], path.read_text()
+    again = shared_server.command("audit", "export", "-o", path, "--person", "nobody")
+    assert (again.returncode, "exists" in again.stderr, path.read_text()) == (1, True, text)
 
     path.write_text(text + "\n", encoding="utf-8-sig", newline="\r\n")
     verified = fleetcontrol("audit", "verify", path, "--checkpoint", checkpoint, env=nowhere)

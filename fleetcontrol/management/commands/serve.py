@@ -17,6 +17,7 @@ from fleetcontrol.scopes.invitations import invite_first_owner
 
 class Command(DatabaseCommand):
     help = "Migrate the database, then serve the board and the API, and keep deadlines."
+    works_for_the_server = False
 
     def add_arguments(self, parser: ArgumentParser) -> None:
         parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
