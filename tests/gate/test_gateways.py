@@ -61,6 +61,18 @@ def test_an_unknown_or_halted_worker_reaches_nothing_and_the_evidence_names_its_
     assert (evidence, upstream.requests) == (["DELETE mail.example/v1/mail"], [])
 
 
+@pytest.mark.parametrize(("protocol", "status"), [("websocket", 426), ("WebSocket", 426), ("h2c", 200)])
+def test_no_connection_is_upgraded_since_the_gate_would_see_no_more_of_it(gateway, worker, upstream, protocol, status):
+    headers = {"Fleetcontrol-Token": worker["token"], "Connection": "Upgrade", "Upgrade": protocol}
+    assert gateway.call(headers, "GET").status_code == status
+    assert [call.headers.get("Upgrade") for call in upstream.requests] == [None] * (status == 200)
+
+
+def test_no_tunnel_is_opened(gateway, worker, upstream):
+    assert gateway.call({"Fleetcontrol-Token": worker["token"]}, "CONNECT").is_client_error
+    assert upstream.requests == []
+
+
 @pytest.mark.parametrize("kind", GATEWAYS)
 def test_the_gate_is_not_told_the_providers_authorization(kind, upstream):
     with StandIn(lambda request: (403, "no")) as gate, kind(gate=gate.port, upstream=upstream.port) as gateway:
