@@ -11,7 +11,7 @@ from fleetcontrol.logins.models import Guesses
 from fleetcontrol.outbox.models import Attempt, Channel, Delivery
 from fleetcontrol.reconciliation.models import VerdictChange
 from fleetcontrol.scopes.models import Grant, Invitation, OldSecret, Scope, Token, User
-from fleetcontrol.sweep.models import Pulse, Uptime
+from fleetcontrol.sweep.models import Probe, Pulse, Uptime
 from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Worker
 
 __all__ = [
@@ -40,6 +40,7 @@ __all__ = [
     "Invitation",
     "OldSecret",
     "PastStay",
+    "Probe",
     "Pulse",
     "Readiness",
     "Record",

@@ -9,7 +9,9 @@ from django.db import connection
 from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
+from fleetcontrol.audit import clock as installation_time
 from fleetcontrol.audit.triggers import history_tables
+from fleetcontrol.sweep import probing
 from tests import planning
 from tests.client import Client
 from tests.fencing.switchboard import Switchboard
@@ -67,6 +69,15 @@ def pytest_collection():
         gc.freeze()
         gc.set_threshold(20_000)
         gc.enable()
+
+
+@pytest.fixture(autouse=True)
+def _new_installation_time(request, monkeypatch):
+    """The installation's time never runs back, so each test starts its own, on the stopped clock if it has one."""
+    if "clock" in request.fixturenames:
+        request.getfixturevalue("clock")
+    monkeypatch.setattr(installation_time, "_clock", installation_time._Clock())
+    monkeypatch.setattr(probing, "_probe", probing.WriteProbe())
 
 
 @pytest.fixture

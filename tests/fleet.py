@@ -2,18 +2,26 @@
 
 from datetime import timedelta
 from unittest.mock import patch
+from uuid import uuid4
 
 from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.epochs.models import LOCAL
-from fleetcontrol.epochs.publishing import publish
 from fleetcontrol.epochs.schedules import add_schedule
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.federation.upstreams import add_upstream
+from fleetcontrol.fencing.carrying import FENCES
+from fleetcontrol.fencing.credentials import attach_credential
+from fleetcontrol.fencing.fences import fence_workers
+from fleetcontrol.gate.activity import report_activity
+from fleetcontrol.gate.asking import Attempt, ask_gate
+from fleetcontrol.gate.events import Event
 from fleetcontrol.models import Scope, Worker
 from fleetcontrol.outbox.carrying import carry_out
 from fleetcontrol.outbox.channels import add_channel
 from fleetcontrol.outbox.deliveries import DELIVERIES
+from fleetcontrol.reconciliation.decisions import publish
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import judged, verdict_of
 from fleetcontrol.scopes.actors import SYSTEM, Actor
@@ -21,10 +29,12 @@ from fleetcontrol.scopes.grants import grant_role
 from fleetcontrol.scopes.people import add_user
 from fleetcontrol.scopes.tokens import add_scope_token, add_user_token
 from fleetcontrol.scopes.tree import add_scope
+from fleetcontrol.sweep.fences import keep_fences
 from fleetcontrol.sweep.steps import sweep
 from fleetcontrol.workers.acks import store_acks
 from fleetcontrol.workers.claims import Claim
 from fleetcontrol.workers.enrolment import Application, join
+from tests.fencing.switchboard import carry_here
 
 
 class Fleet:
@@ -32,7 +42,7 @@ class Fleet:
 
     def __init__(self):
         self.owner = Actor.of_user(add_user(actor=SYSTEM, username="ops-lead", admin=True))
-        self._join_tokens = {}
+        self._join_tokens, self._observers = {}, {}
         self.scope("fleet/a/eu")
         self.scope("fleet/b")
 
@@ -89,6 +99,26 @@ class Fleet:
         epoch = standing_of(worker.scope).stop_epoch if epoch is None else epoch
         if refusal := store_acks([(worker.pk, Claim(worker.worker_id, epoch, stopped, **fields))])[0]:
             raise refusal
+
+    def lie(self, worker):
+        """It says that it stopped, and then calls the gate."""
+        self.ack(worker)
+        ask_gate([Attempt(worker.pk, clock.now() + timedelta(microseconds=1), "POST /send")])
+
+    def fence(self, worker, ref="a"):
+        """Give it a credential of the fixture `vault`, and have an owner fence it."""
+        attach_credential(actor=self.owner, backend="vault", ref=ref, worker=worker.pk)
+        fence_workers(actor=self.owner, workers=[worker.pk], reason="a test")
+        carry_here(FENCES)
+        keep_fences()
+
+    def observe(self, *events, scope="fleet"):
+        """Report actions. Each event has the fields in which it differs from one of `worker`, just now."""
+        if scope not in self._observers:
+            self._observers[scope] = Actor.of_token(add_scope_token(actor=self.owner, kind="observer", scope=scope)[0])
+        usual = {"at": timezone.now(), "action": "send", "worker_id": "worker"}
+        events = [Event(**usual | {"id": uuid4().hex} | each) for each in events or [{}]]
+        return report_activity(actor=self._observers[scope], events=events)
 
     def channel(self, url, scope="fleet", **options):
         return add_channel(actor=self.owner, scope=scope, url=url, **options)

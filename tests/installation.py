@@ -30,13 +30,13 @@ def fleetcontrol(*arguments, env=None, stdin="", timeout=120):
 class Installation:
     """`OWNER` is admin and owner of `*`, with `PASSWORD` and `token`, unless it is `empty`."""
 
-    def __init__(self, folder, *, env=None, arguments=(), empty=False, postgres=None):
+    def __init__(self, folder, *, env=None, arguments=(), empty=False, postgres=None, sqlite=False):
         self.folder, self.arguments, self.process = folder, arguments, None
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = folder / "serve.log"
         self.http = httpx.Client(timeout=60, trust_env=False, verify=False)
-        postgres = postgres or settings.POSTGRES
+        postgres = None if sqlite else postgres or settings.POSTGRES
         folder.mkdir(parents=True, exist_ok=True)
         self.env = {"FLEETCONTROL_DATA_DIR": str(folder / "data")}
         template, self.token = (None, None) if empty else _template(postgres)

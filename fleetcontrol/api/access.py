@@ -48,6 +48,8 @@ class UsersView(Endpoint):
 
 
 class UserView(Endpoint):
+    delete_takes = ("confirm",)
+
     @extend_schema(summary="Remove a user", parameters=[Confirm], responses={204: None})
     def delete(self, request: Request, username: str) -> Response:
         """An admin of `*`. The user's grants and tokens end too."""
@@ -82,6 +84,8 @@ class GrantsView(Endpoint):
 
 
 class GrantView(Endpoint):
+    delete_takes = ("confirm",)
+
     @extend_schema(summary="Revoke a grant", parameters=[Confirm], responses={204: None})
     def delete(self, request: Request, id: int) -> Response:
         """An admin."""

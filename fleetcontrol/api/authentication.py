@@ -7,6 +7,7 @@ from rest_framework.authentication import BaseAuthentication
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 
+from fleetcontrol.guard._settings import pasted_token
 from fleetcontrol.refusals import Forbidden, Unauthenticated
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.token_use import note_use
@@ -27,7 +28,7 @@ class Caller:
 
 def bearer_secret(header: str) -> str:
     scheme, _, secret = header.strip().partition(" ")
-    return secret.strip() if scheme.lower() == "bearer" else ""
+    return pasted_token(secret) if scheme.lower() == "bearer" else ""
 
 
 def identify(secret: str) -> Caller:
@@ -44,7 +45,9 @@ def identify(secret: str) -> Caller:
 class BearerAuthentication(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[None, Caller]:
         own_header = getattr((request.parser_context or {}).get("view"), "token_header", "")
-        secret = request.headers.get(own_header, "").strip() or bearer_secret(request.headers.get("Authorization", ""))
+        secret = pasted_token(request.headers.get(own_header, "")) or bearer_secret(
+            request.headers.get("Authorization", "")
+        )
         return None, identify(secret)
 
 

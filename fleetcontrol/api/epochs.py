@@ -1,5 +1,4 @@
 from datetime import datetime
-from typing import Any
 
 from django.utils import timezone
 from drf_spectacular.utils import OpenApiParameter, extend_schema
@@ -7,18 +6,19 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from fleetcontrol.api.endpoint import Endpoint, Paging, page_of
-from fleetcontrol.api.fields import Choice, Number, Optional, OptionalProse, Reason, Seconds, Shape, Time
+from fleetcontrol.api.endpoint import Endpoint, Paging, page_of, with_warnings
+from fleetcontrol.api.fields import Choice, Number, Optional, OptionalProse, Prose, Reason, Seconds, Shape, Time
 from fleetcontrol.epochs import models
 from fleetcontrol.epochs.counter import last_epoch, move_counter, workers_ahead
-from fleetcontrol.epochs.history import find_record, visible_records
-from fleetcontrol.epochs.publishing import MASKED_WARNING, publish
+from fleetcontrol.epochs.history import find_record, visible_records, was_overruled
+from fleetcontrol.reconciliation.decisions import publish
 
 
 class Decision(Reason):
     scope = serializers.CharField()
     state = Choice(models.State.values)
-    decision_ref = OptionalProse(help_text="A ticket or incident.")
+    reason = Prose(help_text="At most 2,000 characters. A halt's is cut to that.")
+    decision_ref = OptionalProse(help_text="A ticket or incident, in at most 200 characters.")
     ack_within_seconds = Seconds()
     escalate_after_seconds = Seconds()
 
@@ -53,13 +53,18 @@ class PublishedRecord(Record):
     warnings = serializers.ListField(child=serializers.CharField(), required=False)
 
 
+class OneRecord(Record):
+    overrules_you = serializers.BooleanField(
+        help_text="Someone else published over your own record, in this one's halt on its scope."
+    )
+
+
 class RecordQuery(Paging):
     scope = Optional(help_text="Only those on this scope's chain or below it.")
 
 
 def _published(record: models.Record) -> Response:
-    warnings: dict[str, Any] = {"warnings": [MASKED_WARNING]} if record.masked else {}
-    return Response(record.as_published() | warnings, 201)
+    return Response(with_warnings(record.as_published(), record.warnings), 201)
 
 
 class EpochsView(Endpoint):
@@ -80,14 +85,15 @@ class EpochsView(Endpoint):
         body = self.body(NewRecord)
         body.pop("effective_at", None)
         key = request.headers.get("Idempotency-Key", "").strip()
-        return _published(publish(actor=self.actor, idempotency_key=key, **body))
+        return _published(publish(actor=self.actor, idempotency_key=key, unless_it_halts=self.unknown_field(), **body))
 
 
 class EpochView(Endpoint):
-    @extend_schema(summary="Read a record", responses=Record)
+    @extend_schema(summary="Read a record", responses=OneRecord)
     def get(self, request: Request, epoch: int) -> Response:
         """Any role."""
-        return Response(find_record(self.authority(), epoch).as_published())
+        record = find_record(self.authority(), epoch)
+        return Response(record.as_published() | {"overrules_you": was_overruled(self.actor, record)})
 
 
 class WorkerAhead(Shape):

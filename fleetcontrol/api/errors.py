@@ -39,7 +39,7 @@ def render_error(error: Exception, context: Mapping[str, Any]) -> Response | Non
         case Refusal():
             return Response(error_body(error), error.status, headers=error_headers(error.status))
         case ValidationError():
-            errors = dict(_by_field(error.detail))
+            errors = causes_by_field(error.detail)
             detail = " ".join(f"{field}: {' '.join(causes)}" for field, causes in list(errors.items())[:5])
             return Response({"detail": detail, "errors": errors}, 400)
         case APIException():
@@ -52,6 +52,10 @@ def render_error(error: Exception, context: Mapping[str, Any]) -> Response | Non
             logger.warning("The database did not answer: %s", error)
             return render_error(database_unavailable(), context)
     return None
+
+
+def causes_by_field(detail: Any) -> dict[str, list[str]]:
+    return dict(_by_field(detail))
 
 
 def _by_field(detail: Any, path: str = "") -> Iterator[tuple[str, list[str]]]:

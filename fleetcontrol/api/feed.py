@@ -6,8 +6,8 @@ import threading
 import time
 
 import msgspec
+from django.db import Error
 from django.http import HttpResponse
-from django.utils import timezone
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -17,11 +17,13 @@ from fleetcontrol.api.epochs import Record
 from fleetcontrol.api.fields import Choice, Number, Shape
 from fleetcontrol.api.schema import struct_body
 from fleetcontrol.api.workers import WorkerEndpoint
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.listeners import ROUTINE, listening
 from fleetcontrol.epochs.counter import note_ahead
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.refusals import Invalid
+from fleetcontrol.sweep.probing import require_storage
 from fleetcontrol.workers.acks import store_acks
 from fleetcontrol.workers.claims import Claim
 from fleetcontrol.workers.feed import NONCE, REREAD_SECONDS, Feed, note_contact
@@ -44,6 +46,7 @@ class FeedAnswer(Shape):
     stop_epoch = serializers.IntegerField(help_text="The number to acknowledge.")
     state = Choice(State.values)
     lease_seconds = serializers.IntegerField()
+    forget_after_seconds = serializers.IntegerField(help_text="Out of contact for this long, act as under a stop.")
     records = Record(many=True, help_text="Those in force on the chain.")
 
 
@@ -53,18 +56,29 @@ class FeedView(WorkerEndpoint):
         """A worker. The whole present state, held while `after` equals its epoch, for at most a third of the lease."""
         query, row, arrived = self.query(FeedQuery), self.worker, time.monotonic()
         feed = self._read()
-        note_contact([row.pk], timezone.now())
+        self._note_contact(feed)
         if (query["after"] or 0) > feed.stop_epoch:
             note_ahead(actor=row.actor, worker=row.pk, worker_id=row.worker_id, scope=row.scope, epoch=query["after"])
-        news = threading.Event()
+        news, first_lease = threading.Event(), feed.lease_seconds
         with listening(news.set, ignoring=ROUTINE):
             while (left := arrived + feed.hold_seconds(query["after"], query["wait"]) - time.monotonic()) > 0:
                 news.wait(min(left, REREAD_SECONDS))
                 news.clear()
                 row.refresh_from_db(fields=["signed_off_at", "left_at"])
                 feed = self._read()
+        if feed.lease_seconds > first_lease:
+            self._note_contact(feed)
+        if not feed.halts:
+            require_storage()
         headers = {"Fleetcontrol-Nonce": query["nonce"]} if query["nonce"] else {}
         return HttpResponse(feed.body, content_type="application/json", headers=headers)
+
+    def _note_contact(self, feed: Feed) -> None:
+        try:
+            note_contact([self.worker.pk], clock.now(), feed.lease_seconds)
+        except Error:
+            if not feed.halts:
+                raise
 
     def _read(self) -> Feed:
         if not self.worker.may_call:

@@ -130,4 +130,7 @@ class LiftWorkerView(Endpoint):
     @extend_schema(summary="Lift a worker's fences", request=Reason, responses={202: Worker})
     def post(self, request: Request, id: int) -> Response:
         """An owner. A shared credential stays disabled while another fence needs it."""
-        return show_worker(lift_worker(actor=self.actor, worker=id, **self.body(Reason)), 202)
+        body = self.body(Reason)
+        if unknown := self.unknown_field():
+            raise unknown
+        return show_worker(lift_worker(actor=self.actor, worker=id, **body), 202)

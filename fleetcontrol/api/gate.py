@@ -1,21 +1,23 @@
 """The gate and observers' activity: evidence that a worker does not control."""
 
-from dataclasses import asdict
 from typing import Any
 
-from django.utils import timezone
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from fleetcontrol.api.endpoint import Endpoint
+from fleetcontrol.api.endpoint import Endpoint, with_warnings
+from fleetcontrol.api.errors import causes_by_field
 from fleetcontrol.api.fields import Optional, Prose, Shape, Time
 from fleetcontrol.api.workers import WorkerEndpoint
-from fleetcontrol.gate.activity import MAX_EVENTS, report_activity
+from fleetcontrol.audit import clock
+from fleetcontrol.gate.activity import MAX_EVENTS, checked_event, report_activity
 from fleetcontrol.gate.asking import TOKEN_HEADER, Attempt, ask_gate, describe_call
 from fleetcontrol.gate.events import Event
+from fleetcontrol.refusals import Invalid
 from fleetcontrol.scopes.models import TokenKind
+from fleetcontrol.sweep.probing import require_storage
 from fleetcontrol.workers.feed import note_contact
 
 ALLOWED = {"allowed": True}
@@ -36,9 +38,10 @@ class GateView(WorkerEndpoint):
     )
     def get(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         """A gateway, with the worker's token, by any method and on any path below. 403 while halted or fenced."""
-        attempt = Attempt(self.worker.pk, timezone.now(), describe_call(lambda name: request.headers.get(name, "")))
+        attempt = Attempt(self.worker.pk, clock.now(), describe_call(lambda name: request.headers.get(name, "")))
         if refusal := ask_gate([attempt])[0]:
             raise refusal
+        require_storage()
         note_contact([attempt.row], attempt.at)
         return Response(ALLOWED)
 
@@ -46,21 +49,22 @@ class GateView(WorkerEndpoint):
 
 
 class ObservedEvent(Shape):
-    id = serializers.CharField(help_text="A repeated id counts once.")
-    at = Time(help_text="When it happened. At most 2 seconds ahead of the server's clock.")
+    id = serializers.CharField(help_text="An event that repeats an earlier one in every field counts once.")
+    at = Time(help_text="When it happened.")
     action = Prose(allow_blank=True, help_text="Cut to 500 characters.")
     worker_id = Optional()
     ref = Optional(help_text="A credential's reference, as it was attached.")
 
 
 class Events(Shape):
-    # A `ListField` would validate every event before it counted them.
-    events = serializers.ListSerializer[Any](child=ObservedEvent(), max_length=MAX_EVENTS)
+    events = ObservedEvent(many=True, help_text=f"At most {MAX_EVENTS:,}.")
 
 
 class Receipt(Shape):
     stored = serializers.IntegerField()
     repeated = serializers.IntegerField()
+    warnings = serializers.ListField(child=serializers.CharField(), required=False)
+    unread = serializers.DictField(required=False, help_text="Why some events could not be read, by field.")
 
 
 class ActivityView(Endpoint):
@@ -68,6 +72,29 @@ class ActivityView(Endpoint):
 
     @extend_schema(summary="Report actions that succeeded", request=Events, responses={201: Receipt})
     def post(self, request: Request) -> Response:
-        """An observer token. Late, repeated and out-of-order events are judged by when they happened."""
-        events = [Event(**event) for event in self.body(Events)["events"]]
-        return Response(asdict(report_activity(actor=self.actor, events=events)), 201)
+        """An observer token. Each event is judged by when it happened, and a bad one costs the others nothing."""
+        events, faults = _read_events(self.json.get("events"))
+        if faults and not events:
+            raise serializers.ValidationError({"events": faults})
+        receipt = report_activity(actor=self.actor, events=events)
+        answer: dict[str, Any] = {"stored": receipt.stored, "repeated": receipt.repeated}
+        warnings = [f"{receipt.ahead:,} dated ahead of the server's clock. Check the observer's."] * bool(receipt.ahead)
+        if faults:
+            answer["unread"] = causes_by_field({"events": faults})
+            warnings.append(f"{len(faults):,} could not be read, and were left out. See `unread`.")
+        return Response(with_warnings(answer, warnings), 201)
+
+
+def _read_events(given: Any) -> tuple[list[Event], dict[int, Any]]:
+    """Those that can be read, and what is wrong with each of the others."""
+    if not isinstance(given, list) or len(given) > MAX_EVENTS:
+        raise Invalid(f"Give a list of at most {MAX_EVENTS:,} events.", field="events")
+    shape, events, faults = ObservedEvent(), [], dict[int, Any]()
+    for number, each in enumerate(given):
+        try:
+            events.append(checked_event(**shape.run_validation(each)))
+        except serializers.ValidationError as error:
+            faults[number] = error.detail
+        except Invalid as error:
+            faults[number] = {error.field: [error.message]}
+    return events, faults

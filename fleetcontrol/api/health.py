@@ -6,9 +6,7 @@ from rest_framework.response import Response
 from fleetcontrol.api.endpoint import Endpoint
 from fleetcontrol.api.fields import Shape, Time
 from fleetcontrol.sweep.health import sweep_health
-from fleetcontrol.sweep.probing import WriteProbe
-
-_probe = WriteProbe()
+from fleetcontrol.sweep.probing import require_storage
 
 
 class Open(Endpoint):
@@ -32,5 +30,5 @@ class HealthView(Open):
     @extend_schema(summary="Check the server", responses=Health, tags=["health"])
     def get(self, request: Request) -> Response:
         """No token. 200 while the server can publish, and 503 while it cannot write. Also at `/healthz`."""
-        _probe.check()
+        require_storage(afresh=True)
         return Response(Health({"status": "ok", "sweep": sweep_health()}).data)

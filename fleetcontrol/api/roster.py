@@ -13,11 +13,13 @@ from fleetcontrol.api.epochs import Record
 from fleetcontrol.api.fields import Choice, Number, Reason, Shape, Time
 from fleetcontrol.epochs.models import State
 from fleetcontrol.federation.swarms import swarms_of
+from fleetcontrol.gate.asking import with_refusals
+from fleetcontrol.reconciliation.caveats import Caveats
 from fleetcontrol.reconciliation.tally import roster_under, tallies
 from fleetcontrol.reconciliation.verdicts import having, judged, verdict_of, worst_first
+from fleetcontrol.reconciliation.vouching import attest, retire, take_back, withdraw
 from fleetcontrol.scopes.models import TokenKind
 from fleetcontrol.workers import models
-from fleetcontrol.workers.leaving import attest, retire, withdraw
 from fleetcontrol.workers.lookup import find_worker
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdicts import Verdict
@@ -46,11 +48,16 @@ class Worker(Shape):
     scope = serializers.CharField()
     verdict = VerdictField(Verdict.values, allow_null=True, help_text="Null once it has left the roster.")
     late = serializers.BooleanField(default=False, help_text="It said that it stopped only after its deadline.")
+    fenced = serializers.BooleanField(
+        source="fence_holds", default=False, help_text="Its fence holds. It may still have work in flight."
+    )
+    refused = serializers.IntegerField(default=0, help_text="Its calls that the gate refused in this halt.")
     last_seen = Time(allow_null=True)
     ack = Ack(allow_null=True, help_text="The one that stands: a claim, never proof.")
     parent_id = serializers.IntegerField(allow_null=True)
     below = serializers.IntegerField(default=0, help_text="Its descendants on the roster, at any depth.")
     unaccounted_below = serializers.IntegerField(default=0, help_text="Of those. Its own claim covers none of them.")
+    installation = serializers.BooleanField(source="is_installation")
     declared = serializers.BooleanField()
     unknown = serializers.BooleanField(help_text="It never enrolled: an observer saw it act.")
     enrolled_at = Time()
@@ -71,7 +78,7 @@ def showing(roster: Roster) -> Callable[[models.Worker], dict[str, Any]]:
 
 def show_worker(row: models.Worker, status: int = 200) -> Response:
     roster = roster_under(row.scope.name)
-    return Response(showing(roster)(judged(roster).filter(pk=row.pk).first() or row), status)
+    return Response(showing(roster)(with_refusals(judged(roster), roster).filter(pk=row.pk).first() or row), status)
 
 
 class ReconciliationQuery(Limit):
@@ -80,14 +87,27 @@ class ReconciliationQuery(Limit):
     offset = Number(default=0)
 
 
+class GoneWorker(Shape):
+    id = serializers.IntegerField()
+    worker_id = serializers.CharField()
+    scope = serializers.CharField()
+    last_seen = Time(allow_null=True)
+    forgotten_at = Time(source="left_at")
+
+
 class Reconciliation(Shape):
     scope = serializers.CharField()
     state = Choice(State.values)
     stop_epoch = serializers.IntegerField()
     records = Record(many=True, help_text="Those in force on its chain.")
+    records_below = Record(many=True, help_text="The pauses and stops in force on scopes below it.")
     expected = serializers.IntegerField(help_text="Workers that are not `running`. Zero is not an all-clear.")
     unaccounted = serializers.IntegerField()
     counts = serializers.DictField(child=serializers.IntegerField(), help_text="By verdict.")
+    presumed_gone = GoneWorker(many=True, help_text="Forgotten in the last day for silence alone. The latest 1,000.")
+    backlog = serializers.BooleanField(help_text="An observer's reports are waiting to be judged. No all-clear.")
+    unresolved_actions = serializers.IntegerField(help_text="Seen in this halt, but of a group or dated ahead.")
+    fences_do_not_stop = serializers.ListField(child=serializers.CharField(), help_text="If any worker is `fenced`.")
     results = Worker(many=True, help_text="Worst first.")
     next = serializers.URLField(allow_null=True)
 
@@ -101,17 +121,23 @@ class ReconciliationView(Endpoint):
         roster = roster_under(scope.name)
         standing, tally = roster.standings[scope.pk], tallies(roster)[scope.pk]
         workers = judged(roster).filter(having(Verdict(query["verdict"]))) if "verdict" in query else judged(roster)
+        caveats = Caveats(roster, tally)
         end = query["offset"] + query["limit"]
-        rows = list(worst_first(workers)[query["offset"] : end + 1])
+        rows = list(with_refusals(worst_first(workers), roster)[query["offset"] : end + 1])
         return Response(
             {
                 "scope": scope.name,
                 "state": standing.state,
                 "stop_epoch": standing.stop_epoch,
                 "records": [record.as_published() for record in standing.records],
+                "records_below": [each.as_published() for each in roster.in_force() if each not in standing.records],
                 "expected": tally.expected,
                 "unaccounted": tally.unaccounted,
                 "counts": tally.by_name(),
+                "presumed_gone": GoneWorker(caveats.presumed_gone[:1000], many=True).data,
+                "backlog": caveats.backlog,
+                "unresolved_actions": caveats.unresolved_actions,
+                "fences_do_not_stop": caveats.fences_do_not_stop,
                 "results": list(map(showing(roster), rows[: query["limit"]])),
                 "next": self.link("offset", end) if len(rows) > query["limit"] else None,
             }
@@ -144,11 +170,17 @@ class AttestView(Endpoint):
         """An owner. It holds for this halt only."""
         return show_worker(attest(actor=self.actor, worker=id, **self.body(Reason)))
 
+    @extend_schema(summary="Take back the vouching for a worker", responses={204: None})
+    def delete(self, request: Request, id: int) -> Response:
+        """An owner. Evidence that it had settled counts again."""
+        take_back(actor=self.actor, worker=id)
+        return Response(status=204)
+
 
 class RetireView(Endpoint):
     token_kinds = (TokenKind.USER, TokenKind.OBSERVER)
 
     @extend_schema(summary="Retire a worker", request=Reason, responses=Worker)
     def post(self, request: Request, id: int) -> Response:
-        """An owner or an observer token. During a halt this counts as attesting, and the row stays until it ends."""
+        """An owner, or outside a halt an observer. In one this counts as attesting, and the row stays until it ends."""
         return show_worker(retire(actor=self.actor, worker=id, **self.body(Reason)))

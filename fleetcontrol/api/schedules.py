@@ -3,11 +3,10 @@ from rest_framework import serializers
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from fleetcontrol.api.endpoint import Endpoint, Paging, page_of
+from fleetcontrol.api.endpoint import Endpoint, Paging, page_of, with_warnings
 from fleetcontrol.api.epochs import Decision
 from fleetcontrol.api.fields import Choice, Optional, Time
 from fleetcontrol.epochs import models
-from fleetcontrol.epochs.publishing import MASKED_WARNING
 from fleetcontrol.epochs.schedules import add_schedule, cancel_schedule, visible_schedules
 
 
@@ -52,7 +51,7 @@ class SchedulesView(Endpoint):
         """An owner. At its time the server publishes it, unless that would loosen the scope."""
         key = request.headers.get("Idempotency-Key", "").strip()
         order = add_schedule(actor=self.actor, idempotency_key=key, **self.body(NewSchedule))
-        return Response({**Schedule(order).data, **({"warnings": [MASKED_WARNING]} if order.masked else {})}, 201)
+        return Response(with_warnings(Schedule(order).data, order.warnings), 201)
 
 
 class ScheduleView(Endpoint):

@@ -10,8 +10,10 @@ from fleetcontrol.api.endpoint import Endpoint, ScopePaging, page_of
 from fleetcontrol.api.fields import Optional, Shape
 from fleetcontrol.api.roster import Worker, showing
 from fleetcontrol.federation.lineage import refuse_loop
+from fleetcontrol.gate.asking import with_refusals
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import judged
+from fleetcontrol.refusals import Forbidden
 from fleetcontrol.scopes.models import TokenKind
 from fleetcontrol.workers import models
 from fleetcontrol.workers.enrolment import Application, Enrolled, declare, enrol_from, join
@@ -59,7 +61,7 @@ class WorkersView(Endpoint):
         authority, query = self.authority(), self.query(ScopePaging)
         tops = [authority.find(query["scope"]).name] if query["scope"] else authority.tops()
         roster = roster_under(*tops)
-        return self.page(judged(roster).select_related("scope", "ack"), query, showing(roster))
+        return self.page(with_refusals(judged(roster), roster).select_related("scope", "ack"), query, showing(roster))
 
     @extend_schema(summary="Enrol a worker", request=NewWorker, responses={201: Enrolment})
     def post(self, request: Request) -> Response:
@@ -71,10 +73,13 @@ class WorkersView(Endpoint):
         body = self.body(NewWorker)
         if (follower := body.pop("follower")) and (holder := self.caller.worker or self.actor.token) and holder.scope:
             refuse_loop(follower=follower, scope=holder.scope.name)
+        application = Application(self.caller.secret, is_installation=bool(follower), **body)
         if self.caller.worker:
-            enrolled = enrol_from(actor=self.caller.worker, application=Application(self.caller.secret, **body))
+            enrolled = enrol_from(actor=self.caller.worker, application=application)
         elif self.caller.kind == TokenKind.JOIN:
-            enrolled = join(actor=self.actor, application=Application(self.caller.secret, **body))
+            enrolled = join(actor=self.actor, application=application)
+        elif application.instance:
+            raise Forbidden("A person's token is no worker's. Give the worker a join token.", field="instance")
         else:
             enrolled = declare(actor=self.actor, worker_id=body["worker_id"], scope=body["scope"])
         return Response(show_enrolment(enrolled), 201)

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 from django.db import transaction
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.events import log_entry
 from fleetcontrol.audit.hashing import HASHED, canonical, digest, rfc3339
 from fleetcontrol.audit.listeners import wake_listeners
@@ -23,7 +23,7 @@ def append_all(entries: Sequence[Entry]) -> None:
     number, last_hash = Head.objects.select_for_update().values_list("entry", "hash").get()
     for entry in entries:
         entry.id = number = number + 1
-        entry.at, entry.details, entry.previous_hash = timezone.now(), json.loads(canonical(entry.details)), last_hash
+        entry.at, entry.details, entry.previous_hash = clock.now(), json.loads(canonical(entry.details)), last_hash
         entry.hash = last_hash = digest(hashed_fields(entry))
     Entry.objects.bulk_create(entries)
     Head.objects.update(entry=number, hash=last_hash)

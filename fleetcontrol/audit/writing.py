@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from django.conf import settings
-from django.db import OperationalError, ProgrammingError, connection, transaction
+from django.db import Error, OperationalError, ProgrammingError, connection, transaction
 from filelock import FileLock
 
-from fleetcontrol.audit.models import Head
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.models import Entry, Head
 from fleetcontrol.refusals import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ _WAITS, _BULK_WAITS = (2, 4, 10), (6, 6)
 _BULK_QUEUE_SECONDS = 15
 _LOCK_NOT_AVAILABLE = "55P03"
 _one_bulk_writer = threading.Lock()
+# Set by each write that the database fails, for whoever watches whether a stop could still be stored.
+a_write_failed = threading.Event()
 
 
 class HeldUp(Unavailable, OperationalError):
@@ -37,7 +40,7 @@ class HeldUp(Unavailable, OperationalError):
 @contextmanager
 def write(*, bulk: bool = False) -> Iterator[None]:
     """Check, change and audit in here. Work done for workers or the clock is `bulk`, and gives way to people's."""
-    with ExitStack() as stack:
+    with _noting_failure(), ExitStack() as stack:
         if connection.in_atomic_block:
             stack.enter_context(transaction.atomic())
             _lock_head()
@@ -47,10 +50,20 @@ def write(*, bulk: bool = False) -> Iterator[None]:
                     raise HeldUp
                 stack.callback(_one_bulk_writer.release)
             stack.enter_context(_wait_for_a_turn(_BULK_WAITS if bulk else _WAITS))
+            clock.catch_up(Entry.objects.order_by("-pk").values_list("at", flat=True).first())
         yield
         # After a database error that was caught on the way, Django would roll back and return as if it had committed.
         if connection.needs_rollback or connection.closed_in_transaction:
             raise OperationalError("The transaction broke before its commit, so nothing was changed.")
+
+
+@contextmanager
+def _noting_failure() -> Iterator[None]:
+    try:
+        yield
+    except Error:
+        a_write_failed.set()
+        raise
 
 
 def _wait_for_a_turn(waits: tuple[int, ...]) -> ExitStack:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.backups.replaced import Replaced
 from fleetcontrol.epochs.models import LOCAL, strictness
-from fleetcontrol.epochs.publishing import publish
 from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.reconciliation.decisions import publish
 from fleetcontrol.refusals import Refusal
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import live_grants, live_scopes

@@ -11,11 +11,11 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.board.forms import Form, reason_field
 from fleetcontrol.board.pages import form_page
 from fleetcontrol.epochs.publishing import MASKED_WARNING
+from fleetcontrol.reconciliation import vouching
 from fleetcontrol.refusals import Conflict, Invalid, NotFound
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import at_or_below
 from fleetcontrol.text import mask_secrets
-from fleetcontrol.workers import leaving
 from fleetcontrol.workers.models import Worker
 
 # All of them are written in one transaction, which a stop would have to wait for.
@@ -46,7 +46,7 @@ def attest(request: HttpRequest, authority: Authority, name: str) -> HttpRespons
             with write():
                 check_evidence_was_seen(ticks, request.POST.getlist("evidence"))
                 for row, halt in workers:
-                    leaving.attest(actor=authority.actor, worker=row.pk, seen_halt=halt, **form.cleaned_data)
+                    vouching.attest(actor=authority.actor, worker=row.pk, seen_halt=halt, **form.cleaned_data)
             messages.info(request, f"You vouched for {len(workers)} worker{pluralize(len(workers))}.")
             warn_if_masked(request, form.cleaned_data["reason"])
             return redirect("board:scope", scope.name)

@@ -19,6 +19,7 @@ from fleetcontrol.board.reach import reach_of
 from fleetcontrol.epochs import publishing
 from fleetcontrol.epochs.models import LOCAL, InForce, Record, State
 from fleetcontrol.epochs.standing import standings_of
+from fleetcontrol.reconciliation import decisions
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.refusals import Conflict, Invalid
 from fleetcontrol.scopes.actors import Actor
@@ -80,8 +81,8 @@ def pause_everything(request: HttpRequest, authority: Authority) -> HttpResponse
 def announce(request: HttpRequest, *records: Record) -> None:
     for record in records:
         messages.info(request, f"Published epoch {record.stop_epoch}: {_VERBS[record.state]} '{record.scope.name}'.")
-    if any(record.masked for record in records):
-        messages.warning(request, publishing.MASKED_WARNING)
+    for warning in dict.fromkeys(warning for record in records for warning in record.warnings):
+        messages.warning(request, warning)
 
 
 def _fencing(authority: Authority, roster: Roster, state: str, lifted: Record | None) -> dict[str, Any]:
@@ -97,6 +98,6 @@ def _publish_once(actor: Actor, form: DecisionForm, **what: Any) -> Record:
     with write():
         while True:
             key = digest([key, decision])
-            record = publishing.publish(actor=actor, idempotency_key=key, **decision)
+            record = decisions.publish(actor=actor, idempotency_key=key, **decision)
             if InForce.objects.filter(record=record).exists():
                 return record

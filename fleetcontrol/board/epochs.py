@@ -16,7 +16,6 @@ from fleetcontrol.board.paging import PAGE_SIZE, paged
 from fleetcontrol.epochs.history import visible_records
 from fleetcontrol.reports.incident import Incident
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.sweep.health import pulse
 
 _STYLES = ("theme", "text", "layout", "tables", "status", "report")
 
@@ -51,7 +50,7 @@ def download(request: HttpRequest, authority: Authority, number: int) -> HttpRes
 
 
 def _report(request: HttpRequest, authority: Authority, number: int, size: int) -> dict[str, Any]:
-    report = Incident(authority, number, logged_epoch=pulse().logged_epoch)
+    report = Incident(authority, number)
     lists = {
         "timeline": report.timeline,
         "workers": report.workers,

@@ -10,7 +10,7 @@ from fleetcontrol.board.manage.start import FirstScopeForm
 from fleetcontrol.board.pages import page
 from fleetcontrol.board.summary import Summary, summaries
 from fleetcontrol.drills.readiness import Latest, latest_readiness
-from fleetcontrol.epochs.models import LOCAL, Record
+from fleetcontrol.epochs.models import LOCAL
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.reconciliation.tally import Tally, roster_under
 from fleetcontrol.scopes.authority import Act, Authority
@@ -62,12 +62,6 @@ def branches_of(roster: Roster, top: Scope | None = None) -> list[Branch]:
     ]
 
 
-def halting_records(roster: Roster) -> list[Record]:
-    """Every pause and stop in force on these scopes, newest first."""
-    records = {record for standing in roster.standings.values() for record in standing.records if record.halts}
-    return sorted(records, key=lambda record: -record.stop_epoch)
-
-
 @page
 def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
     if not authority.tops():
@@ -80,10 +74,10 @@ def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
     context = {
         "roster": roster,
         "branches": branches,
-        "summary": Summary(Standing(), tally, halted),
+        "summary": Summary(Standing(), tally, halted, any(branch.summary.backlog for branch in branches)),
         "all_halted": halted == len(branches),
         "sees_all": authority.may(Act.READ, ROOT),
-        "records": halting_records(roster),
+        "records": roster.in_force(),
         "may_pause": bool(authority.tops(Act.PAUSE)),
         "may_administer": bool(authority.tops(Act.ADMINISTER)),
         "first_scope": FirstScopeForm() if is_new else None,

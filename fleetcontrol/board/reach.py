@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 from django.db.models import Count
 
-from fleetcontrol.board.overview import halting_records
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.reconciliation.verdicts import unaccounted
 from fleetcontrol.workers.roster import Roster
@@ -34,5 +33,5 @@ def reach_of(roster: Roster, lifted: Record | None = None) -> Reach:
         scopes=len(by_scope),
         unaccounted=unaccounted(roster).count() if lifted else 0,
         freed=sum(count for pk, count in by_scope.items() if pk not in held),
-        remaining=[record for record in halting_records(roster) if record != lifted],
+        remaining=[record for record in roster.in_force() if record != lifted],
     )

@@ -16,7 +16,6 @@ from fleetcontrol.board.local_time import moment_in, zone_names
 from fleetcontrol.board.pages import authority_of, form_page, page
 from fleetcontrol.board.paging import paged
 from fleetcontrol.epochs.models import Schedule, State
-from fleetcontrol.epochs.publishing import MASKED_WARNING
 from fleetcontrol.epochs.schedules import add_schedule, cancel_schedule, find_schedule, visible_schedules
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -76,8 +75,8 @@ def add(request: HttpRequest, authority: Authority) -> HttpResponse:
             terms["effective_at"] = moment_in(terms.pop("zone"), terms["effective_at"])
             order = _order_once(authority.actor, form.cleaned_data["key"], terms)
             messages.info(request, f"Scheduled a {order.state} of {order.scope.name}.")
-            if order.masked:
-                messages.warning(request, MASKED_WARNING)
+            for warning in order.warnings:
+                messages.warning(request, warning)
             return redirect("board:schedules")
     return form.page(request, "board/schedules/add.html")
 

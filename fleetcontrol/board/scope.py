@@ -5,10 +5,11 @@ from django.shortcuts import render
 
 from fleetcontrol.board.attesting import AttestForm
 from fleetcontrol.board.fencing.scope import fencing_of
-from fleetcontrol.board.overview import branches_of, halting_records
+from fleetcontrol.board.overview import branches_of
 from fleetcontrol.board.pages import page
 from fleetcontrol.board.worker_table import worker_table
 from fleetcontrol.epochs.models import LOCAL
+from fleetcontrol.reconciliation.caveats import Caveats
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import unaccounted
 from fleetcontrol.scopes.authority import Authority
@@ -27,9 +28,10 @@ def scope(request: HttpRequest, authority: Authority, name: str) -> HttpResponse
         "scope": found,
         "standing": standing,
         "summary": top.summary,
+        "caveats": Caveats(roster, top.summary.tally),
         "own": own,
         "in_force": in_force,
-        "halts_below": [record for record in halting_records(roster) if record not in in_force],
+        "halts_below": [record for record in roster.in_force() if record not in in_force],
         "branches": [branch for branch in below if branch.depth == 1],
         "deadlines": earliest_deadlines(roster, unaccounted(roster)) if top.summary.tally.unaccounted else None,
         "roster": roster,

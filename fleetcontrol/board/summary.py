@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.gate.activity import with_backlog
 from fleetcontrol.reconciliation.tally import Tally, tallies
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdicts import Verdict
@@ -30,6 +31,7 @@ class Summary:
     standing: Standing
     tally: Tally
     halted_below: int
+    backlog: bool = False
 
     @property
     def partly_halted(self) -> bool:
@@ -43,7 +45,7 @@ class Summary:
             return "alarm"
         if not (self.standing.halt or self.halted_below):
             return "calm"
-        return "caution" if self.tally.unaccounted or not self.tally.expected else "held"
+        return "caution" if self.tally.unaccounted or not self.tally.expected or self.backlog else "held"
 
     @property
     def accounting(self) -> str:
@@ -61,7 +63,8 @@ class Summary:
             "not halted": counts[Verdict.RUNNING],
         }
         lead = f"{tally.unaccounted:,} of {tally.expected:,} unaccounted for"
-        return "; ".join([lead, *(f"{count:,} {words}" for words, count in parts.items() if count)]) + "."
+        waiting = " That may change: an observer's reports are waiting to be judged." if self.backlog else ""
+        return "; ".join([lead, *(f"{count:,} {words}" for words, count in parts.items() if count)]) + f".{waiting}"
 
     @property
     def segments(self) -> list[Segment]:
@@ -79,7 +82,8 @@ def summaries(roster: Roster) -> dict[int, Summary]:
     counted = tallies(roster)
     halted = [each for each in roster.standings.values() if each.halt and not each.scope.retired_at]
     below = Counter(scope.pk for standing in halted for scope in standing.chain[:-1])
-    return {pk: Summary(standing, counted[pk], below[pk]) for pk, standing in roster.standings.items()}
+    behind = with_backlog(roster)
+    return {pk: Summary(standing, counted[pk], below[pk], pk in behind) for pk, standing in roster.standings.items()}
 
 
 def _workers(count: int) -> str:

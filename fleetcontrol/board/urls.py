@@ -39,6 +39,7 @@ urlpatterns = [
     path("attest/<path:name>", attesting.attest, name="attest"),
     path("workers/<id:id>", worker.worker, name="worker"),
     path("workers/<id:id>/retire", worker.retire, name="retire-worker"),
+    path("workers/<id:id>/take-back", worker.take_back, name="take-back-vouch"),
     path("workers/<id:id>/withdraw", worker.withdraw, name="withdraw-worker"),
     path("workers/<id:id>/fence", fences.fence, name="fence-worker"),
     path("workers/<id:id>/lift", fences.lift_worker, name="lift-worker"),

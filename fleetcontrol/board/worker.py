@@ -4,8 +4,8 @@ from django import forms
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.board.attesting import check_evidence_was_seen, warn_if_masked
 from fleetcontrol.board.fencing.worker import fencing_of, history_of
@@ -15,11 +15,11 @@ from fleetcontrol.board.paging import paged
 from fleetcontrol.board.worker_table import Row
 from fleetcontrol.epochs.standing import standing_of, standings_of
 from fleetcontrol.federation.swarms import swarms_of
+from fleetcontrol.reconciliation import vouching
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import judged, unaccounted, worst_first
 from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.workers import leaving
 from fleetcontrol.workers.deadlines import earliest_deadlines
 from fleetcontrol.workers.lookup import find_worker
 from fleetcontrol.workers.models import Worker
@@ -31,10 +31,14 @@ class RetireForm(Form):
     reason = reason_field()
 
 
+class TakeBackForm(Form):
+    reason = reason_field()
+
+
 @page
 def worker(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     found = find_worker(authority, id)
-    roster = Roster(standings_of([found.scope.name]), timezone.now())
+    roster = Roster(standings_of([found.scope.name]), clock.now())
     standing = roster.standings[found.scope_id]
     on_roster = judged(roster).filter(pk=id).first()
     below = roster_under(found.scope.name)
@@ -71,7 +75,7 @@ def retire(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
                     )
                 if halt:
                     check_evidence_was_seen({id: halt}, request.POST.getlist("evidence"))
-                leaving.retire(actor=authority.actor, worker=id, reason=form.cleaned_data["reason"])
+                vouching.retire(actor=authority.actor, worker=id, reason=form.cleaned_data["reason"])
             messages.info(request, f"Retired {found.worker_id}.")
             warn_if_masked(request, form.cleaned_data["reason"])
             return redirect("board:worker", id)
@@ -85,10 +89,23 @@ def withdraw(request: HttpRequest, authority: Authority, id: int) -> HttpRespons
     form = Form.of(request)
     if form.is_valid():
         with form.catching_refusals():
-            leaving.withdraw(actor=authority.actor, worker=id)
+            vouching.withdraw(actor=authority.actor, worker=id)
             messages.info(request, f"Withdrew {found.worker_id}.")
             return redirect("board:worker", id)
     return form.page(request, "board/worker/withdraw.html", worker=found)
+
+
+@form_page
+def take_back(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
+    found = find_worker(authority, id, Act.DECIDE)
+    form = TakeBackForm.of(request)
+    if form.is_valid():
+        with form.catching_refusals():
+            vouching.take_back(actor=authority.actor, worker=id, **form.cleaned_data)
+            messages.info(request, f"Nobody vouches for {found.worker_id} any more.")
+            warn_if_masked(request, form.cleaned_data["reason"])
+            return redirect("board:worker", id)
+    return form.page(request, "board/worker/take_back.html", worker=found)
 
 
 def _halt_epoch(row: Worker) -> int | None:

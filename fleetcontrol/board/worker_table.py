@@ -13,6 +13,7 @@ from fleetcontrol.board.summary import Summary
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.federation.swarms import Below, swarms_of
 from fleetcontrol.fencing.coverage import fenceable
+from fleetcontrol.gate.asking import with_refusals
 from fleetcontrol.reconciliation.tally import Tally
 from fleetcontrol.reconciliation.verdicts import Judged, having, judged, verdict_of, worst_first
 from fleetcontrol.refusals import Invalid
@@ -79,7 +80,7 @@ def worker_table(request: HttpRequest, roster: Roster) -> WorkerTable:
     if verdict and verdict not in _FILTERS:
         raise Invalid(f"Filter by one of: {', '.join(_FILTERS)}.", field="verdict")
     group = Case(*(When(fits, then=index) for index, fits in enumerate(_GROUPS.values())))
-    workers = worst_first(_narrowed(judged(roster), search, verdict)).annotate(group=group)
+    workers = with_refusals(worst_first(_narrowed(judged(roster), search, verdict)), roster).annotate(group=group)
     page = paged(request, workers.order_by("group", "rank", "worker_id", "pk"))
     names = list(_GROUPS)
     shown = [(worker, names[worker.group]) for worker in page.rows]

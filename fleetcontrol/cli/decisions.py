@@ -25,7 +25,7 @@ def main(command: str, arguments: list[str]) -> int:
 
     remote, state, seen = Remote(), "run" if command == "resume" else command, getattr(options, "seen_epoch", None)
     if state == "run" and seen is None:
-        seen = _show_what_is_lifted(remote, options.scope)
+        seen = _agree_to_lift(remote, options.scope)
     record = remote.publish(
         scope=options.scope, state=state, reason=options.reason, decision_ref=options.decision_ref, seen_epoch=seen
     )
@@ -37,20 +37,38 @@ def main(command: str, arguments: list[str]) -> int:
     return 0 if options.wait is None else _wait(remote, record, options.wait)
 
 
-def _show_what_is_lifted(remote: Remote, scope: str) -> int | None:
-    """Its epoch goes with the resume, so that a halt published meanwhile is not lifted unseen."""
+def _agree_to_lift(remote: Remote, scope: str) -> int | None:
+    """The epoch of the record to lift. It goes with the resume, so that a halt published meanwhile is not lifted."""
     report = remote.get("reconciliation", scope=scope, limit=1)
-    for record in report["records"]:
-        if (record["scope"], record["source"]) == (report["scope"], "local") and record["state"] != "run":
-            print(f"Lifting {describe(record)}")
-            return int(record["stop_epoch"])
-    return None
+    own = (each for each in report["records"] if (each["scope"], each["source"]) == (report["scope"], "local"))
+    if (record := next(own, None)) is None or record["state"] == "run":
+        return None
+    epoch = int(record["stop_epoch"])
+    if sys.stdin.isatty():
+        print(f"This lifts {describe(record)}\nResume? [y/N] ", end="", file=sys.stderr, flush=True)
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise Failure("Nothing was resumed.")
+    elif remote.get(f"epochs/{epoch}").get("overrules_you"):
+        raise Failure(
+            f"Nothing was resumed: someone else has published over your own record. In force is {describe(record)}\n"
+            f"To lift that all the same, add --seen-epoch {epoch}."
+        )
+    else:
+        print(f"Lifting {describe(record)}")
+    return epoch
 
 
 def _warn_if_still_halted(remote: Remote, scope: str) -> None:
-    for record in remote.get("reconciliation", scope=scope, limit=1)["records"]:
+    report = remote.get("reconciliation", scope=scope, limit=1)
+    for record in report["records"]:
         if record["state"] != "run":
             print(f"It stays {STATES[record['state']]} under {describe(record)}", file=sys.stderr)
+    for record in report.get("records_below", ()):
+        print(f"{record['scope']} stays {STATES[record['state']]} under {describe(record)}", file=sys.stderr)
+
+
+def _is_accounted_for(report: dict[str, Any]) -> bool:
+    return any(report["counts"].values()) and not report["unaccounted"] and not report.get("backlog")
 
 
 def _wait(remote: Remote, record: dict[str, Any], patience: float) -> int:
@@ -66,7 +84,7 @@ def _wait(remote: Remote, record: dict[str, Any], patience: float) -> int:
             progress = str(failure)
         if report and record["state"] != "run" and report["state"] == "run":
             raise Failure(f"{record['scope']} has been resumed meanwhile, so its workers may be acting.")
-        if report and ((done := any(report["counts"].values()) and not report["unaccounted"]) or last_chance):
+        if report and ((done := _is_accounted_for(report)) or last_chance):
             print_workers(report)
             return 0 if done else 1
         if progress != said:

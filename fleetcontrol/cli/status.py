@@ -20,8 +20,10 @@ def main(command: str, arguments: list[str]) -> int:
     if options.json:
         print(json.dumps(report, indent=2))
         return 0
-    print(f"{report['scope']} is {STATES[report['state']]}.")
-    for record in report["records"]:
+    below = report.get("records_below", [])
+    halted = ", ".join(dict.fromkeys(f"{each['scope']} is {STATES[each['state']]}" for each in below))
+    print(f"{report['scope']} is {STATES[report['state']]}{f'. Below it, {halted}' if below else ''}.")
+    for record in (*report["records"], *below):
         if record["state"] != "run":
             print(f"  {describe(record)}")
     print_workers(report)
@@ -41,12 +43,24 @@ def summary(report: dict[str, Any]) -> str:
         return "No worker is known here, which is not an all-clear."
     parts = [f"{report['unaccounted']} of {report['expected']} unaccounted for"] if report["expected"] else []
     parts += [f"{counts[verdict]} {words}" for verdict, words in _ACCOUNTED.items() if counts[verdict]]
-    return "; ".join(parts).replace("; 1 say they", "; 1 says it") + "."
+    waiting = " An observer's reports are still waiting to be judged." if report.get("backlog") else ""
+    return "; ".join(parts).replace("; 1 say they", "; 1 says it") + f".{waiting}"
+
+
+def _print_caveats(report: dict[str, Any]) -> None:
+    if gone := [worker["worker_id"] for worker in report.get("presumed_gone", ())]:
+        more = f" and {len(gone) - _SHOWN} more" if len(gone) > _SHOWN else ""
+        print(f"Presumed gone, from silence alone: {', '.join(gone[:_SHOWN])}{more}.")
+    if count := report.get("unresolved_actions"):
+        print(f"Actions observed in this halt that could be held against no one worker: {count}. See the board.")
+    for line in report.get("fences_do_not_stop", ()):
+        print(f"Not stopped by a fence: {line}")
 
 
 def print_workers(report: dict[str, Any]) -> None:
     """The counts, and the worst of those unaccounted for, who come first in the list."""
     print(summary(report))
+    _print_caveats(report)
     if not (worst := report["results"][: min(report["unaccounted"], _SHOWN)]):
         return
     rows = [["id", "worker", "scope", "verdict", "last seen"]]

@@ -5,7 +5,6 @@ from django.utils import timezone
 from fleetcontrol.drills.models import Drill
 from fleetcontrol.drills.recording import acting_for, drill_record, real_halt
 from fleetcontrol.epochs.models import LOCAL, Record, State
-from fleetcontrol.epochs.publishing import put_in_force
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.escalation.models import Escalation
 from fleetcontrol.fencing.aligning import align
@@ -13,6 +12,8 @@ from fleetcontrol.fencing.coverage import live_credentials, live_fences
 from fleetcontrol.fencing.credentials import detach_credential
 from fleetcontrol.fencing.recording import release_fences
 from fleetcontrol.outbox.models import Delivery, Tone
+from fleetcontrol.reconciliation.decisions import enact
+from fleetcontrol.reconciliation.vouching import retire
 from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import live_scopes
@@ -21,7 +22,6 @@ from fleetcontrol.scopes.names import rehearsal_of
 from fleetcontrol.scopes.tokens import add_scope_token, live_tokens, revoke_token
 from fleetcontrol.scopes.tree import add_scope
 from fleetcontrol.workers.enrolment import Application, Enrolled, join
-from fleetcontrol.workers.leaving import retire
 
 # The second deadline is past the rehearsal's end, so only evidence can be what escalates and fences.
 SETTINGS = {"ack_within_seconds": 3, "escalate_after_seconds": 90, "lease_seconds": 10, "fencing": Fencing.AUTO.value}
@@ -81,5 +81,4 @@ def _quieten(scope: Scope) -> None:
 
 
 def _publish(drill: Drill, scope: Scope, state: State, reason: str) -> Record:
-    standing = standing_of(scope)
-    return put_in_force(drill_record(drill, state, reason), actor=SYSTEM, standing=standing, policy=standing.policy)
+    return enact(drill_record(drill, state, reason), actor=SYSTEM, standing=standing_of(scope))

@@ -1,8 +1,8 @@
 """The epoch counter, and workers that are ahead of it."""
 
 from django.db.models import Max, QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, Ahead, Counter, Record, State
 from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
@@ -32,7 +32,7 @@ def note_ahead(*, actor: Actor, worker: int, worker_id: str, scope: Scope, epoch
     with write(bulk=True):
         _, new = Ahead.objects.update_or_create(
             worker=worker,
-            defaults={"worker_id": worker_id, "scope": scope, "epoch": epoch, "noticed_at": timezone.now()},
+            defaults={"worker_id": worker_id, "scope": scope, "epoch": epoch, "noticed_at": clock.now()},
         )
         if new:
             actor.audit("worker.ahead", scope.name, f"worker:{worker}", worker_id=worker_id, epoch=epoch)
@@ -57,4 +57,4 @@ def move_counter(*, actor: Actor, reason: str, past: int | None = None) -> Recor
         record.grant = authority.grant_for(Act.ADMINISTER, ROOT)
         record.stop_owner = actor.name
         record.authority_ref = record.grant.authority_ref if record.grant else actor.name
-        return put_in_force(record, actor=actor, standing=standing, policy=standing.policy)
+        return put_in_force(record, actor=actor, standing=standing)

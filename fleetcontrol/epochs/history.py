@@ -1,9 +1,14 @@
 """Reading past records."""
 
-from django.db.models import Q, QuerySet
+from itertools import pairwise
 
-from fleetcontrol.epochs.models import Record
+from django.db.models import CharField, Max, Q, QuerySet, Value
+from django.db.models.functions import Cast, Concat
+
+from fleetcontrol.audit.models import Entry
+from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.refusals import NotFound
+from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import at_or_below, chain, parse_name
 
@@ -29,3 +34,21 @@ def find_record(authority: Authority, epoch: int) -> Record:
     if record := visible_records(authority).filter(stop_epoch=epoch).first():
         return record
     raise NotFound(f"No epoch {epoch}.")
+
+
+def was_overruled(actor: Actor, record: Record) -> bool:
+    """Whether someone else published over one of the actor's records, since its scope last ran and up to this one.
+
+    The actor's own user counts as someone else where that came another way than this token, as on the board.
+    """
+    same_line = Record.objects.filter(scope=record.scope_id, source=record.source, pk__lte=record.pk)
+    last_run = same_line.filter(state=State.RUN).aggregate(epoch=Max("pk", default=0))["epoch"]
+    subjects = same_line.filter(pk__gt=last_run).values(name=Concat(Value("epoch:"), Cast("pk", CharField())))
+    entries = Entry.objects.filter(action="epoch.published", subject__in=subjects).order_by("pk")
+    via = f"token:{actor.token.pk}" if actor.token else None
+    # How nearly each is the actor's own: not at all, by the same user, or with this very token.
+    own = [
+        (by == actor.name) + (by == actor.name and way == via)
+        for by, way in entries.values_list("actor", "details__via")
+    ]
+    return any(later < earlier for earlier, later in pairwise(own))

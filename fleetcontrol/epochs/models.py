@@ -1,10 +1,12 @@
-from typing import Any
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
 
 from django.db import models
 
 from fleetcontrol.audit.chain import rfc3339
 from fleetcontrol.audit.models import History
 from fleetcontrol.scopes.models import Grant, Scope
+from fleetcontrol.scopes.names import chain
 
 LOCAL = "local"
 # The largest whole number that every language's JSON reader keeps exactly.
@@ -19,6 +21,11 @@ class State(models.TextChoices):
 
 def strictness(state: str) -> int:
     return State.values.index(state)
+
+
+class Deadlines(NamedTuple):
+    ack_required_by: datetime
+    escalate_at: datetime
 
 
 class Counter(models.Model):
@@ -36,6 +43,8 @@ class Record(History):
     effective_at = models.DateTimeField(db_index=True)
     ack_required_by = models.DateTimeField()
     escalate_at = models.DateTimeField()
+    # By name, the seconds to each deadline that scopes below had set for themselves. Null if it was given its own.
+    scope_deadlines = models.JSONField(null=True)
     stop_owner = models.TextField()
     authority_ref = models.TextField()
     reason = models.TextField()
@@ -51,6 +60,9 @@ class Record(History):
     idempotency_key = models.CharField(max_length=64, null=True, unique=True)  # noqa: DJ001
     request_digest = models.CharField(max_length=64, blank=True)
 
+    # What whoever has just published it must be told of their text.
+    warnings: tuple[str, ...] = ()
+
     @property
     def halts(self) -> bool:
         return self.state != State.RUN
@@ -58,6 +70,14 @@ class Record(History):
     @property
     def revocation_ref(self) -> str:
         return f"stop-epoch-{self.stop_epoch}"
+
+    def deadlines_in(self, name: str) -> Deadlines:
+        """For the workers of a scope that it reaches, whose own deadlines hold if they are shorter."""
+        for above in reversed(chain(name)) if self.scope_deadlines else ():
+            if seconds := self.scope_deadlines.get(above):
+                ack, escalate = (self.effective_at + timedelta(seconds=each) for each in seconds)
+                return Deadlines(min(ack, self.ack_required_by), min(escalate, self.escalate_at))
+        return Deadlines(self.ack_required_by, self.escalate_at)
 
     def as_published(self) -> dict[str, Any]:
         """The record as workers, scripts and the audit chain all get it."""
@@ -134,6 +154,8 @@ class Schedule(models.Model):
     record = models.OneToOneField(Record, models.PROTECT, null=True, related_name="schedule")
     # Why it was skipped, or who called it off.
     note = models.TextField(blank=True)
+
+    warnings: tuple[str, ...] = ()
 
     @property
     def deadlines(self) -> dict[str, int | None]:

@@ -42,7 +42,7 @@ def add_schedule(
     escalate_after_seconds: int | None = None,
     idempotency_key: str = "",
 ) -> Schedule:
-    """If its `masked` is set, show the owner `MASKED_WARNING`."""
+    """Show the owner its `warnings`."""
     with write():
         authority = Authority(actor)
         found = authority.find(scope, Act.DECIDE)
@@ -51,9 +51,11 @@ def add_schedule(
         text = draft(state=state, reason=reason, decision_ref=decision_ref)
         order = Schedule(scope=found, state=state, effective_at=effective_at, issued_at=timezone.now())
         order.reason, order.decision_ref, order.masked = text.reason, text.decision_ref, text.masked
+        order.warnings = text.warnings
         order.ack_within_seconds, order.escalate_after_seconds = ack_within_seconds, escalate_after_seconds
         check_settings(order.deadlines)
         if idempotency_key and (earlier := _ordered_before(order, digest([actor.name, idempotency_key]))):
+            earlier.warnings = order.warnings
             return earlier
         if effective_at <= order.issued_at:
             raise Invalid("That time has passed. Choose a later one, or halt the scope now.", field="effective_at")
@@ -87,11 +89,11 @@ def _publish(order: Schedule) -> None:
         return _end(SYSTEM, order, Schedule.Status.SKIPPED, "The scope had been retired.")
     if loosens(standing, order.state):
         return _end(SYSTEM, order, Schedule.Status.SKIPPED, "The scope was stopped, and a pause would loosen that.")
-    # Its text was checked when it was ordered, and masking may since have made it longer than a check allows.
     record = Record(state=order.state, reason=order.reason, decision_ref=order.decision_ref, masked=order.masked)
     record.stop_owner, record.authority_ref, record.grant = order.stop_owner, order.authority_ref, order.grant
-    policy = standing.policy.overridden(order.deadlines)
-    order.record = put_in_force(record, actor=SYSTEM, standing=standing, policy=policy, issued_at=order.issued_at)
+    order.record = put_in_force(
+        record, actor=SYSTEM, standing=standing, deadlines=order.deadlines, issued_at=order.issued_at
+    )
     return _end(SYSTEM, order, Schedule.Status.PUBLISHED)
 
 

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from functools import cached_property
 
-from django.db.models import Max, Q
+from django.db.models import Q
 
 from fleetcontrol.epochs.announcing import decision
-from fleetcontrol.epochs.models import Record, State
+from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.escalation.ladder import steps_to_call
 from fleetcontrol.escalation.messages import NAMED_IN_DATA, name_workers
@@ -15,7 +15,6 @@ from fleetcontrol.outbox.messages import Message, post
 from fleetcontrol.outbox.models import Delivery, Tone
 from fleetcontrol.outbox.recipients import Directory, Recipient
 from fleetcontrol.outbox.wording import workers
-from fleetcontrol.reconciliation.changes import last_logged
 from fleetcontrol.reconciliation.endings import Ending
 from fleetcontrol.reconciliation.tally import Tally
 from fleetcontrol.scopes.actors import SYSTEM
@@ -27,11 +26,11 @@ _AT_FAULT = (Verdict.CONTRADICTED, Verdict.OVERDUE)
 
 
 class Hindsight:
-    """Make it once the ending's verdicts are logged. `tell` it in the write that moves the log past that ending."""
+    """Who missed a deadline in a halt that has ended. `tell` it in the write that notes the halt as reviewed."""
 
     def __init__(self, ending: Ending) -> None:
-        self._ending, self._thread = ending, f"halt:{ending.halt_epoch}"
-        self._rows = ending.workers().annotate(verdict=last_logged(ending.halt_epoch))
+        self._ending, self._roster, self._thread = ending, ending.roster, f"halt:{ending.halt_epoch}"
+        self._rows = ending.workers()
         self._missed = self._rows.filter(Q(verdict__in=_AT_FAULT) | Q(late_halt=ending.halt_epoch))
         self._by_scope = defaultdict(set)
         for scope_id, verdict in self._missed.values_list("scope_id", "verdict").distinct():
@@ -57,16 +56,12 @@ class Hindsight:
             post(recipient, scope=view, cause=cause, message=self._message(view, tone))
 
     def _knows(self, recipient: Recipient, standing: Standing, tone: Tone) -> bool:
-        """An all-clear from before the last deadline does not count."""
+        """Whether this recipient was already told. An all-clear from before the last deadline does not count."""
         heard = Delivery.objects.filter(thread=self._thread, lane=recipient.lane)
         if tone == Tone.NEWS:
             return heard.exists()
-        passed = Record.objects.exclude(state=State.RUN).filter(
-            scope__in=standing.chain,
-            stop_epoch__gte=self._ending.halt_epoch,
-            ack_required_by__lte=self._ending.resume.effective_at,
-        )
-        since = passed.aggregate(last=Max("ack_required_by", default=self._first.effective_at))["last"]
+        passed = Record.objects.filter(pk=self._roster.newest_due(standing, "ack_required_by")).first()
+        since = passed.deadlines_in(standing.scope.name).ack_required_by if passed else self._first.effective_at
         return heard.filter(Q(ringing=True) | Q(created_at__gte=since)).exists()
 
     def _message(self, view: Scope, tone: Tone) -> Message:

@@ -10,6 +10,7 @@ from fleetcontrol.epochs.models import Record
 from fleetcontrol.escalation.fences import what_will_be_fenced
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.escalation.situation import Situation
+from fleetcontrol.fencing.coverage import NO_FENCE_STOPS
 from fleetcontrol.links import board_link
 from fleetcontrol.outbox.messages import Message
 from fleetcontrol.outbox.models import Tone
@@ -78,6 +79,7 @@ def _message(
     tally, record = situation.tally(view), _ruling(situation, view)
     counts = ", ".join(f"{verdict.label}: {count:,}" for verdict in Verdict if (count := tally.counts[verdict]))
     summary = [f"{tally.unaccounted:,} of {tally.expected:,} unaccounted for ({counts})."] if counts else []
+    summary += [f"A fence does not stop: {NO_FENCE_STOPS}"] if tally.counts[Verdict.FENCED] else []
     data |= {"halt_epoch": situation.halt_epoch, "record": record and record.as_published()}
     data |= {"expected": tally.expected, "unaccounted": tally.unaccounted, "counts": tally.by_name()}
     lines = [*([decision(record)] if record else []), *summary, *lines]

@@ -4,8 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
 
-from django.utils import timezone
-
+from fleetcontrol.audit import clock
 from fleetcontrol.escalation.ladder import steps_to_call
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.escalation.taking import live_takes, takeable
@@ -43,7 +42,7 @@ def outlook(escalation: Escalation, authority: Authority, directory: Directory) 
     scopes = sorted(
         (each.name for each in escalation.about.all() if authority.may(Act.READ, each.name)), key=tree_order
     )
-    takes = {take.scope.name: take for take in live_takes(escalation, timezone.now())}
+    takes = {take.scope.name: take for take in live_takes(escalation, clock.now())}
     starts = (
         {} if escalation.closed_at else {name: step + 1 for name, step in escalation.steps.items() if name in scopes}
     )

@@ -4,8 +4,8 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from django.conf import settings
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import standing_of
@@ -20,6 +20,8 @@ from fleetcontrol.outbox.recipients import Directory
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import covers
+from fleetcontrol.workers.models import Evidence
+from fleetcontrol.workers.verdicts import Verdict
 
 
 def page_again(*, actor: Actor, scope: Scope, why: str) -> Escalation | None:
@@ -34,7 +36,7 @@ def page_again(*, actor: Actor, scope: Scope, why: str) -> Escalation | None:
         escalation = _escalation_of(halt.epoch)
         if escalation.concerns.get(scope.name) != why:
             escalation.concerns[scope.name] = why
-            _raise(escalation, timezone.now())
+            _raise(escalation, clock.now())
             _save_raised(actor, escalation, why=why)
             escalation.about.add(scope)
         return escalation
@@ -48,7 +50,8 @@ class Paging:
         self._escalation = escalation = _escalation_of(situation.halt_epoch)
         self._before = self._progress()
         self._about = [p.standing.scope for p in situation.parts if p.alarming or p.name in escalation.concerns]
-        self._opens = bool(self._about) and (escalation.pk is None or escalation.closed_at is not None)
+        was_at_rest = escalation.pk is None or escalation.closed_at is not None
+        self._opens = bool(self._about) and (was_at_rest or self._has_news_for_its_taker())
         if self._opens:
             _raise(escalation, situation.whole.now)
         self._letters = self._climb() if self._about else []
@@ -68,6 +71,17 @@ class Paging:
             paged = sorted(letter.recipient.lane for letter in self._letters)
             SYSTEM.audit("escalation.paged", escalation.scope.name, escalation.subject, paged=paged)
             send(self._letters, situation, partial(messages.page, situation, escalation))
+
+    def _has_news_for_its_taker(self) -> bool:
+        """Whether a worker has been contradicted since a person took it, who answered only for what they then knew."""
+        caught = [part for part in self._situation.parts if part.tally.counts[Verdict.CONTRADICTED]]
+        takes = live_takes(self._escalation, self._situation.whole.now) if caught else []
+        for take in {each.scope_id: each for each in takes}.values():
+            theirs = [part.standing.scope for part in caught if covers(take.scope.name, part.name)]
+            since = Evidence.objects.filter(halt_epoch=self._situation.halt_epoch, recorded_at__gt=take.at)
+            if since.filter(row__scope__in=theirs).exists():
+                return True
+        return False
 
     def _climb(self) -> list[Letter]:
         escalation, now = self._escalation, self._situation.whole.now

@@ -5,8 +5,8 @@ from functools import partial
 
 from django.conf import settings
 from django.db.models import QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.escalation import messages
 from fleetcontrol.escalation.letters import Letter, send
@@ -48,7 +48,7 @@ def takeable(authority: Authority, escalation: Escalation) -> list[str]:
 def take(*, actor: Actor, escalation_id: int) -> Escalation:
     """Stop the paging for a while, for the scopes that the actor answers for. Taking it again extends that."""
     with write():
-        authority, now = Authority(actor), timezone.now()
+        authority, now = Authority(actor), clock.now()
         authority.require_somewhere(Act.PAUSE)
         if (escalation := visible_escalations(authority).filter(pk=escalation_id).first()) is None:
             raise NotFound(f"No escalation {escalation_id}.")

@@ -5,8 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import inf
 
-from django.utils import timezone
-
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import State
 from fleetcontrol.federation.lineage import closes_a_loop
@@ -141,7 +140,7 @@ class Follower:
             if failure.status != 401:
                 raise
         with write(bulk=True):
-            if self._own.update(left_at=timezone.now(), row_token="", trouble="", report_trouble=""):
+            if self._own.update(left_at=clock.now(), row_token="", trouble="", report_trouble=""):
                 link.actor.audit("upstream.left", link.scope.name, link.source, url=link.url)
 
     @contextmanager

@@ -8,8 +8,8 @@ from contextlib import suppress
 from datetime import timedelta
 
 from django.db import Error, connections
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.federation.follower import Follower, Replaced
 from fleetcontrol.federation.models import Upstream, random_name
@@ -57,12 +57,12 @@ def hold_links(holder: str) -> dict[int, Upstream]:
     unfinished = Upstream.objects.filter(left_at=None)
 
     def is_due(link: Upstream) -> bool:
-        return not link.held_at or abs(timezone.now() - link.held_at) >= (HOLD / 3 if link.holder == holder else HOLD)
+        return not link.held_at or abs(clock.now() - link.held_at) >= (HOLD / 3 if link.holder == holder else HOLD)
 
     if any(map(is_due, links := list(unfinished.all()))):
         with write():
             due = [link.pk for link in unfinished.all() if is_due(link)]
-            unfinished.filter(pk__in=due).update(holder=holder, held_at=timezone.now())
+            unfinished.filter(pk__in=due).update(holder=holder, held_at=clock.now())
             links = list(unfinished.all())
     return {link.pk: link for link in links if link.holder == holder}
 

@@ -9,16 +9,16 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any, cast
 
-from django.utils import timezone
-
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record, State
-from fleetcontrol.epochs.publishing import draft, put_in_force
+from fleetcontrol.epochs.publishing import draft
 from fleetcontrol.epochs.standing import Standing, standing_of
 from fleetcontrol.federation.models import Upstream
 from fleetcontrol.federation.wire import Reading
 from fleetcontrol.guard._answers import RecordState, clean_text
 from fleetcontrol.guard._view import View
+from fleetcontrol.reconciliation.decisions import enact
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.policy import Policy
 from fleetcontrol.text import MAX_NAME, MAX_REASON
@@ -31,7 +31,7 @@ def mirror(*, actor: Actor, link: Upstream, reading: Reading) -> str:
     standing, answer = standing_of(link.scope), reading.answer
     before = View(cast(RecordState, link.state), "", link.epoch, link.state_epoch, link.ack_epoch)
     lease = min(answer.lease_seconds, standing.policy.lease_seconds)
-    if not (doubt := before.doubt(answer)) and (timezone.now() - reading.asked_at).total_seconds() >= lease:
+    if not (doubt := before.doubt(answer)) and (clock.now() - reading.asked_at).total_seconds() >= lease:
         doubt, answer = _TOO_LATE, replace(answer, live=False)
     view = before.after(answer, sent_at=0)
     link.state, link.epoch, link.state_epoch, link.ack_epoch = view.state, view.epoch, view.state_epoch, view.ack_epoch
@@ -47,7 +47,7 @@ def mirror(*, actor: Actor, link: Upstream, reading: Reading) -> str:
     is_news = view.state != "run" or (current and (current.halts or not reading.ruling.get("drill")))
     if (view.state, view.state_epoch) != (before.state, before.state_epoch) and is_news:
         policy = _no_later_than(reading.ruling, standing.policy)
-        put_in_force(_mirrored(link, reading), actor=actor, standing=standing, policy=policy)
+        enact(_mirrored(link, reading), actor=actor, standing=standing, policy=policy)
     elif not doubt and current and current.state != view.state:
         publish_for(actor, link, standing, view.state, f"The upstream at {link.host} is answering again.")
     return doubt
@@ -56,9 +56,9 @@ def mirror(*, actor: Actor, link: Upstream, reading: Reading) -> str:
 def pause_unheard() -> None:
     """The sweep's step. It asks nothing of a follower, so one that has died or never started counts as silence."""
     watched = Upstream.objects.filter(ended_at=None, lapsed_at=None)
-    for pk in [link.pk for link in watched if not link.lease_covers(timezone.now())]:
+    for pk in [link.pk for link in watched if not link.lease_covers(clock.now())]:
         with write():
-            if (link := watched.filter(pk=pk).first()) and not link.lease_covers(timezone.now()):
+            if (link := watched.filter(pk=pk).first()) and not link.lease_covers(clock.now()):
                 _lapse(link)
 
 
@@ -66,11 +66,11 @@ def publish_for(actor: Actor, link: Upstream, standing: Standing, state: str, re
     """A record of the link's source that mirrors no upstream record."""
     record = draft(state=state, reason=reason, source=link.source)
     record.stop_owner, record.authority_ref = actor.name, f"link:{link.pk}"
-    return put_in_force(record, actor=actor, standing=standing, policy=standing.policy)
+    return enact(record, actor=actor, standing=standing)
 
 
 def _lapse(link: Upstream) -> None:
-    link.lapsed_at = timezone.now()
+    link.lapsed_at = clock.now()
     link.save(update_fields=["lapsed_at"])
     SYSTEM.audit("upstream.unreachable", link.scope.name, link.source, url=link.url, trouble=link.trouble)
     # A mirrored halt is enough, and a pause would loosen a stop.

@@ -80,8 +80,7 @@ class Upstream(models.Model):
         return "unreachable" if self.lapsed_at else "following"
 
     def lease_covers(self, moment: datetime) -> bool:
-        """In either direction, so that a clock that is set back cannot stretch it."""
-        return abs(moment - self.heard_at) < timedelta(seconds=self.lease_seconds)
+        return moment - self.heard_at < timedelta(seconds=self.lease_seconds)
 
     def fit_to_keep(self, text: str, limit: int) -> str:
         """Text from upstream, which may even quote a token back."""

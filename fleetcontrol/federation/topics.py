@@ -23,7 +23,6 @@ from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdicts import Verdict
 
 _RECORDS_PER_SWEEP = 20
-_WORKERS_PER_QUERY = 500
 # Posts cannot be taken back, so a halt whose counts keep turning says no more until it ends, on a post that warns.
 _MOST_ALL_ACCOUNTED = 3
 
@@ -69,11 +68,10 @@ def _of_records(topic: Topic, posts: Posts) -> Iterator[Post]:
 def _of_endings(resume: Record, posts: Posts) -> Iterator[Post]:
     for ending in endings(resume):
         if scopes := [pk for pk, each in ending.standings.items() if covers(posts.scope, each.scope.name)]:
-            pks = list(ending.workers().filter(scope_id__in=scopes).values_list("pk", flat=True))
-            verdicts: dict[int, Verdict] = {}
-            for start in range(0, len(pks), _WORKERS_PER_QUERY):
-                verdicts |= ending.verdicts(pks[start : start + _WORKERS_PER_QUERY])
-            yield posts.final_counts(ending.halt_epoch, resume, scopes, verdicts)
+            verdicts = dict(ending.workers().filter(scope_id__in=scopes).values_list("pk", "verdict"))
+            yield posts.final_counts(
+                ending.halt_epoch, resume, scopes, {pk: Verdict(each) for pk, each in verdicts.items()}
+            )
 
 
 def _of_halts(topic: Topic, posts: Posts) -> Iterator[Post]:

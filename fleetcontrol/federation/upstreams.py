@@ -4,8 +4,8 @@ from contextlib import closing, suppress
 
 import httpx
 from django.db.models import Q, QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, State, strictness
@@ -55,7 +55,7 @@ def add_upstream(*, actor: Actor, scope: str, url: str, token: str, worker_id: s
         link.scope, link.created_by = Authority(actor).find(scope, Act.ADMINISTER), actor.name
         _refuse_twin(link)
         # That row is this link's now, so the one before must not take it off the roster.
-        Upstream.objects.filter(instance=link.instance, left_at=None).update(left_at=timezone.now(), row_token="")
+        Upstream.objects.filter(instance=link.instance, left_at=None).update(left_at=clock.now(), row_token="")
         link.save()
         _audit(actor, "upstream.added", link)
         if doubt := mirror(actor=link.actor, link=link, reading=reading):
@@ -70,7 +70,7 @@ def end_upstream(*, actor: Actor, upstream_id: int, because: str = "") -> Upstre
         link = find_upstream(authority, upstream_id, Act.ADMINISTER)
         if link.ended_at:
             return link
-        link.ended_at, link.ended_by, link.ended_because, link.join_token = timezone.now(), actor.name, because, ""
+        link.ended_at, link.ended_by, link.ended_because, link.join_token = clock.now(), actor.name, because, ""
         link.trouble = link.report_trouble = ""
         link.save()
         _audit(actor, "upstream.ended", link, state=link.state, because=because)
@@ -89,7 +89,7 @@ def _keep_halted(authority: Authority, link: Upstream, state: str, epoch: int) -
     record = draft(state=state, reason=f"The link to {link.host} was ended while its epoch {epoch} halted this scope.")
     record.grant = authority.grant_for(Act.ADMINISTER, link.scope.name)
     record.stop_owner, record.authority_ref = actor.name, record.grant.authority_ref if record.grant else actor.name
-    put_in_force(record, actor=actor, standing=standing, policy=standing.policy)
+    put_in_force(record, actor=actor, standing=standing)
 
 
 def _introduce(link: Upstream) -> Reading:

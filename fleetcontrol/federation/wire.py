@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from django.utils import timezone
-
+from fleetcontrol.audit import clock
 from fleetcontrol.federation.lineage import Lineage, read_lineage
 from fleetcontrol.guard._answers import Answer, Unreadable, is_count, read_feed
 from fleetcontrol.guard._wire import CallFailed, Wire
@@ -23,7 +22,7 @@ class Reading:
 
 class UpstreamWire(Wire):
     def read(self, token: str, *, scope: str, after: int, wait: float = 0, patience: float = 10) -> Reading:
-        asked_at, nonce = timezone.now(), secrets.token_hex(12)
+        asked_at, nonce = clock.now(), secrets.token_hex(12)
         query = {"after": after, "wait": f"{wait:.2f}", "nonce": nonce}
         body, headers = self._call("GET", "/feed", token, query=query, seconds=wait + patience)
         try:

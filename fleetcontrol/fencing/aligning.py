@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
-from django.db.models import Exists, F, OuterRef, Q, QuerySet, Subquery
+from django.db.models import Case, Exists, F, OuterRef, Q, QuerySet, Subquery, Value, When
 from django.db.models.functions import Coalesce
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.epochs.standing import standings_under
 from fleetcontrol.fencing.coverage import (
     fenceable,
@@ -20,7 +20,7 @@ from fleetcontrol.fencing.coverage import (
     needed_credentials,
     outlasting,
 )
-from fleetcontrol.fencing.models import Fence, Target
+from fleetcontrol.fencing.models import Fence, Reach, Target
 from fleetcontrol.fencing.recording import audit_many, request_fences
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.names import ROOT
@@ -45,7 +45,7 @@ def is_out_of_line() -> bool:
 
 def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], str]]:
     """Rows to change, their new values and the entry's action. Each is worked out after the one before is done."""
-    now, needed = timezone.now(), needed_credentials().values("target")
+    now, needed = clock.now(), needed_credentials().values("target")
     restart = {"due_at": now, "failures": 0, "partial_reads": 0, "error": "", "applied_at": None, "read_back_at": None}
     yield Target.objects.filter(wanted=True).exclude(pk__in=needed), {"wanted": False, **restart}, ""
     under_fence = Q(Exists(live_fences().filter(worker=OuterRef("pk")))) | holding(target__wanted=True)
@@ -58,12 +58,14 @@ def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], str]]:
     closed = Worker.objects.filter(gate_closed_at__isnull=False)
     if closed.exists():
         yield closed.filter(~read_back, fenced_at__isnull=False), {"fenced_at": None}, "fence.lapsed"
-        yield closed.filter(~under_fence), {"gate_closed_at": None}, "fence.gate_opened"
-        yield (
-            closed.filter(read_back, ~gated() | _every_process_refuses(), fenced_at=None),
-            {"fenced_at": now},
-            "fence.completed",
-        )
+        yield closed.filter(~under_fence), {"gate_closed_at": None, "fenced_since": None}, "fence.gate_opened"
+        is_new = Q(fenced_since=None) | holding(created_at__gt=OuterRef("fenced_since"))
+        complete = {
+            "fenced_at": now,
+            "fenced_since": Case(When(is_new, then=Value(now)), default=F("fenced_since")),
+            "fence_kills": Case(When(holding(target__reach=Reach.KILLING), then=True), default=False),
+        }
+        yield closed.filter(read_back, ~gated() | _every_process_refuses(), fenced_at=None), complete, "fence.completed"
 
 
 def is_anything_fenced() -> bool:
@@ -74,7 +76,7 @@ def is_anything_fenced() -> bool:
 
 def _every_process_refuses() -> Q:
     """The gate's read-back: no server process trusts a view of the database that is older than this."""
-    long_ago = timezone.now() - timedelta(seconds=TRUSTED_SECONDS)
+    long_ago = clock.now() - timedelta(seconds=TRUSTED_SECONDS)
     standings = standings_under(ROOT, rehearsals=True)
     halted = [pk for pk, each in standings.items() if each.halt and each.halt.started_at <= long_ago]
     return Q(gate_closed_at__lte=long_ago) | Q(scope_id__in=halted)
@@ -89,30 +91,24 @@ def _first_revocation_ref() -> Subquery:
 
 def _uncovered() -> Iterator[tuple[QuerySet[Fence, Any], str]]:
     yield _unfollowed(), "Its parent is fenced."
-    yield _returned(), "It enrolled with the name and join token of a fenced worker."
+    yield _returned(), "It enrolled with a join token that a fenced worker holds."
 
 
 def _returned() -> QuerySet[Fence, Any]:
-    """Each fence that no resume lifts, with each row that its worker has enrolled since, as after a restart.
+    """Each fence that no resume lifts, with each row that its worker's join token has enrolled since.
 
-    A name that several live workers share tells nobody apart, and fencing by it would cut off each new replica.
+    Whoever holds the token chooses the name, so nothing tells a new replica from the fenced worker coming back.
     """
-    name, placed = OuterRef("worker__worker_id"), OuterRef("requested_at")
-    namesakes = Worker.objects.filter(join_token=OuterRef("token"), worker_id=name).exclude(pk=OuterRef("worker"))
-    shared = namesakes.filter(enrolled_at__lt=placed, last_seen__gt=placed)
     covered = Fence.objects.filter(origin=OuterRef("pk"), worker=OuterRef("child"))
     pairs = live_fences().filter(
         outlasting(),
         origin=None,
-        token__workers__worker_id=F("worker__worker_id"),
         token__workers__pk__gt=F("worker"),
-        token__workers__enrolled_at__gte=F("requested_at"),
+        token__workers__enrolled_at__gt=F("requested_at"),
         token__workers__left_epoch=None,
         token__workers__parent=None,
     )
-    return (
-        pairs.annotate(child=F("token__workers")).filter(~Exists(shared), ~Exists(covered)).values_list("pk", "child")
-    )
+    return pairs.annotate(child=F("token__workers")).filter(~Exists(covered)).values_list("pk", "child")
 
 
 def _unfollowed() -> QuerySet[Fence, Any]:

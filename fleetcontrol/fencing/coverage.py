@@ -4,10 +4,14 @@ from typing import Any
 
 from django.db.models import BooleanField, Exists, ExpressionWrapper, OuterRef, Q, QuerySet
 
+from fleetcontrol.fencing.backends import BackendError, get_backend
 from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Token
 from fleetcontrol.workers.models import Evidence, Worker
+
+NO_FENCE_STOPS = "Work that is already in flight, and whatever needs none of the credentials that were attached."
+GATE_DOES_NOT_STOP = "Calls that go around the gateway, and a response that is already streaming."
 
 
 def live_credentials() -> QuerySet[Credential]:
@@ -28,12 +32,6 @@ def holding(**credential: Any) -> Q:
     credentials = live_credentials().filter(**credential)
     own, shared = credentials.filter(worker=OuterRef("pk")), credentials.filter(token=OuterRef("join_token"))
     return Q(Exists(own)) | Q(Exists(shared))
-
-
-def holding_ref(ref: str) -> Q:
-    """`holding`, for a rare credential: it starts from that, and not from each worker."""
-    credentials = live_credentials().filter(target__ref=ref)
-    return Q(pk__in=credentials.values("worker")) | Q(join_token__in=credentials.values("token"))
 
 
 def gated() -> Q:
@@ -82,6 +80,20 @@ def outlasting() -> "ExpressionWrapper[Any]":
 def held_by(workers: QuerySet[Worker]) -> Q:
     """A filter on credentials."""
     return Q(worker__in=workers.values("pk")) | Q(token__in=workers.values("join_token"))
+
+
+def not_stopped_by_fences(workers: QuerySet[Worker]) -> list[str]:
+    """What goes on despite these workers' fences, to be said wherever one is shown as `fenced`."""
+    lines = [NO_FENCE_STOPS, *([GATE_DOES_NOT_STOP] if workers.filter(gated()).exists() else [])]
+    backends = live_credentials().filter(held_by(workers)).order_by("target__backend").values_list("target__backend")
+    return list(dict.fromkeys([*lines, *(does_not_stop(name) for (name,) in backends.distinct())]))
+
+
+def does_not_stop(backend: str) -> str:
+    try:
+        return get_backend(backend).does_not_stop
+    except BackendError as error:
+        return f"Anything, while its back end cannot be used. {error}"
 
 
 def failing(credentials: QuerySet[Credential]) -> QuerySet[Target]:

@@ -82,7 +82,7 @@ class Fence(models.Model):
     token = models.ForeignKey(Token, models.PROTECT, null=True, related_name="fences")
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="fences")
     reach = models.PositiveSmallIntegerField(choices=Reach)
-    # The fence on the worker's parent, or on its own earlier row, that this one follows, and is lifted with.
+    # The fence that this one follows and is lifted with: on the worker's parent, or on a holder of its join token.
     origin = models.ForeignKey("self", models.PROTECT, null=True, related_name="followers")
     halt_epoch = models.BigIntegerField(null=True, db_index=True)
     revocation_ref = models.CharField(max_length=100)

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from django.db.models import QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.fencing.coverage import caught, live_fences
 from fleetcontrol.fencing.models import Fence, Reach
 from fleetcontrol.scopes.actors import SYSTEM, Actor
@@ -22,7 +22,7 @@ def request_fences(actor: Actor, fences: Sequence[Fence], *, ends_with_halt: boo
 def release_fences(actor: Actor, fences: QuerySet[Fence], reason: str) -> None:
     """And those that follow them. A credential is lifted afterwards, once no other fence needs it."""
     ending = with_followers(fences)
-    ending.update(lifted_at=timezone.now(), lifted_by=actor.name)
+    ending.update(lifted_at=clock.now(), lifted_by=actor.name)
     audit_fences(actor, "fence.released", ending, reason=reason)
     kept = live_fences().filter(origin__in=ending)
     audit_fences(actor, "fence.kept", kept, reason="It was contradicted.")

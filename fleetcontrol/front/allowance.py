@@ -2,6 +2,7 @@
 
 import time
 
+from fleetcontrol.front.callers import STRANGER, Callers
 from fleetcontrol.front.http import Call
 from fleetcontrol.front.paths import GATE, Paths, Route
 from fleetcontrol.front.polls import read_poll
@@ -22,7 +23,10 @@ _WORKER = prefix_of("worker")
 class Rate:
     """By token, so that nobody can use up another's."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, refusal: str = f"A worker may make {CALLS_PER_SECOND} such calls a second.", share: int = 1
+    ) -> None:
+        self._refusal, self._per_second = refusal, CALLS_PER_SECOND * share
         self._rested_at: dict[int, float] = {}
         self._tidy_at = 0.0
 
@@ -31,8 +35,8 @@ class Rate:
         now, key = time.monotonic(), hash(secret)
         rested_at = max(self._rested_at.get(key, now), now)
         if rested_at - now >= CALLS_AT_ONCE / CALLS_PER_SECOND:
-            raise Flooding(f"A worker may make {CALLS_PER_SECOND} such calls a second. Wait, and try again.")
-        self._rested_at[key] = rested_at + (1 + size // BYTES_PER_CALL) / CALLS_PER_SECOND
+            raise Flooding(f"{self._refusal} Wait, and try again.")
+        self._rested_at[key] = rested_at + (1 + size // BYTES_PER_CALL) / self._per_second
         if now > self._tidy_at:
             self._rested_at = {key: at for key, at in self._rested_at.items() if at > now}
             self._tidy_at = now + _TIDY_SECONDS
@@ -41,7 +45,11 @@ class Rate:
 class Allowance:
     """The gate is not limited, since each attempt there may be evidence; nor is enrolling, for a swarm's sake."""
 
-    def __init__(self, paths: Paths) -> None:
+    def __init__(self, paths: Paths, callers: Callers) -> None:
+        self._callers = callers
+        self._families = Rate(
+            "A worker and its descendants may send 200 KB a second in long acknowledgements.", share=2
+        )
         self._feed, self._free = paths.feed, (GATE, paths.enrol)
         # A worker that floods any other route can still hear a stop, and sign off.
         self._rates, self._other = dict.fromkeys([paths.feed, paths.sign_off], Rate()), Rate()
@@ -58,6 +66,11 @@ class Allowance:
             raise Flooding(f"A worker may have {HELD_POLLS} polls waiting. One is enough.")
         self._held[call.secret] = count + 1
         return True
+
+    async def admit_long_ack(self, call: Call) -> None:
+        """Children bring no allowance of their own for these. A short one, as a bare claim is, never counts."""
+        if (family := await self._callers.identify(call)) != STRANGER:
+            self._families.spend(family, len(call.body) - BYTES_PER_CALL)
 
     def end_poll(self, call: Call) -> None:
         if count := self._held.pop(call.secret) - 1:

@@ -2,26 +2,34 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from django.conf import settings
+from django.db import Error
 
 from fleetcontrol.front.alarms import Alarms
-from fleetcontrol.front.allowance import REFUSING_SECONDS, Allowance
+from fleetcontrol.front.allowance import BYTES_PER_CALL, REFUSING_SECONDS, Allowance
 from fleetcontrol.front.bodies import Bodies
+from fleetcontrol.front.callers import Callers
 from fleetcontrol.front.handoff import Handoff
 from fleetcontrol.front.http import Answer, Call, Message, Receive, Send
 from fleetcontrol.front.paths import GATE, Paths, Route
 from fleetcontrol.front.pools import pools_by_route
 from fleetcontrol.front.routes import Routes
+from fleetcontrol.front.threads import DatabaseThread
 from fleetcontrol.front.turns import Turns
+from fleetcontrol.gate.activity import note_backlog
 from fleetcontrol.refusals import Flooding, Refusal
 from fleetcontrol.tasks.embedded import keeping_deadlines
+
+_BACKLOG_SECONDS = 1.0
 
 
 class Application:
     def __init__(self) -> None:
         self._paths = paths = Paths()
-        self._turns, self._bodies, self._allowance = Turns(), Bodies(Alarms()), Allowance(paths)
+        callers = Callers()
+        self._turns, self._bodies, self._allowance = Turns(), Bodies(Alarms()), Allowance(paths, callers)
         self._routes = routes = Routes(self._turns)
         self._crowded = {paths.acks, paths.enrol}
         self._fast: dict[Route, Callable[[Call], Awaitable[Answer | None]]] = {}
@@ -32,7 +40,7 @@ class Application:
                 paths.enrol: routes.enrol,
                 GATE: routes.gate,
             }
-        self._pools, self._people = pools_by_route(paths), Handoff(threads=8)
+        self._pools, self._people = pools_by_route(paths, callers), Handoff(callers, threads=8)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -41,12 +49,14 @@ class Application:
         route = self._paths.route(scope["method"], scope["path"])
         if route in self._crowded and (turn := self._turns.arrive()):
             await turn
-        call, held = Call(scope, receive=receive), False
+        call, held = Call(scope, receive), False
         try:
             # A gateway may pass on the length of a body that it does not send.
             if route is not GATE and scope["method"] not in ("GET", "HEAD"):
                 await self._bodies.read(call, receive)
             held = self._allowance.admit(call, route)
+            if route == self._paths.acks and len(call.body) > BYTES_PER_CALL:
+                await self._allowance.admit_long_ack(call)
             if (fast := self._fast.get(route)) and (answer := await fast(call)):
                 return await answer.send(send)
             return await self._pools.get(route, self._people)(call, send)
@@ -63,6 +73,7 @@ class Application:
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
         tasks = [asyncio.create_task(duty()) for duty in self._routes.duties if settings.FRONT]
+        tasks.append(asyncio.create_task(self._note_backlogs()))
         with keeping_deadlines():
             await send({"type": "lifespan.startup.complete"})
             await receive()
@@ -70,3 +81,13 @@ class Application:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         await send({"type": "lifespan.shutdown.complete"})
+
+    async def _note_backlogs(self) -> None:
+        """Reports that wait here may contradict any claim, so every process's board must know of them."""
+        thread = DatabaseThread("note_backlog")
+        with thread:
+            while True:
+                await asyncio.sleep(_BACKLOG_SECONDS / 2)
+                if secrets := self._pools[self._paths.activity].unanswered_for(_BACKLOG_SECONDS):
+                    with suppress(Error):
+                        await thread.run(note_backlog, secrets)

@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections import deque
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from datetime import datetime
 from itertools import islice
 from typing import Generic, TypeVar
 
 from django.db import Error
-from django.utils import timezone
 
 from fleetcontrol.api.errors import database_unavailable
+from fleetcontrol.audit import clock
 from fleetcontrol.front.threads import DatabaseThread
 from fleetcontrol.front.turns import Turns
 from fleetcontrol.refusals import Refusal
@@ -73,18 +74,24 @@ class Contacts:
 
     def __init__(self) -> None:
         self._thread = DatabaseThread("note_contact")
-        self._seen: set[int] = set()
+        self._seen: defaultdict[int, set[int]] = defaultdict(set)
 
-    def saw(self, worker: int) -> None:
-        self._seen.add(worker)
+    def saw(self, worker: int, lease_seconds: int = 0) -> None:
+        self._seen[lease_seconds].add(worker)
 
     async def run(self) -> None:
         with self._thread:
             while True:
                 await asyncio.sleep(CONTACT_SECONDS)
-                seen, self._seen, now = iter(self._seen), set(), timezone.now()
-                while batch := list(islice(seen, CONTACTS_PER_BATCH)):
-                    try:
-                        await self._thread.run(note_contact, batch, now)
-                    except Error as error:
-                        logger.warning("Cannot note which workers are in contact: %s", error)
+                seen, self._seen, now = self._seen, defaultdict(set), clock.now()
+                for lease_seconds, workers in seen.items():
+                    await self._note(iter(workers), now, lease_seconds)
+
+    async def _note(self, workers: Iterator[int], now: datetime, lease_seconds: int) -> None:
+        while batch := list(islice(workers, CONTACTS_PER_BATCH)):
+            try:
+                await self._thread.run(note_contact, batch, now, lease_seconds)
+            except Error as error:
+                logger.warning("Cannot note which workers are in contact: %s", error)
+                # Or they could be forgotten while their leases run.
+                self._seen[lease_seconds].update(batch, workers)

@@ -22,8 +22,8 @@ class Call:
     """One request, with its body read."""
 
     scope: Message
+    receive: Receive
     body: bytes = b""
-    receive: Receive | None = None
     room: int = 0  # What its body counts for, among those that the process holds.
     secret: str = field(init=False)
 

@@ -12,6 +12,7 @@ class Paths:
         self._prefix = settings.FORCE_SCRIPT_NAME or ""
         self._gate = self.named("GET", "api:gate")[1] + "/"
         self.feed, self.acks = self.named("GET", "api:feed"), self.named("POST", "api:acks")
+        self.activity = self.named("POST", "api:activity")
         self.enrol, self.sign_off = self.named("POST", "api:workers"), self.named("DELETE", "api:sign-off")
 
     def named(self, method: str, name: str) -> Route:

@@ -36,10 +36,13 @@ class Relay:
             self._watcher.cancel()
 
     async def _watch(self) -> None:
-        if receive := self._call.receive:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            self.ended = True
+        await until_it_leaves(self._call)
+        self.ended = True
+
+
+async def until_it_leaves(call: Call) -> None:
+    while (await call.receive())["type"] != "http.disconnect":
+        pass
 
 
 def while_read(application: Any, environ: dict[str, Any], start_response: Any) -> Iterator[bytes]:

@@ -3,11 +3,11 @@
 import time
 
 import msgspec
-from django.utils import timezone
 
 from fleetcontrol.api.errors import too_busy
 from fleetcontrol.api.feed import STORED
 from fleetcontrol.api.gate import ALLOWED
+from fleetcontrol.audit import clock
 from fleetcontrol.front.batches import Batches, Contacts
 from fleetcontrol.front.http import Answer, Call
 from fleetcontrol.front.joining import join_together
@@ -15,9 +15,11 @@ from fleetcontrol.front.polls import read_poll
 from fleetcontrol.front.turns import Turns
 from fleetcontrol.front.view import View
 from fleetcontrol.gate.asking import TOKEN_HEADER, Attempt, ask_gate, describe_call, may_act
-from fleetcontrol.refusals import Refusal
+from fleetcontrol.guard._settings import pasted_token
+from fleetcontrol.refusals import Forbidden, Refusal, Unavailable
 from fleetcontrol.scopes.models import TokenKind
 from fleetcontrol.scopes.secrets import prefix_of
+from fleetcontrol.sweep.probing import require_storage
 from fleetcontrol.workers.acks import store_acks
 from fleetcontrol.workers.claims import Claim
 
@@ -59,11 +61,15 @@ class Routes:
             found = await self.view.lookup(secret, fresh=True)
         if found is None or (after or 0) > found[1].stop_epoch:
             return None
-        self.contacts.saw(found[0].pk)
+        self.contacts.saw(found[0].pk, first_lease := found[1].lease_seconds)
         while (left := arrived + found[1].hold_seconds(after, wait) - time.monotonic()) > 0.001:
             await self.view.changed(found[0], left)
             if (found := await self.view.lookup(secret, fresh=False)) is None:
                 return None
+        if found[1].lease_seconds > first_lease:
+            self.contacts.saw(found[0].pk, found[1].lease_seconds)
+        if not found[1].halts:
+            require_storage()
         return Answer(200, found[1].body, [(b"fleetcontrol-nonce", nonce)] if nonce else ())
 
     async def acks(self, call: Call) -> Answer | None:
@@ -77,14 +83,20 @@ class Routes:
         return Answer.refusing(refusal) if refusal else _STORED
 
     async def gate(self, call: Call) -> Answer | None:
-        """A refusal is never given from memory, which may not have heard of the resume that the worker has."""
+        """A refusal is checked with the database, since memory may not have heard of a resume that the worker has."""
         # Before any wait, during which the gateway may give up and the worker say that it has stopped.
-        arrived = timezone.now()
-        if (found := await self.view.lookup(call.header(TOKEN_HEADER).strip() or call.secret, fresh=False)) is None:
+        arrived = clock.now()
+        if (
+            found := await self.view.lookup(pasted_token(call.header(TOKEN_HEADER)) or call.secret, fresh=False)
+        ) is None:
             return None
         known, feed = found
         self.contacts.saw(known.pk)
-        if may_act(feed.state, gate_closed=known.gate_closed):
-            return _ALLOWED
-        refusal = await self.attempts.submit(Attempt(known.pk, arrived, describe_call(call.header)))
-        return Answer.refusing(refusal) if refusal else _ALLOWED
+        if not may_act(feed.state, gate_closed=known.gate_closed):
+            refusal = await self.attempts.submit(Attempt(known.pk, arrived, describe_call(call.header)))
+            if isinstance(refusal, Unavailable):
+                refusal = Forbidden("This worker was halted or fenced when the server last read its database.")
+            if refusal:
+                return Answer.refusing(refusal)
+        require_storage()
+        return _ALLOWED

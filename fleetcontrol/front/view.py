@@ -42,7 +42,10 @@ class View:
         """A worker and its feed, as of now if `fresh` and otherwise of the last second. None if it may not call."""
         trusted = self._confirmed_at > max(time.monotonic() - TRUSTED_SECONDS, self._committed_at)
         if fresh or not trusted or secret not in self._workers:
-            await self._confirm(secret)
+            confirmed = await self._confirm(secret)
+            # A halt that it knows of can only tighten, so it is served even then.
+            if not (confirmed or (secret in self._workers and self._feeds[self._workers[secret].scope].halts)):
+                raise database_unavailable()
         known = self._workers.get(secret)
         return (known, self._feeds[known.scope]) if known else None
 
@@ -71,16 +74,15 @@ class View:
                 self._due.clear()
                 await self._read()
 
-    async def _confirm(self, secret: str) -> None:
-        future = asyncio.get_running_loop().create_future()
+    async def _confirm(self, secret: str) -> bool:
+        future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._asking[future] = secret
         self._due.set()
         due = self._alarms.call(give_up := partial(settle, future, False), after=PATIENCE_SECONDS)
         confirmed = await future
         due.discard(give_up)
         self._asking.pop(future, None)
-        if not confirmed:
-            raise database_unavailable()
+        return confirmed
 
     async def _read(self) -> None:
         started = time.monotonic()

@@ -2,11 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
-from django.db.models import F
+from django.db import Error
+from django.db.models import BigIntegerField, ExpressionWrapper, F, OuterRef, QuerySet, Subquery
+from django.db.models.functions import Coalesce
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import Standing, standings_of
@@ -14,7 +19,7 @@ from fleetcontrol.gate.models import Attempts
 from fleetcontrol.refusals import Forbidden, Refusal
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.workers.claims import tidy
-from fleetcontrol.workers.evidence import Sighting, contradict, should_have_stopped
+from fleetcontrol.workers.evidence import Obligations, Sighting, contradict
 from fleetcontrol.workers.lookup import is_on_roster, must_enrol_again
 from fleetcontrol.workers.models import Evidence, Worker
 from fleetcontrol.workers.roster import Roster
@@ -54,14 +59,23 @@ def ask_gate(batch: Sequence[Attempt]) -> list[Refusal | None]:
     for attempt in batch:
         if isinstance(refusals.get(attempt.row), Forbidden):
             refused[attempt.row].append(attempt)
-    judged = [(made, _sighting(made[-1], standings[rows[pk].scope_id])) for pk, made in refused.items()]
+    obligations = Obligations([rows[pk] for pk in refused], Roster(standings, clock.now()))
+    judged = [(made, _sighting(made[-1], rows[pk], standings, obligations)) for pk, made in refused.items()]
     for start in range(0, len(judged), _ROWS_PER_WRITE):
-        with write(bulk=True):
+        # A refusal stands even if it cannot be recorded.
+        with suppress(Error), write(bulk=True):
             for made, sighting in judged[start : start + _ROWS_PER_WRITE]:
                 _count(made, standings[rows[made[0].row].scope_id])
                 if sighting:
                     contradict(actor=GATE, sighting=sighting)
     return [refusals.get(attempt.row, must_enrol_again()) for attempt in batch]
+
+
+def with_refusals(workers: QuerySet[Any], roster: Roster) -> QuerySet[Any]:
+    """Each with how often the gate has `refused` it in its present halt."""
+    attempts = Attempts.objects.filter(row=OuterRef("pk"), halt_epoch=OuterRef("refused_in")).values("count")
+    rows = workers.annotate(refused_in=ExpressionWrapper(roster.halt_epoch, BigIntegerField()))
+    return rows.annotate(refused=Coalesce(Subquery(attempts), 0, output_field=BigIntegerField()))
 
 
 def _refusal(row: Worker, standing: Standing) -> Refusal | None:
@@ -74,10 +88,11 @@ def _refusal(row: Worker, standing: Standing) -> Refusal | None:
     return None
 
 
-def _sighting(attempt: Attempt, standing: Standing) -> Sighting | None:
-    then = Roster({standing.scope.pk: standing}, attempt.at)
-    if standing.halt and should_have_stopped(Worker.objects.filter(pk=attempt.row), then).exists():
-        return Sighting(attempt.row, standing.halt.epoch, Evidence.Kind.GATE, attempt.at, attempt.action)
+def _sighting(attempt: Attempt, row: Worker, standings: dict[int, Standing], owed: Obligations) -> Sighting | None:
+    """Asking is what a worker with no guard does, so a refused attempt accuses only one that was said to be at rest."""
+    halt = standings[row.scope_id].halt
+    if halt and any(period.holds(attempt.at) for period in owed.said_to_have_stopped(row)):
+        return Sighting(row.pk, halt.epoch, Evidence.Kind.GATE, attempt.at, attempt.action)
     return None
 
 

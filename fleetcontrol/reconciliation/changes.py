@@ -1,13 +1,57 @@
-"""Reading the log of verdicts."""
+"""The log of verdicts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from datetime import datetime
 from functools import cache
 from typing import Any
 
-from django.db.models import Case, OuterRef, Subquery, When
+from django.db.models import BigIntegerField, Case, ExpressionWrapper, F, OuterRef, Subquery, When
+from django.db.models.functions import Coalesce
 
+from fleetcontrol import bulk
 from fleetcontrol.audit.chain import digest, rfc3339
 from fleetcontrol.reconciliation.models import VerdictChange
+from fleetcontrol.reconciliation.verdicts import BY_RANK, judged
+from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.scopes.names import chain
+from fleetcontrol.workers.roster import Roster
+
+
+class Unlogged(bulk.Row):
+    id: int
+    scope__name: str
+    halt: int
+    rank: int
+
+
+class _Change(bulk.Row):
+    worker_id: int
+    halt_epoch: int
+    verdict: str
+    at: datetime
+    entry_id: int = 0
+    id: int = 0
+
+
+def unlogged(roster: Roster, among: Collection[int] | None = None) -> list[Unlogged]:
+    """The halted workers whose verdict is not the one last logged."""
+    rank = Case(*(When(verdict=verdict, then=rank) for rank, verdict in enumerate(BY_RANK)))
+    rows = judged(roster).filter(roster.halted()).annotate(halt=ExpressionWrapper(roster.halt_epoch, BigIntegerField()))
+    rows = rows.alias(logged=Coalesce(last_logged(OuterRef("halt"), rank), -1)).exclude(rank=F("logged"))
+    return bulk.select(rows if among is None else rows.filter(pk__in=bulk.among(among)), Unlogged)
+
+
+def log_changes(roster: Roster, among: Collection[int] | None = None) -> None:
+    """Log each of those verdicts at the roster's time, inside a `write()`."""
+    if not (rows := unlogged(roster, among)):
+        return
+    changes = [_Change(row.id, row.halt, BY_RANK[row.rank].value, roster.now) for row in rows]
+    above_all = set.intersection(*(set(chain(name)) for name in {row.scope__name for row in rows}))
+    lowest = max(above_all, key=lambda name: len(chain(name)))
+    entry = SYSTEM.audit("verdicts.logged", lowest, count=len(changes), digest=changes_digest(changes))
+    for change in changes:
+        change.entry_id = entry.pk
+    bulk.insert(VerdictChange, changes)
 
 
 def last_logged(halt_epoch: int | OuterRef, value: str | Case = "verdict") -> Subquery:

@@ -11,7 +11,9 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.fencing.coverage import above_fenceable, fenceable, gated, holding, live_credentials, live_fences
+from fleetcontrol.fencing.fences import draft_fence
 from fleetcontrol.fencing.models import Fence, Reach
+from fleetcontrol.fencing.recording import request_fences
 from fleetcontrol.reconciliation.verdicts import Judged, having, judged
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Fencing, Token
@@ -31,6 +33,7 @@ class Due:
     reach: Reach
     roster: Roster
     workers: QuerySet[Judged]
+    outlasts_the_halt: bool = False
 
     @property
     def standing(self) -> Standing:
@@ -71,12 +74,18 @@ def dues(roster: Roster, *, up_since: datetime | None) -> Iterator[Due]:
             stopped = rows.filter(_not_lifted_since(standing.ruling.effective_at))
             yield Due("Its scope is stopped.", Reach.SHARED, part, stopped)
         contradicted = rows.filter(having(Verdict.CONTRADICTED), _not_lifted_since(OuterRef("contradicted_at")))
-        yield Due("It acted after the halt.", Reach.OWN, part, contradicted)
+        yield Due("It acted after the halt.", Reach.OWN, part, contradicted, outlasts_the_halt=True)
         if up_since and up_since + timedelta(seconds=standing.policy.lease_seconds) <= roster.now:
             late = rows.filter(
                 having(*UNACCOUNTED), part.missed("escalate_at"), _not_lifted_since(standing.halt.started_at)
             )
             yield Due("It was still unaccounted for when the halt escalated.", Reach.OWN, part, late)
+
+
+def place_fences(due: Due, holders: Iterable[Worker | Token]) -> None:
+    """Inside a `write()`. Which of them stay is settled once their halt has ended."""
+    fences = [draft_fence(holder, due.standing, due.reach, due.reason) for holder in holders]
+    request_fences(SYSTEM, fences, ends_with_halt=True)
 
 
 def proposed(roster: Roster) -> QuerySet[Worker]:

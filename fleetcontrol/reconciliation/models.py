@@ -6,7 +6,7 @@ from fleetcontrol.workers.verdicts import Verdict
 
 
 class VerdictChange(History):
-    """The sweep saw a worker with a new verdict. A worker's last in a halt is how that halt ended for it."""
+    """A worker's new verdict, as a sweep or a resume found it. Its last in a halt is how that halt ended for it."""
 
     worker = models.ForeignKey(Worker, models.PROTECT, related_name="verdict_changes", db_index=False)
     halt_epoch = models.BigIntegerField(db_index=True)

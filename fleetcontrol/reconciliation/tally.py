@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from django.db.models import Count
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.epochs.models import LOCAL, InForce, State
 from fleetcontrol.epochs.standing import Standing, standings_under
 from fleetcontrol.reconciliation.verdicts import BY_RANK, judged
@@ -37,7 +37,7 @@ class Tally:
 
 def roster_under(*tops: str) -> Roster:
     """The roster of these scopes and all below, now."""
-    return Roster(standings_under(*tops), timezone.now())
+    return Roster(standings_under(*tops), clock.now())
 
 
 def tallies(roster: Roster) -> defaultdict[int, Tally]:
@@ -53,7 +53,7 @@ def halted_roster() -> Roster:
     """The roster of every scope that is halted, now. With none, it costs one small query."""
     halting = InForce.objects.exclude(record__state=State.RUN).exists()
     standings = standings_under(ROOT, rehearsals=True) if halting else {}
-    return Roster({pk: standing for pk, standing in standings.items() if _is_swept(standing)}, timezone.now())
+    return Roster({pk: standing for pk, standing in standings.items() if _is_swept(standing)}, clock.now())
 
 
 def _is_swept(standing: Standing) -> bool:

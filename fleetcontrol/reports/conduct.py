@@ -1,27 +1,36 @@
 """What each worker said and did in a halt. It is read from history, since the workers' rows have moved on."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
-from django.utils import timezone
+from django.db.models import Count, Max
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import standings_under
 from fleetcontrol.gate.models import Attempts
-from fleetcontrol.reconciliation.endings import Ending
 from fleetcontrol.reconciliation.models import VerdictChange
 from fleetcontrol.reconciliation.verdicts import BY_RANK, judged
 from fleetcontrol.reports.spans import Span
-from fleetcontrol.workers.models import Ack, Attestation, Evidence
+from fleetcontrol.scopes.names import covers
+from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdicts import Verdict
 
 _SAID = ("row_id", "received_at", "enforced_epoch", "seq", "believes_stopped")
 _TOLD = ("last_completed_action", "stop_log_ref", "counts", "outcomes")
-_LANDMARKS = ("worker.enrolled", "worker.took_up", "worker.signed_off")
-_JUDGED_AT_ONCE = 2000
+_LANDMARKS = ("worker.enrolled", "worker.took_up", "worker.signed_off", "worker.unattested")
+
+
+class Observed(NamedTuple):
+    """Actions that observers saw under one name, which `fits` so many workers."""
+
+    times: int
+    last: Activity
+    fits: int
 
 
 @dataclass
@@ -43,6 +52,8 @@ class Conduct:
     late: bool = False
     outcomes: list[dict[str, Any]] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
+    observed: list[Observed] = field(default_factory=list)
+    taken_back_at: datetime | None = None
     attestations: list[Attestation] = field(default_factory=list)
     attempts: Attempts | None = None
 
@@ -60,18 +71,19 @@ class Conduct:
         self.verdicts.append((at, verdict))
 
 
-def conduct_in(span: Span, record: Record, first_entry: int, logged_epoch: int) -> list[Conduct]:
-    """`logged_epoch` is the last resume whose verdicts the sweep has logged."""
+def conduct_in(span: Span, record: Record, first_entry: int) -> list[Conduct]:
     ended_at = span.resume.effective_at if span.resume else None
     names = span.workers().values_list("pk", "worker_id", "scope__name", "unknown")
     rows = {pk: Conduct(pk, name, scope, unknown, ended_at) for pk, name, scope, unknown in names}
     _add_claims(rows, span, record, first_entry)
     _add_landmarks(rows, span, first_entry)
     _add_evidence(rows, span)
-    _add_verdicts(rows, span, record, logged_epoch)
+    _add_activity(rows, span)
+    _add_verdicts(rows, span, record)
     for row in rows.values():
-        due = record.ack_required_by + ((row.enrolled_at or record.effective_at) - record.effective_at)
-        row.late = row.stopped_at is not None and row.stopped_at > due
+        allowed = record.deadlines_in(row.scope).ack_required_by - record.effective_at
+        said_at = row.stopped_at or row.signed_off_at
+        row.late = said_at is not None and said_at > (row.enrolled_at or record.effective_at) + allowed
     return list(rows.values())
 
 
@@ -101,6 +113,8 @@ def _add_landmarks(rows: dict[int, Conduct], span: Span, first_entry: int) -> No
             row.enrolled_at = at
         elif action == "worker.took_up":
             row.restarted_at = at
+        elif action == "worker.unattested":
+            row.taken_back_at = at
         else:
             row.signed_off_at = at
 
@@ -119,26 +133,36 @@ def _add_evidence(rows: dict[int, Conduct], span: Span) -> None:
             row.attempts = attempts
 
 
-def _add_verdicts(rows: dict[int, Conduct], span: Span, record: Record, logged_epoch: int) -> None:
+def _add_activity(rows: dict[int, Conduct], span: Span) -> None:
+    """Whatever observers saw under a worker's id or its credentials in the halt, whether or not that is evidence."""
+    events = Activity.objects.filter(halt_epoch=span.halt_epoch)
+    named_by = events.values_list("worker_id", "ref", "scope__name")
+    if not (groups := list(named_by.annotate(Count("pk"), Max("fits"), last=Max("pk")).order_by("last"))):
+        return
+    last = Activity.objects.in_bulk([group[-1] for group in groups])
+    named: defaultdict[tuple[str, str], list[Conduct]] = defaultdict(list)
+    for row in rows.values():
+        named[row.worker_id, ""].append(row)
+        named["", row.worker_id] += [row] if row.unknown else []
+    for way in ("credentials", "join_token__credentials"):
+        holders = span.workers().filter(**{f"{way}__target__ref__in": {ref for _, ref, *_ in groups}})
+        for pk, ref in holders.values_list("pk", f"{way}__target__ref").distinct():
+            named["", ref] += [rows[pk]] if pk in rows else []
+    for worker_id, ref, scope, count, fits, pk in groups:
+        for row in named[(worker_id, "") if worker_id else ("", ref)]:
+            if row.scope == scope or (fits > 1 and covers(scope, row.scope)):
+                row.observed.append(Observed(count, last[pk], fits))
+
+
+def _add_verdicts(rows: dict[int, Conduct], span: Span, record: Record) -> None:
     changes = VerdictChange.objects.filter(halt_epoch=span.halt_epoch, worker__scope__in=span.scopes).order_by("pk")
     for pk, at, verdict in changes.values_list("worker", "at", "verdict"):
         if row := rows.get(pk):
             row.note(Verdict(verdict), at)
-    if span.resume is None or span.resume.stop_epoch > logged_epoch:
-        at = span.resume.effective_at if span.resume else timezone.now()
-        for pk, fresh in _judged_afresh(span, record, list(rows)).items():
-            if row := rows.get(pk):
-                row.note(fresh, at)
-
-
-def _judged_afresh(span: Span, record: Record, pks: list[int]) -> dict[int, Verdict]:
-    """The log lags by a sweep, or by as long as none has run."""
-    every = standings_under(record.scope.name, as_of=span.resume.stop_epoch - 1 if span.resume else None)
-    standings = {pk: every[pk] for pk in span.scopes}
     if span.resume is None:
-        ranks = judged(Roster(standings, timezone.now())).values_list("pk", "rank")
-        return {pk: BY_RANK[rank] for pk, rank in ranks if BY_RANK[rank] != Verdict.RUNNING}
-    ending, found = Ending(span.halt_epoch, span.resume, standings), dict[int, Verdict]()
-    for start in range(0, len(pks), _JUDGED_AT_ONCE):
-        found |= ending.verdicts(pks[start : start + _JUDGED_AT_ONCE])
-    return found
+        # While a halt goes on, the log lags by a sweep, or by as long as none has run.
+        every = standings_under(record.scope.name)
+        roster = Roster({pk: every[pk] for pk in span.scopes}, clock.now())
+        for pk, rank in judged(roster).filter(roster.halted()).values_list("pk", "rank"):
+            if row := rows.get(pk):
+                row.note(BY_RANK[rank], roster.now)

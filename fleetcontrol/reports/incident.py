@@ -5,12 +5,14 @@ from functools import cached_property
 from typing import Any
 
 from django.db.models import Prefetch, Q, QuerySet
-from django.utils import timezone
 
+from fleetcontrol import bulk
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.history import find_record
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.escalation.models import Escalation, Take
+from fleetcontrol.fencing.coverage import not_stopped_by_fences
 from fleetcontrol.fencing.models import Fence
 from fleetcontrol.outbox.deliveries import visible_deliveries
 from fleetcontrol.outbox.models import Delivery
@@ -23,22 +25,23 @@ from fleetcontrol.reports.timeline import Moment, timeline
 from fleetcontrol.reports.verifying import current_head
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.history import visible_entries
-from fleetcontrol.workers.models import Activity
+from fleetcontrol.workers.models import Activity, Worker
+from fleetcontrol.workers.verdicts import Verdict
 
 _CREDENTIAL_STEPS = ("fence.applied", "fence.read_back", "fence.failed", "fence.undone", "fence.lifted")
 
 
 class Incident:
-    """The record, and its halt from then until the resume. `logged_epoch` is how far the sweep's log has got."""
+    """The record, and its halt from then until the resume."""
 
-    def __init__(self, authority: Authority, epoch: int, *, logged_epoch: int) -> None:
+    def __init__(self, authority: Authority, epoch: int) -> None:
         self.record = find_record(authority, epoch)
-        self.made_at, self.checkpoint = timezone.now(), current_head()
+        self.made_at, self.checkpoint = clock.now(), current_head()
         self.spans = spans_of(self.record, authority)
         self.resumes = list(dict.fromkeys(span.resume for span in self.spans if span.resume))
         self.goes_on = any(span.resume is None for span in self.spans)
         self.until = self.made_at if self.goes_on else (self.record, *self.resumes)[-1].effective_at
-        self._authority, self._logged_epoch = authority, logged_epoch
+        self._authority = authority
         self._first_entry = entry_of(self.record)
         self._last_entry = self.spans[-1].last_entry if self.spans else self._first_entry
         self._halts = {span.halt_epoch for span in self.spans}
@@ -61,7 +64,7 @@ class Incident:
 
     @cached_property
     def workers(self) -> list[Conduct]:
-        found = (conduct_in(span, self.record, self._first_entry, self._logged_epoch) for span in self.spans)
+        found = (conduct_in(span, self.record, self._first_entry) for span in self.spans)
         return sorted((row for rows in found for row in rows), key=lambda row: row.order)
 
     @cached_property
@@ -90,6 +93,11 @@ class Incident:
         """Actions by one of several workers, of which only some should have stopped."""
         during = Activity.objects.filter(halt_epoch__in=self._halts, scope__in=self._scopes)
         return during.filter(bearing=Activity.Bearing.GROUP).order_by("at", "pk")
+
+    def not_stopped(self) -> list[str]:
+        """What the fences of the workers that it shows as fenced do not stop."""
+        fenced = [row.pk for row in self.workers if row.verdict == Verdict.FENCED]
+        return not_stopped_by_fences(Worker.objects.filter(pk__in=bulk.among(fenced))) if fenced else []
 
     def escalations(self) -> QuerySet[Escalation]:
         about = Escalation.objects.filter(halt_epoch__in=self._halts, about__in=self._scopes).distinct()

@@ -95,6 +95,8 @@ class Token(models.Model):
     expires_at = models.DateTimeField(null=True)
     rotated_at = models.DateTimeField(null=True)
     last_used_at = models.DateTimeField(null=True)
+    # When an observer's reports were last found waiting to be judged.
+    backlog_at = models.DateTimeField(null=True)
 
     # Set if the caller came with one.
     old_secret: "OldSecret | None" = None

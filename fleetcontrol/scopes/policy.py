@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
+from math import ceil
 from typing import Any
 
 from fleetcontrol.refusals import Invalid
@@ -18,6 +19,11 @@ class Policy:
     lease_seconds: int = 60
     fencing: str = Fencing.AUTO.value
     forget_after_seconds: int = 3600
+
+    @property
+    def forgotten_after_seconds(self) -> int:
+        """How long a worker must be silent. At least its lease and one more poll, whose note a crash may lose."""
+        return max(self.forget_after_seconds, ceil(self.lease_seconds * 4 / 3))
 
     def overridden(self, settings: Mapping[str, Any]) -> "Policy":
         """With those that are not None. An inherited deadline moves to stay on its side of one that is set."""

@@ -5,17 +5,17 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Exists, OuterRef, QuerySet
+from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.escalation.calling import call_people
 from fleetcontrol.fencing.aligning import align, is_anything_fenced, is_out_of_line
 from fleetcontrol.fencing.coverage import live_credentials, live_fences, outlasting
-from fleetcontrol.fencing.fences import draft_fence
 from fleetcontrol.fencing.models import Fence, Reach
-from fleetcontrol.fencing.recording import audit_fences, release_fences, request_fences
-from fleetcontrol.reconciliation.fence_policy import Due, dues, grace_is_over, short_of_killing
+from fleetcontrol.fencing.recording import audit_fences, release_fences
+from fleetcontrol.gate.activity import judge_again
+from fleetcontrol.reconciliation.fence_policy import Due, dues, grace_is_over, place_fences, short_of_killing
 from fleetcontrol.reconciliation.tally import halted_roster
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Token
@@ -36,6 +36,7 @@ def keep_fences() -> None:
     if is_anything_fenced() and is_out_of_line():
         with write(bulk=True):
             align(SYSTEM)
+            judge_again(actor=SYSTEM)
 
 
 def _place(due: Due, halted: Roster, since: datetime | None) -> None:
@@ -45,9 +46,10 @@ def _place(due: Due, halted: Roster, since: datetime | None) -> None:
             # That step reports its own faults, and none may hold up a fence.
             with suppress(Exception):
                 call_people()
-        _in_batches(due, due.unfenced(), _fence)
+        _in_batches(due, due.unfenced(), place_fences)
     if due.reach > Reach.OWN:
-        _in_batches(due, _idle_tokens(due, halted), _fence)
+        _in_batches(due, _idle_tokens(due, halted), place_fences)
+        _in_batches(due, _departed_holders(due), place_fences)
         if (waiting := short_of_killing(due.roster.standings)).exists() and grace_is_over(due, halted, up_since=since):
             _in_batches(due, waiting, _let_kill)
 
@@ -62,11 +64,6 @@ def _in_batches(due: Due, rows: QuerySet[Any], act: Callable[[Due, QuerySet[Any]
             act(due, rows.filter(pk__in=ids[start : start + _BATCH]))
 
 
-def _fence(due: Due, holders: QuerySet[Worker] | QuerySet[Token]) -> None:
-    fences = [draft_fence(holder, due.standing, due.reach, due.reason) for holder in holders]
-    request_fences(SYSTEM, fences, ends_with_halt=True)
-
-
 def _let_kill(due: Due, fences: QuerySet[Fence]) -> None:
     fences = Fence.objects.filter(pk__in=list(fences.values_list("pk", flat=True)))
     fences.update(reach=Reach.KILLING)
@@ -79,6 +76,18 @@ def _idle_tokens(due: Due, halted: Roster) -> QuerySet[Token]:
     fenced = Fence.objects.filter(token=OuterRef("pk"), worker=None, requested_at__gte=due.standing.ruling.effective_at)
     tokens = Token.objects.filter(pk__in=live_credentials().values("token"), scope_id__in=list(due.roster.standings))
     return tokens.filter(~Exists(fenced), ~Exists(halted.workers().filter(join_token=OuterRef("pk"))))
+
+
+def _departed_holders(due: Due) -> QuerySet[Worker]:
+    """Rows that left with a credential still attached, which the process that replaced them may well be using."""
+    assert due.standing.ruling
+    assert due.standing.halt
+    departed = Q(left_epoch__lt=due.standing.halt.epoch, scope_id__in=list(due.roster.standings))
+    passed_on = live_credentials().filter(worker__left_epoch=None).values("target")
+    holders = live_credentials().exclude(target__in=passed_on).values("worker")
+    since_the_stop = Q(lifted_at=None) | Q(requested_at__gte=due.standing.ruling.effective_at)
+    fenced = Fence.objects.filter(since_the_stop, worker=OuterRef("pk"), reach__gte=due.reach)
+    return Worker.objects.filter(departed, ~Exists(fenced), pk__in=holders)
 
 
 def _end_with_their_halts() -> None:

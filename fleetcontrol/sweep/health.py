@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from django.utils import timezone
-
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.sweep.models import Pulse
 
@@ -23,7 +22,7 @@ class SweepHealth:
 
     @property
     def stalled(self) -> bool:
-        return self.last_ran_at is None or timezone.now() - self.last_ran_at > _STALLED
+        return self.last_ran_at is None or clock.now() - self.last_ran_at > _STALLED
 
     @property
     def healthy(self) -> bool:
@@ -50,10 +49,10 @@ def note_sweep(*, by: str, failed_steps: list[str]) -> None:
     if last.failed_steps == failed_steps and _within(last.celery_at if relied_on else last.ran_at, _NOTE_EVERY):
         return
     with write(bulk=True):
-        now = timezone.now()
+        now = clock.now()
         note = {"ran_at": now, "ran_by": by, "failed_steps": failed_steps}
         Pulse.objects.update_or_create(pk=1, defaults=note | ({"celery_at": now} if relied_on else {}))
 
 
 def _within(moment: datetime | None, span: timedelta) -> bool:
-    return moment is not None and abs(timezone.now() - moment) < span
+    return moment is not None and abs(clock.now() - moment) < span

@@ -8,9 +8,8 @@ class Pulse(models.Model):
     ran_by = models.CharField(max_length=10, blank=True)
     failed_steps = models.JSONField(default=list)
     celery_at = models.DateTimeField(null=True)
-    # The verdict log has the endings of all halts up to this record, and of the next up to this worker.
-    logged_epoch = models.BigIntegerField(default=0)
-    logged_worker = models.BigIntegerField(default=0)
+    # People have been told of the missed deadlines of all halts that ended up to this record.
+    reviewed_epoch = models.BigIntegerField(default=0)
 
 
 class Uptime(models.Model):
@@ -20,3 +19,9 @@ class Uptime(models.Model):
     last_at = models.DateTimeField()
     # Where people reach it, for processes that serve nothing but must link to it.
     address = models.TextField()
+
+
+class Probe(models.Model):
+    """More bytes than a stop takes, stored and deleted again to show that one would fit."""
+
+    padding = models.BinaryField()

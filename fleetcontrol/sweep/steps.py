@@ -6,24 +6,45 @@ from typing import Any
 
 from django.db import close_old_connections, connection
 
+from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.announcing import announce_again
+from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.schedules import publish_schedules
 from fleetcontrol.escalation.calling import call_people
 from fleetcontrol.escalation.fence_alarms import sound_fence_alarms
+from fleetcontrol.escalation.hindsight import Hindsight
 from fleetcontrol.federation.mirroring import pause_unheard
 from fleetcontrol.federation.topics import post_to_topics
 from fleetcontrol.fencing.carrying import FENCES
 from fleetcontrol.outbox.carrying import start_carrying
 from fleetcontrol.outbox.deliveries import DELIVERIES
 from fleetcontrol.outbox.errands import Errand
+from fleetcontrol.reconciliation.endings import endings
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.sweep.fences import keep_fences
 from fleetcontrol.sweep.health import SERVE, note_sweep, pulse
+from fleetcontrol.sweep.models import Pulse
 from fleetcontrol.sweep.uptime import uptime_ago
 from fleetcontrol.sweep.verdict_log import log_verdicts
 from fleetcontrol.workers.forgetting import forget_silent
 
 logger = logging.getLogger(__name__)
+
+_RESUMES_PER_SWEEP = 20
+
+
+def review_ended_halts() -> None:
+    """Tell of deadlines that were missed in halts which ended before a sweep saw that."""
+    reviewed = pulse().reviewed_epoch
+    resumes = Record.objects.filter(state=State.RUN, stop_epoch__gt=reviewed).select_related("scope")
+    for resume in resumes.order_by("stop_epoch")[:_RESUMES_PER_SWEEP]:
+        hindsights = [Hindsight(ending) for ending in endings(resume)]
+        with write(bulk=True):
+            if pulse().reviewed_epoch != reviewed:
+                return  # Another sweeper has got there first.
+            Pulse.objects.update_or_create(pk=1, defaults={"reviewed_epoch": (reviewed := resume.stop_epoch)})
+            for hindsight in hindsights:
+                hindsight.tell()
 
 
 def forget_workers() -> None:
@@ -41,6 +62,7 @@ STEPS: list[Callable[[], object] | Errand[Any]] = [
     keep_fences,
     FENCES,
     announce_again,
+    review_ended_halts,
     post_to_topics,
     DELIVERIES,
     log_verdicts,

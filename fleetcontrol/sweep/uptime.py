@@ -3,8 +3,8 @@
 from datetime import datetime, timedelta
 
 from django.conf import settings
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.sweep.models import Uptime
 
@@ -15,13 +15,13 @@ BREAK = timedelta(seconds=5)
 
 def note_up() -> None:
     """Every server process calls this, more often than `NOTE_EVERY`. One of them writes."""
-    if not ((latest := Uptime.objects.last()) and abs(timezone.now() - latest.last_at) < NOTE_EVERY):
+    if not ((latest := Uptime.objects.last()) and abs(clock.now() - latest.last_at) < NOTE_EVERY):
         write_uptime(bulk=True)
 
 
 def write_uptime(*, bulk: bool) -> None:
     with write(bulk=bulk):
-        now = timezone.now()
+        now = clock.now()
         latest = _unbroken() or Uptime(started_at=now)
         latest.last_at, latest.address = now, settings.PUBLIC_URL or settings.SERVED_AT
         latest.save()
@@ -48,4 +48,4 @@ def served_address() -> str | None:
 
 def _unbroken() -> Uptime | None:
     latest = Uptime.objects.last()
-    return latest if latest and timezone.now() - latest.last_at <= BREAK else None
+    return latest if latest and clock.now() - latest.last_at <= BREAK else None

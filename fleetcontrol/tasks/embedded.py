@@ -16,6 +16,7 @@ from fleetcontrol.drills.attending import attend_drills
 from fleetcontrol.federation.following import Followers
 from fleetcontrol.scopes.token_use import save_uses
 from fleetcontrol.sweep.health import SERVE, celery_is_sweeping
+from fleetcontrol.sweep.probing import watch_storage
 from fleetcontrol.sweep.uptime import note_up
 from fleetcontrol.tasks.sweeping import sweep
 
@@ -32,6 +33,7 @@ def keeping_deadlines() -> Iterator[None]:
     followers = Followers()
     duties = [_Duty("note that the server is up", note_up), _Duty("follow upstreams", followers.attend), *woken]
     duties += [_Duty("attend to drills", attend_drills), _Duty("note the use of tokens", save_uses)]
+    duties += [_Duty("check that a stop could be stored", watch_storage)]
 
     def committed() -> None:
         for duty in woken:

@@ -8,16 +8,16 @@ from functools import cache
 from typing import Any
 
 import msgspec
-from django.utils import timezone
 
 from fleetcontrol import bulk
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.chain import append_all, digest, rfc3339
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.refusals import Conflict, Forbidden, Refusal
 from fleetcontrol.scopes.actors import SYSTEM
-from fleetcontrol.workers.claims import Claim
+from fleetcontrol.workers.claims import Claim, deadlines_met_after
 from fleetcontrol.workers.lookup import must_enrol_again
 from fleetcontrol.workers.models import MAY_CALL, Ack, Worker
 from fleetcontrol.workers.roster import Roster
@@ -34,6 +34,8 @@ class _Summary(bulk.Row):
     highest_seq: int
     deadlines_met: int
     late_halt: int
+    attested_halt: int
+    is_installation: bool
     kinds: list[str]
 
 
@@ -63,7 +65,7 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
     fingerprints = [hashlib.sha256(msgspec.json.encode(claim)).hexdigest() for _, claim in batch]
     callers = Worker.objects.filter(MAY_CALL, pk__in=bulk.among(pk for pk, _ in batch))
     with write(bulk=True):
-        now = timezone.now()
+        now = clock.now()
         rows = {row.id: row for row in bulk.select(callers, _Caller)}
         roster = Roster(standings_of({row.scope__name for row in rows.values()}), now)
         late = set(callers.filter(roster.missed("ack_required_by")).values_list("pk", flat=True))
@@ -74,12 +76,18 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
         new: list[_NewAck] = []
         standing: dict[int, _NewAck] = {}
         for (pk, claim), fingerprint, refusal in zip(batch, fingerprints, refusals, strict=True):
-            if refusal or fingerprint == (row := rows[pk]).ack_digest:
+            if refusal:
+                continue
+            row = rows[pk]
+            halt = roster.standings[row.scope_id].halt
+            belies_an_owner = halt is not None and row.attested_halt == halt.epoch and not claim.believes_stopped
+            if fingerprint == row.ack_digest and not belies_an_owner:
                 continue
             new.append(ack := _ack(pk, claim, now))
             if _summarise(row, ack, claim, fingerprint):
                 standing[pk] = ack
-            if pk in late and ack.believes_stopped and (halt := roster.standings[row.scope_id].halt):
+                row.attested_halt = 0 if belies_an_owner else row.attested_halt
+            if halt and pk in late and ack.believes_stopped:
                 row.late_halt = halt.epoch
         _audit(new, rows)
         bulk.insert(Ack, new)
@@ -131,15 +139,14 @@ def _ack(pk: int, claim: Claim, now: datetime) -> _NewAck:
 def _summarise(row: _Summary, ack: _NewAck, claim: Claim, fingerprint: str) -> bool:
     """Fold it into the row, and say whether it now stands."""
     row.highest_seq = max(row.highest_seq, ack.seq)
+    row.is_installation |= claim.counts is not None
     if claim.kinds and claim.kinds != row.kinds:
         row.kinds = sorted({*row.kinds, *claim.kinds})[:30]
     if (ack.enforced_epoch, ack.seq) < (row.ack_covers, row.ack_seq):
         return False
     row.ack_covers, row.ack_seq, row.ack_stopped = ack.enforced_epoch, ack.seq, ack.believes_stopped
     row.ack_digest = fingerprint
-    # Taking a claim back brings back its deadline.
-    withdrawn = max(min(row.deadlines_met, ack.enforced_epoch - 1), 0)
-    row.deadlines_met = ack.enforced_epoch if ack.believes_stopped else withdrawn
+    row.deadlines_met = deadlines_met_after(row.deadlines_met, ack.enforced_epoch, stopped=ack.believes_stopped)
     return True
 
 

@@ -18,6 +18,11 @@ def tidy(text: str | None) -> str:
     return mask_secrets(clean(text[: MAX_TEXT * 4]))[:MAX_TEXT] if text else ""
 
 
+def deadlines_met_after(met: int, epoch: int, *, stopped: bool) -> int:
+    """The epoch up to which a worker has met its deadlines, once it says this. Taking a claim back revives one."""
+    return epoch if stopped else max(min(met, epoch - 1), 0)
+
+
 class Outcome(Struct):
     """How one task ended."""
 

@@ -1,48 +1,46 @@
-"""When workers' deadlines fall, for countdowns. `Roster.missed` is the same rule, as a filter."""
+"""When workers' deadlines fall. `Roster.missed` is the same rule, as a filter."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from datetime import datetime
 
-from django.db.models import Min, QuerySet
+from django.db.models import F, Min, Q, QuerySet
 from django.db.models.functions import Greatest
 
+from fleetcontrol.epochs.models import Deadlines
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 
 
-@dataclass(frozen=True)
-class Deadlines:
-    ack_required_by: datetime
-    escalate_at: datetime
-
-
 def earliest_deadlines(roster: Roster, workers: QuerySet[Worker]) -> Deadlines | None:
     """The earliest of each deadline that any of these workers has yet to meet, in two queries."""
-    entered = roster.owes_entry()
-    by_scope = list(
+    entered = Q(entry_owed__gte=roster.halt_epoch, deadlines_met__lt=F("entry_owed"))
+    by_scope = (
         workers.order_by()
-        .values("scope_id")
+        .values_list("scope_id")
         .annotate(
             after=Min(Greatest("deadlines_met", "enrolled_epoch")),
             ack=Min("entry_ack_required_by", filter=entered),
             escalate=Min("entry_escalate_at", filter=entered),
         )
     )
-    unmet = [Deadlines(row["ack"], row["escalate"]) for row in by_scope if row["ack"]]
-    # For each scope that can hold a record, the lowest epoch on it that binds one of these workers.
-    binding: dict[int, int] = {}
-    for row in by_scope:
-        standing = roster.standings[row["scope_id"]]
-        if standing.halt:
-            lowest = max(row["after"] + 1, standing.halt.epoch)
-            binding |= {scope.pk: min(lowest, binding.get(scope.pk, lowest)) for scope in standing.chain}
-    records = roster.halting_records().filter(stop_epoch__gte=min(binding.values(), default=0), scope_id__in=binding)
-    for scope, epoch, *times in records.values_list("scope_id", "stop_epoch", "ack_required_by", "escalate_at"):
-        if epoch >= binding[scope]:
-            unmet.append(Deadlines(*times))
-    return _earliest(unmet) if unmet else None
+    unmet = []
+    for scope_id, after, ack, escalate in by_scope:
+        unmet += roster.deadlines_after(roster.standings[scope_id], after)
+        unmet += [Deadlines(ack, escalate)] if ack else []
+    return _earliest(unmet)
 
 
-def _earliest(unmet: Sequence[Deadlines]) -> Deadlines:
+def deadlines_of(row: Worker, roster: Roster, *, met: int) -> Deadlines | None:
+    """The same for one row, at a time when it had met the deadlines of the records up to `met`."""
+    standing = roster.standings[row.scope_id]
+    unmet = roster.deadlines_after(standing, max(met, row.enrolled_epoch))
+    if standing.halt and row.entry_owed >= max(standing.halt.epoch, met + 1):
+        assert row.entry_ack_required_by
+        assert row.entry_escalate_at
+        unmet.append(Deadlines(row.entry_ack_required_by, row.entry_escalate_at))
+    return _earliest(unmet)
+
+
+def _earliest(unmet: Sequence[Deadlines]) -> Deadlines | None:
+    if not unmet:
+        return None
     return Deadlines(min(each.ack_required_by for each in unmet), min(each.escalate_at for each in unmet))

@@ -4,20 +4,23 @@ import hmac
 from base64 import urlsafe_b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cache
 
-from django.utils import timezone
+from django.db.models import F, Q
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.refusals import Forbidden, Invalid, Refusal, Unauthenticated
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_scopes, no_such_scope
-from fleetcontrol.scopes.models import Scope
+from fleetcontrol.scopes.models import Scope, Token
 from fleetcontrol.scopes.names import at_or_below, covers, parse_name
 from fleetcontrol.scopes.secrets import hash_secret, new_secret, prefix_of
 from fleetcontrol.text import checked_name
+from fleetcontrol.workers.claims import deadlines_met_after
 from fleetcontrol.workers.intake import Intake, start_stay
 from fleetcontrol.workers.lookup import is_on_roster, must_enrol_again
 from fleetcontrol.workers.models import PastStay, Worker
@@ -40,6 +43,7 @@ class Application:
     scope: str = ""
     instance: str = ""
     earlier_token: str = ""
+    is_installation: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "worker_id", checked_name(self.worker_id, field="worker_id"))
@@ -71,7 +75,15 @@ def join_all(batch: Sequence[tuple[Actor, Application]]) -> list[Enrolled | Refu
         scope_for = cache(_scope_to_join)
         asked = [(actor, scope_for(actor, each.scope.strip()), each) for actor, each in batch]
         intake.look_up(_derive(each.secret, scope, each) for _, scope, each in asked if isinstance(scope, Scope))
-        return [_join(intake, *each) for each in asked]
+        closed = cache(_gate_closed_to_newcomers)
+        return [_join(intake, actor, scope, each, closed(actor.token)) for actor, scope, each in asked]
+
+
+def _gate_closed_to_newcomers(token: Token) -> datetime | None:
+    """A newcomer may be a fenced worker under another name. The sweep fences it, but the gate cannot wait."""
+    outlasts = Q(fences__ends_with_halt=False) | Q(fences__halt_epoch=F("contradicted_halt"))
+    fenced = Worker.objects.filter(outlasts, join_token=token, fences__lifted_at=None, fences__origin=None)
+    return clock.now() if fenced.exists() else None
 
 
 def _scope_to_join(actor: Actor, typed: str) -> Scope | Refusal:
@@ -83,7 +95,9 @@ def _scope_to_join(actor: Actor, typed: str) -> Scope | Refusal:
         return refusal
 
 
-def _join(intake: Intake, actor: Actor, scope: Scope | Refusal, application: Application) -> Enrolled | Refusal:
+def _join(
+    intake: Intake, actor: Actor, scope: Scope | Refusal, application: Application, gate_closed_at: datetime | None
+) -> Enrolled | Refusal:
     if isinstance(scope, Refusal):
         return scope
     # A row's token follows from the secret that it joined with, so after a rotation the caller has to show it.
@@ -91,7 +105,8 @@ def _join(intake: Intake, actor: Actor, scope: Scope | Refusal, application: App
     if row and (row.join_token, row.scope, row.retired_at) == (actor.token, scope, None):
         return _take_up(row, application.earlier_token, application.instance)
     try:
-        return _add_once(intake, actor, Worker(scope=scope, join_token=actor.token), application)
+        row = Worker(scope=scope, join_token=actor.token, gate_closed_at=gate_closed_at)
+        return _add_once(intake, actor, row, application)
     except Refusal as refusal:
         return refusal
 
@@ -110,7 +125,7 @@ def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
             raise Invalid(f"Workers can be nested at most {MAX_DEPTH} deep.")
         scope = _scope_below(actor.scope, application.scope)
         child = Worker(scope=scope, parent=actor, depth=actor.depth + 1, join_token_id=actor.join_token_id)
-        child.gate_closed_at = actor.gate_closed_at
+        child.root_id, child.gate_closed_at = actor.root_id or actor.pk, actor.gate_closed_at
         with Intake() as intake:
             return _add_once(intake, actor.actor, child, application)
 
@@ -136,16 +151,16 @@ def _check_may_return(row: Worker) -> None:
 
 def _add_once(intake: Intake, actor: Actor, row: Worker, application: Application) -> Enrolled:
     """With an instance, the row's token follows from the request, so that a retry finds the same row."""
-    row.worker_id = application.worker_id
+    row.worker_id, row.is_installation = application.worker_id, application.is_installation
     if not application.instance:
-        row.last_seen = None if row.parent else timezone.now()
+        row.last_seen = None if row.parent else clock.now()
         return Enrolled(row, intake.add(actor, row, new_secret("worker")))
     secret = application.secret
     while True:
         secret = _derive(secret, row.scope, application)
         earlier = intake.holder(secret)
         if earlier is None:
-            row.instance_hash, row.last_seen = hash_secret(application.instance), timezone.now()
+            row.instance_hash, row.last_seen = hash_secret(application.instance), clock.now()
             return Enrolled(row, intake.add(actor, row, secret))
         # A row that was retired, or that another process has since taken up, is no longer this caller's.
         if earlier.retired_at is None and earlier.instance_hash == hash_secret(application.instance):
@@ -168,15 +183,18 @@ def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
             worker=row,
             enrolled_at=row.enrolled_at,
             enrolled_epoch=row.enrolled_epoch,
-            left_at=row.left_at or timezone.now(),
+            left_at=row.left_at or clock.now(),
             left_epoch=last_epoch() if row.left_epoch is None else row.left_epoch,
         )
         start_stay(row, standing, last_epoch())
     # Whatever was said by or of the process before says nothing of this one. Evidence and fences stay.
+    if row.attested_at and row.contradicted_at and row.attested_halt and row.attested_at >= row.contradicted_at:
+        row.contradicted_halt = 0  # An owner has settled it.
     row.ack, row.ack_covers, row.ack_seq, row.ack_stopped, row.ack_digest, row.attested_halt = None, -1, 0, False, "", 0
-    row.deadlines_met = min(row.deadlines_met, max(standing.owed - 1, 0))
+    row.deadlines_met = deadlines_met_after(row.deadlines_met, standing.owed, stopped=False)
     row.signed_off_at = row.signed_off_epoch = row.left_at = row.left_epoch = None
-    row.instance_hash, row.last_seen = hash_secret(instance), timezone.now()
+    row.instance_hash, row.fence_kills = hash_secret(instance), False
+    row.last_seen = row.taken_up_at = clock.now()
     row.save()
     row.actor.audit("worker.took_up", row.scope.name, row.subject, worker_id=row.worker_id)
     return Enrolled(row, secret)

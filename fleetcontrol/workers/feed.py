@@ -3,12 +3,15 @@
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 import msgspec
+from django.db.models import Value
+from django.db.models.functions import Coalesce, Greatest
 
 from fleetcontrol import bulk
 from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.workers.models import Worker
 
@@ -26,7 +29,7 @@ class Feed:
 
     stop_epoch: int
     state: str
-    longest_hold: float
+    lease_seconds: int
     body: bytes
 
     @classmethod
@@ -36,18 +39,24 @@ class Feed:
             "stop_epoch": standing.stop_epoch,
             "state": standing.state,
             "lease_seconds": standing.policy.lease_seconds,
+            "forget_after_seconds": standing.policy.forgotten_after_seconds,
             "records": [record.as_published() for record in standing.records],
         }
-        # A worker is seen only when it calls, so one that was held for too long would be forgotten as silent.
-        longest_hold = min(MAX_WAIT, standing.policy.lease_seconds / 3, standing.policy.forget_after_seconds / 3)
-        return cls(standing.stop_epoch, standing.state, longest_hold, msgspec.json.encode(body))
+        return cls(standing.stop_epoch, standing.state, standing.policy.lease_seconds, msgspec.json.encode(body))
+
+    @property
+    def halts(self) -> bool:
+        return self.state != State.RUN
 
     def hold_seconds(self, after: int | None, wait: float) -> float:
         """How long a request may be held for news."""
-        return min(wait, self.longest_hold) if after == self.stop_epoch else 0
+        return min(wait, MAX_WAIT, self.lease_seconds / 3) if after == self.stop_epoch else 0
 
 
-def note_contact(rows: Collection[int], at: datetime) -> None:
-    """Heartbeats overwrite one column and add no history, so an idle fleet does not grow the database."""
+def note_contact(rows: Collection[int], at: datetime, lease_seconds: int = 0) -> None:
+    """Heartbeats overwrite two columns and add no history, so an idle fleet does not grow the database."""
     with write(bulk=True):
-        Worker.objects.filter(pk__in=bulk.among(rows)).exclude(last_seen__gte=at).update(last_seen=at)
+        latest = {"last_seen": at, "lease_ends_at": at + timedelta(seconds=lease_seconds)}
+        Worker.objects.filter(pk__in=bulk.among(rows)).update(
+            **{name: Greatest(Coalesce(name, Value(moment)), Value(moment)) for name, moment in latest.items()}
+        )

@@ -6,8 +6,8 @@ from datetime import datetime
 
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Coalesce
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.epochs.models import Ahead
@@ -31,7 +31,7 @@ def forget_silent(*, actor: Actor, ago: Ago) -> None:
         with write(bulk=True):
             # Asked again, since a halt may have begun or the worker have called.
             rows = list(_silent(standings_of(batch.values()).values(), ago).filter(pk__in=batch))
-            Worker.objects.filter(pk__in=[r.pk for r in rows]).update(left_at=timezone.now(), left_epoch=last_epoch())
+            Worker.objects.filter(pk__in=[r.pk for r in rows]).update(left_at=clock.now(), left_epoch=last_epoch())
             for row in rows:
                 actor.audit("worker.forgotten", batch[row.pk], row.subject, worker_id=row.worker_id, seen=row.last_seen)
 
@@ -40,11 +40,12 @@ def _silent(standings: Iterable[Standing], ago: Ago) -> QuerySet[Worker]:
     running = defaultdict(list)
     for standing in standings:
         if not standing.halt:
-            running[standing.policy.forget_after_seconds].append(standing.scope.pk)
+            running[standing.policy.forgotten_after_seconds].append(standing.scope.pk)
     long_enough = [Q(scope_id__in=pks, heard__lte=then) for seconds, pks in running.items() if (then := ago(seconds))]
     return (
         Worker.objects.alias(heard=Coalesce("last_seen", "enrolled_at"))
         .filter(Q(Q(pk__in=[]), *long_enough, _connector=Q.OR))
         .filter(left_epoch=None, declared=False, has_own_credentials=False)
+        .exclude(lease_ends_at__gt=clock.now())
         .exclude(pk__in=Ahead.objects.values("worker"))
     )

@@ -18,6 +18,8 @@ class Worker(models.Model):
     worker_id = models.CharField(max_length=200, db_index=True)
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="workers")
     parent = models.ForeignKey("self", models.PROTECT, null=True, related_name="children")
+    # Its highest ancestor. A worker and its descendants share their limits.
+    root = models.ForeignKey("self", models.PROTECT, null=True, related_name="descendants")
     depth = models.PositiveSmallIntegerField(default=0)
     join_token = models.ForeignKey(Token, models.PROTECT, null=True, related_name="workers")
     secret_hash = models.CharField(max_length=64, unique=True)
@@ -25,12 +27,17 @@ class Worker(models.Model):
     declared = models.BooleanField(default=False)
     # Never enrolled: an observer saw it act.
     unknown = models.BooleanField(default=False)
+    # Another operator's installation, which answers for workers of its own.
+    is_installation = models.BooleanField(default=False)
     has_own_credentials = models.BooleanField(default=False)
     kinds = models.JSONField(default=list)
     last_seen = models.DateTimeField(null=True)
+    # The end of the longest lease that it has been given, whatever its scope's setting has become since.
+    lease_ends_at = models.DateTimeField(null=True)
 
     enrolled_at = models.DateTimeField()
     enrolled_epoch = models.BigIntegerField()
+    taken_up_at = models.DateTimeField(null=True)
     # If it enrolled during a halt: the epoch that it then owed, and its own deadlines for that.
     entry_owed = models.BigIntegerField(default=0)
     entry_ack_required_by = models.DateTimeField(null=True)
@@ -47,18 +54,24 @@ class Worker(models.Model):
 
     late_halt = models.BigIntegerField(default=0)
     attested_halt = models.BigIntegerField(default=0)
+    attested_at = models.DateTimeField(null=True)
     contradicted_halt = models.BigIntegerField(default=0)
-    # A fence that was read back after this time settles the contradiction, for as long as that fence holds.
+    # The latest evidence. Only an attestation or a fence that is newer settles it, and only while that holds.
     contradicted_at = models.DateTimeField(null=True)
     gate_closed_at = models.DateTimeField(null=True, db_index=True)
+    # Set while all its credentials read back as disabled.
     fenced_at = models.DateTimeField(null=True)
+    # When they first did. Reading the same fence back again does not move this.
+    fenced_since = models.DateTimeField(null=True)
+    # One of those credentials is its workload, which read back as having no process left.
+    fence_kills = models.BooleanField(default=False)
 
     signed_off_at = models.DateTimeField(null=True)
     signed_off_epoch = models.BigIntegerField(null=True)
     retired_at = models.DateTimeField(null=True)
     # Set during a halt, it takes effect when that halt ends.
     left_epoch = models.BigIntegerField(null=True, db_index=True)
-    left_at = models.DateTimeField(null=True)
+    left_at = models.DateTimeField(null=True, db_index=True)
 
     @property
     def actor(self) -> Actor:
@@ -117,11 +130,14 @@ class Activity(History):
         NONE = "none"
         CONTRADICTS = "contradicts", "contradicts every row that it fits"
         GROUP = "group", "would contradict some of the rows that it fits"
+        DOUBTFUL = "doubtful", "is dated after its arrival, so may have come before or after a claim"
 
     observer = models.ForeignKey(Token, models.PROTECT, related_name="+", db_index=False)
     event_id = models.CharField(max_length=200)
     entry = models.ForeignKey(Entry, models.PROTECT, related_name="activity")
-    at = models.DateTimeField()
+    at = models.DateTimeField(db_index=True)
+    # The time that the observer gave, where its clock and the installation's differ and `at` allows for that.
+    dated = models.DateTimeField(null=True)
     action = models.TextField()
     worker_id = models.CharField(max_length=200, blank=True, db_index=True)
     ref = models.CharField(max_length=500, blank=True, db_index=True)
@@ -132,11 +148,14 @@ class Activity(History):
     halt_epoch = models.BigIntegerField(null=True, db_index=True)
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["observer", "event_id"], name="an_event_counts_once")]
+        indexes = [models.Index(fields=["observer", "event_id"], name="events_of_an_observer")]
 
 
 class Evidence(History):
-    """What first contradicted a worker in a halt, or did so again. More of the same is in `Activity` and `Attempts`."""
+    """What first contradicted a worker in a halt, or did so again. More of the same is in `Activity` and `Attempts`.
+
+    With a `halt_epoch` of 0, it is an action through a fence outside any halt.
+    """
 
     class Kind(models.TextChoices):
         GATE = "gate", "tried at the gate"

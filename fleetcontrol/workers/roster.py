@@ -1,7 +1,7 @@
 """Who is on the roster, and whose deadlines have passed, as expressions for the database."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, Literal
@@ -22,13 +22,14 @@ from django.db.models import (
     When,
 )
 
-from fleetcontrol.epochs.models import MAX_EPOCH, Record, State
+from fleetcontrol.epochs.models import MAX_EPOCH, Deadlines, Record, State
 from fleetcontrol.epochs.standing import Halt, Standing
 from fleetcontrol.workers.models import PastStay, Worker
 
 Deadline = Literal["ack_required_by", "escalate_at"]
 # Stands for the halt of a scope that has none: no row's columns ever reach it.
 NO_HALT = MAX_EPOCH + 1
+PRESUMED_GONE_FOR = timedelta(days=1)
 
 
 class Roster:
@@ -50,24 +51,30 @@ class Roster:
     def halted(self) -> Q:
         return Q(scope_id__in=[pk for pk, standing in self.standings.items() if standing.halt])
 
-    def missed(self, deadline: Deadline, met: str = "deadlines_met") -> Q:
+    def in_force(self) -> list[Record]:
+        """Every pause and stop in force on these scopes, newest first."""
+        records = {record for standing in self.standings.values() for record in standing.records if record.halts}
+        return sorted(records, key=lambda record: -record.stop_epoch)
+
+    def presumed_gone(self) -> QuerySet[Worker]:
+        """Rows of halted scopes that were forgotten in the last day. Silence is all that says that they have ended."""
+        forgotten = Q(signed_off_at=None, retired_at=None, declared=False, left_epoch__lt=self.halt_epoch)
+        return Worker.objects.filter(self.halted(), forgotten, left_at__gt=self.now - PRESUMED_GONE_FOR)
+
+    def missed(self, deadline: Deadline) -> Q:
         """Rows with a deadline of this halt that has passed unmet, however many records have followed."""
         due = self._by_halt(lambda standing, halt: self.newest_due(standing, deadline), 0)
-        by_record = Q(**{f"{met}__lt": due}, enrolled_epoch__lt=due)
-        return by_record | Q(self.owes_entry(met), **{f"entry_{deadline}__lte": self.now})
+        lapsed = self.unheard_installations()
+        by_record = Q(Q(deadlines_met__lt=due) | lapsed, enrolled_epoch__lt=due)
+        entered = Q(Q(deadlines_met__lt=F("entry_owed")) | lapsed, entry_owed__gte=self.halt_epoch)
+        return by_record | Q(entered, **{f"entry_{deadline}__lte": self.now})
 
-    def had_a_lease(self) -> Q:
-        """Rows that have been in this halt for a whole lease, by when a guard has heard of it or has halted anyway."""
-
-        def lease_ago(standing: Standing, halt: Halt) -> datetime | None:
-            then = self.now - timedelta(seconds=standing.policy.lease_seconds)
-            return then if halt.started_at <= then else None
-
-        return Q(enrolled_at__lte=self._by_halt(lease_ago, None, DateTimeField()))
-
-    def owes_entry(self, met: str = "deadlines_met") -> Q:
-        """Rows that enrolled during this halt, and have yet to say that they stopped."""
-        return Q(entry_owed__gte=self.halt_epoch, **{f"{met}__lt": F("entry_owed")})
+    def unheard_installations(self) -> Q:
+        """Installations out of contact for a lease. Their workers may change, and they could not take a claim back."""
+        lease_ago = self._by_halt(
+            lambda standing, halt: self.now - timedelta(seconds=standing.policy.lease_seconds), None, DateTimeField()
+        )
+        return Q(is_installation=True, last_seen__lt=lease_ago)
 
     def silent_before_halt(self) -> Q:
         """Rows that were already out of contact when the halt began, and still are."""
@@ -78,27 +85,38 @@ class Roster:
         )
         return Q(last_seen__lt=cutoff) | Q(self.halted(), last_seen=None, enrolled_epoch__lt=self.halt_epoch)
 
-    def halting_records(self) -> QuerySet[Record]:
+    def newest_due(self, standing: Standing, deadline: Deadline) -> int:
+        """The newest record of the scope's halt that is past this deadline, or 0."""
+        records = self._of_its_halt(standing, self._latest_records)
+        return max((epoch for epoch, deadlines in records if getattr(deadlines, deadline) <= self.now), default=0)
+
+    def deadlines_after(self, standing: Standing, epoch: int) -> list[Deadlines]:
+        """Those of the records of the scope's halt that came after this epoch."""
+        return [deadlines for each, deadlines in self._of_its_halt(standing, self._all_records) if each > epoch]
+
+    def _of_its_halt(self, standing: Standing, records: dict[int, list[Record]]) -> Iterator[tuple[int, Deadlines]]:
+        for record in (each for scope in standing.chain for each in records.get(scope.pk, ())):
+            if standing.halt and record.stop_epoch >= standing.halt.epoch:
+                yield record.stop_epoch, record.deadlines_in(standing.scope.name)
+
+    @cached_property
+    def _all_records(self) -> dict[int, list[Record]]:
+        return _by_scope(self._halting_records())
+
+    @cached_property
+    def _latest_records(self) -> dict[int, list[Record]]:
+        """Of the records that are past both deadlines, only each scope's newest can matter. A monitor makes many."""
+        records = self._halting_records()
+        newest = records.filter(escalate_at__lte=self.now).values("scope_id").annotate(epoch=Max("stop_epoch"))
+        return _by_scope(records.filter(Q(escalate_at__gt=self.now) | Q(pk__in=newest.values("epoch"))))
+
+    def _halting_records(self) -> QuerySet[Record]:
         """At least the pauses and stops of the present halts, superseded ones too."""
         halted = [standing for standing in self.standings.values() if standing.halt]
         return Record.objects.exclude(state=State.RUN).filter(
             scope_id__in={scope.pk for standing in halted for scope in standing.chain},
             stop_epoch__gte=min((standing.halt.epoch for standing in halted if standing.halt), default=0),
         )
-
-    @cached_property
-    def _due(self) -> dict[int, Any]:
-        """For each scope, the newest record past each of its deadlines."""
-        newest = {
-            f"past_{deadline}": Max("stop_epoch", filter=Q(**{f"{deadline}__lte": self.now}), default=0)
-            for deadline in ("ack_required_by", "escalate_at")
-        }
-        return {row["scope_id"]: row for row in self.halting_records().values("scope_id").annotate(**newest)}
-
-    def newest_due(self, standing: Standing, deadline: Deadline) -> int:
-        """The newest record of the scope's halt that is past this deadline, or 0."""
-        due: int = max((self._due[s.pk][f"past_{deadline}"] for s in standing.chain if s.pk in self._due), default=0)
-        return due if standing.halt and due >= standing.halt.epoch else 0
 
     def _by_halt(
         self, value: Callable[[Standing, Halt], Any], otherwise: Any, field: "Field[Any, Any] | None" = None
@@ -114,6 +132,13 @@ class Roster:
             return _numbers_by_scope(others, commonest)
         whens = (When(scope_id__in=pks, then=Value(each, field)) for each, pks in others.items())
         return Case(*whens, default=Value(commonest, field))
+
+
+def _by_scope(records: QuerySet[Record]) -> dict[int, list[Record]]:
+    found = defaultdict(list)
+    for record in records.only("scope_id", "effective_at", "ack_required_by", "escalate_at", "scope_deadlines"):
+        found[record.scope_id].append(record)
+    return found
 
 
 def _numbers_by_scope(scopes: dict[int, list[int]], otherwise: int) -> Func:

@@ -84,7 +84,9 @@ ROUTES = [
     ("DELETE /workers/{id}", "/workers/{declared}", None, ADMINS | OWNERS),
     ("GET /workers/{id}/acks", "/workers/{worker}/acks", None, READERS),
     ("POST /workers/{id}/attest", "/workers/{worker}/attest", REASON, OWNERS),
-    ("POST /workers/{id}/retire", "/workers/{worker}/retire", REASON, OWNERS | {"observer"}),
+    ("POST /workers/{id}/retire", "/workers/{worker}/retire", REASON, OWNERS),
+    ("POST /workers/{id}/retire", "/workers/{declared}/retire", REASON, OWNERS | {"observer"}),
+    ("DELETE /workers/{id}/attest", "/workers/{worker}/attest", None, OWNERS),
     ("DELETE /workers/me", "/workers/me", None, {"worker"}),
     # Its worker is paused. tests/front/test_gate.py has one that runs.
     ("GET /gate", "/gate", None, set()),

@@ -36,7 +36,7 @@ def test_a_pause_as_typed_by_hand_goes_out(client, fleet):
     [
         ({"effective_at": "2999-01-01T00:00:00Z"}, "/schedules"),
         ({"effective_at": "2020-01-01T00:00:00"}, "no offset"),
-        ({"reason": "x" * 2001}, "at most 2,000"),
+        ({"reason": "x" * 2001, "state": "run"}, "at most 2,000"),
         ({"reason": " \r\n"}, "blank"),
         ({"state": "halt"}, "run, pause, stop"),
         ({"ack_within_seconds": 0}, "between 1 and"),
@@ -47,6 +47,69 @@ def test_a_bad_decision_names_its_field_and_the_cause(root, change, cause):
     answer = root("POST", "/epochs", PAUSE | change)
     assert answer.status_code == 400
     assert cause in answer.json()["errors"][next(iter(change))][0]
+
+
+@pytest.mark.parametrize(
+    ("path", "when"), [("/epochs", {}), ("/schedules", {"effective_at": "2999-01-01T00:00:00Z"})], ids=["now", "later"]
+)
+def test_a_halts_long_text_is_cut_with_a_warning_and_a_key_across_the_cut_is_still_masked(root, path, when):
+    text = {"reason": "x" * 1990 + " sk-proj-Ab3dEf6hIj9kLm2nOp", "decision_ref": "y" * 201, "state": "stop"}
+    answer = root("POST", path, PAUSE | text | when).json()
+    assert (answer["reason"], answer["decision_ref"]) == ("x" * 1990 + " [masked]", "y" * 200)
+    assert [each.split()[1] for each in answer["warnings"]] == ["reason", "decision_ref", "that"]
+
+
+def test_an_unknown_field_keeps_no_halt_from_going_out_and_lets_nothing_be_loosened(root, fleet):
+    stray, worker = {"worker": "crawler-3"}, fleet.enrol()
+    for epoch, state in enumerate(["pause", "pause", "stop"]):
+        answer = root("POST", "/epochs", PAUSE | stray | {"state": state, "seen_epoch": epoch})
+        assert (answer.status_code, answer.json()["warnings"]) == (
+            201,
+            ["There is no field 'worker', so it was ignored."],
+        )
+    for refused in (
+        root("POST", "/epochs", PAUSE | stray | {"state": "run", "seen_epoch": 3}),
+        root("POST", "/epochs", PAUSE | stray | {"seen_epoch": 3}),
+        root("POST", "/epochs?worker=crawler-3", PAUSE | {"state": "run", "seen_epoch": 3}),
+        root("POST", f"/workers/{worker.pk}/lift", stray | {"reason": "a test"}),
+        root("DELETE", "/fences/1", stray),
+    ):
+        assert (refused.status_code, list(refused.json()["errors"])) == (400, ["worker"])
+    assert fleet.standing().state == "stop"
+
+
+def test_any_other_call_of_a_persons_names_what_it_ignored(root, fleet):
+    worker, _ = fleet.enrol(), fleet.pause()
+    assert "'why'" in root("POST", f"/workers/{worker.pk}/attest", {"reason": "gone", "why": 1}).json()["warnings"][0]
+    assert "'verdicts'" in root("GET", "/reconciliation?scope=fleet&verdicts=overdue").json()["warnings"][0]
+    assert "warnings" not in root("GET", "/reconciliation?scope=fleet&verdict=&limit=5").json()
+
+
+@pytest.mark.parametrize("pasted", ['"{}"', "'{}'", "Bearer {}", '"Bearer {}"'])
+def test_a_token_works_as_it_is_pasted(api, fleet, pasted):
+    assert api("GET", "/scopes", pasted.format(fleet.secret_of(fleet.owner))).status_code == 200
+
+
+def test_a_persons_token_enrols_no_process(root):
+    refused = root("POST", "/workers", {"worker_id": "w", "scope": "fleet", "instance": "abc"})
+    assert (refused.status_code, root("GET", "/workers").json()["results"]) == (403, [])
+
+
+def test_a_record_says_whether_someone_has_published_over_the_callers_own_in_this_halt(root, api, fleet):
+    def overruled():
+        return root("GET", f"/epochs/{fleet.standing().stop_epoch}").json()["overrules_you"]
+
+    other = fleet.person("owner")
+    fleet.pause(actor=other)
+    assert not overruled()
+    root("POST", "/epochs", PAUSE), root("POST", "/epochs", PAUSE)
+    assert not overruled()
+    fleet.pause(actor=other), root("POST", "/epochs", PAUSE)
+    assert overruled()
+    fleet.resume(), root("POST", "/epochs", PAUSE)
+    assert not overruled()
+    fleet.stop()  # By the token's own user, on the board.
+    assert overruled()
 
 
 def test_an_idempotency_key_gives_the_same_record_or_422(root):

@@ -87,4 +87,4 @@ def test_too_many_events_are_refused_before_any_is_read(observe, monkeypatch):
 
 
 def test_a_bad_event_is_named_by_its_place(observe):
-    assert list(observe(EVENT, EVENT | {"at": "soon"}, None).json()["errors"]) == ["events.1.at", "events.2"]
+    assert list(observe(EVENT, EVENT | {"at": "soon"}, None).json()["unread"]) == ["events.1.at", "events.2"]

@@ -10,7 +10,6 @@ import psycopg
 import pytest
 from django.db import connection
 
-from fleetcontrol.api import health
 from fleetcontrol.audit import writing
 from fleetcontrol.audit.writing import HeldUp, write
 from fleetcontrol.sweep import probing
@@ -39,8 +38,7 @@ def impatient(committed_fleet, monkeypatch):
 
 
 @pytest.fixture
-def healthz(client, monkeypatch):
-    monkeypatch.setattr(health, "_probe", probing.WriteProbe())
+def healthz(client):
     return lambda: client.get("/healthz").status_code
 
 
@@ -113,3 +111,20 @@ def test_serve_wakes_a_server_process_that_is_frozen(server):
     eventually(lambda: "has been woken" in server.log.read_text())
     assert server.publish("*", "stop")["stop_epoch"] == 1
     eventually(lambda: all(child.status() != psutil.STATUS_STOPPED for child in children))
+
+
+def test_after_a_stop_finds_no_room_no_lease_is_renewed_though_small_writes_still_work(committed_fleet, api):
+    worker, seen = committed_fleet.enrol(), []
+    connection.cursor().execute("VACUUM")
+    if connection.vendor == "sqlite":
+        pages = connection.cursor().execute("PRAGMA page_count").fetchone()[0]
+        fill, clear = f"PRAGMA max_page_count = {pages + 10}", "PRAGMA max_page_count = 1000000"
+    else:
+        fill = "ALTER TABLE fleetcontrol_probe ADD CONSTRAINT no_room CHECK (length(padding) < 1000)"
+        clear = "ALTER TABLE fleetcontrol_probe DROP CONSTRAINT no_room"
+    for statement in (fill, clear):
+        connection.cursor().execute(statement)
+        writing.a_write_failed.set()
+        probing.watch_storage()
+        seen.append(api("GET", "/feed", worker.secret).status_code)
+    assert seen == [503, 200]

@@ -15,6 +15,7 @@ from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.management.database import migrate
 from fleetcontrol.models import Delivery, Entry, Grant, Invitation, VerdictChange, Worker
 from fleetcontrol.reconciliation.tally import roster_under, tallies
+from fleetcontrol.reconciliation.vouching import attest
 from fleetcontrol.refusals import Conflict, Invalid
 from fleetcontrol.reports.verifying import current_head, verify
 from fleetcontrol.scopes.authority import Authority
@@ -22,7 +23,7 @@ from fleetcontrol.scopes.grants import revoke_grant
 from fleetcontrol.scopes.invitations import invite
 from fleetcontrol.scopes.rotation import rotate_token
 from fleetcontrol.scopes.tokens import find_token, revoke_token
-from fleetcontrol.workers.leaving import attest, sign_off
+from fleetcontrol.workers.leaving import sign_off
 from tests.backups.conftest import on_postgresql, on_sqlite, put_back
 from tests.fencing.switchboard import run_server
 

@@ -4,7 +4,7 @@ from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
-from fleetcontrol.epochs.publishing import publish
+from fleetcontrol.reconciliation.decisions import publish
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import User
 from fleetcontrol.scopes.tokens import add_scope_token

@@ -76,6 +76,7 @@ def routes(fleet, upstream, vault):
         route("attest", "fleet/a", **tick, who=OWNERS, body=why | tick),
         route("worker", worker.pk, who=READERS),
         route("retire-worker", worker.pk, who=OWNERS, body=why | {"seen_halt": epoch}),
+        route("take-back-vouch", worker.pk, who=OWNERS, body=why),
         route("withdraw-worker", declared.pk, who=ADMINS, body={}),
         route("fence-worker", worker.pk, who=OWNERS, body=why),
         route("fence-proposed", "fleet/a", who=OWNERS, body=why | {"workers": worker.pk}),

@@ -110,6 +110,11 @@ def test_pause_everything_pauses_all_that_one_may_and_eases_no_stop(fleet, board
     assert [fleet.standing(name).state for name in ("fleet/a/eu", "fleet/b", "other")] == ["pause", "run", "stop"]
 
 
+def test_a_long_reason_is_cut_and_the_stop_goes_out(fleet, board):
+    assert "cut to 2,000 characters" in words(Confirmation(board(), "stop").send(reason="x" * 2001))
+    assert fleet.standing().ruling.reason == "x" * 2000
+
+
 def test_a_secret_in_the_reason_is_masked_and_its_owner_is_told(fleet, board):
     response = Confirmation(board(), "stop").send(reason="leaked password=hunter2hunter2")
     assert MASKED_WARNING in words(response)
@@ -119,12 +124,11 @@ def test_a_secret_in_the_reason_is_masked_and_its_owner_is_told(fleet, board):
 @pytest.mark.parametrize(
     ("field", "typed", "cause"),
     [
-        ("reason", "x" * 2001, "at most 2,000"),
         ("reason", " ", "required"),
         ("ack_within_seconds", "soon", "whole number"),
         ("escalate_after_seconds", "9" * 30, "between 1 and"),
     ],
-    ids=["long", "blank", "words", "huge"],
+    ids=["blank", "words", "huge"],
 )
 def test_bad_input_gets_a_message_beside_its_field_and_keeps_the_typing(fleet, board, field, typed, cause):
     response = Confirmation(board(), "pause").send(**{"reason": "why", "decision_ref": "INC-7", field: typed})

@@ -1,14 +1,14 @@
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
-from django.utils import timezone
 
 from fleetcontrol.board.summary import summaries
 from fleetcontrol.models import Attestation, Worker
 from fleetcontrol.reconciliation.tally import roster_under
+from fleetcontrol.reconciliation.vouching import attest
 from fleetcontrol.workers.claims import Outcome
 from fleetcontrol.workers.enrolment import Application, enrol_from
-from fleetcontrol.workers.leaving import attest, sign_off
+from fleetcontrol.workers.leaving import sign_off
 from tests.board.reading import errors_beside, hidden_fields, rows, url, words
 
 SCOPE = "/scopes/fleet"
@@ -16,16 +16,16 @@ SILENT = "Unaccounted for, and out of contact since before the halt"
 
 
 @pytest.fixture
-def halted(clock, fleet):
+def halted(clock, fleet, vault):
     """A pause, 40 seconds old, with a worker of each kind by its name."""
     workers = {"silent": fleet.enrol("silent")}
     clock.shift(600)
     workers |= {name: fleet.enrol(name, "fleet/a") for name in ("claimed", "fenced", "draining", "liar", "waiting")}
-    epoch = fleet.pause(reason="provider incident").stop_epoch
+    fleet.pause(reason="provider incident")
     fleet.ack(workers["claimed"])
     fleet.ack(workers["draining"], stopped=False)
-    Worker.objects.filter(worker_id="fenced").update(fenced_at=timezone.now())
-    Worker.objects.filter(worker_id="liar").update(contradicted_halt=epoch)
+    fleet.fence(workers["fenced"])
+    fleet.lie(workers["liar"])
     clock.shift(40)
     return workers
 

@@ -108,7 +108,7 @@ class Stage:
     def _has_delivered(self):
         """The sweep looks back on each halt that has ended, and may then have more to tell."""
         unswept = (
-            "SELECT 1 FROM fleetcontrol_record, fleetcontrol_pulse WHERE state = 'run' AND stop_epoch > logged_epoch"
+            "SELECT 1 FROM fleetcontrol_record, fleetcontrol_pulse WHERE state = 'run' AND stop_epoch > reviewed_epoch"
         )
         return not any(
             query(self.site.first.env, unswept, "SELECT 1 FROM fleetcontrol_delivery WHERE due_at IS NOT NULL")

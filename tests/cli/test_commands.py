@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import sys
@@ -121,6 +122,35 @@ def test_resume_shows_what_it_lifts_and_what_still_holds(shared_server):
     resumed = shared_server.command("resume", child, "--reason", "over")
     assert ("its own" in resumed.stdout, "It stays paused" in resumed.stderr) == (True, True)
     assert json.loads(shared_server.command("status", child, "--json").stdout)["state"] == "pause"
+
+
+def test_a_scripts_resume_does_not_undo_a_stop_that_someone_published_over_its_pause(shared_server):
+    scope, script = shared_server.scope(), shared_server.post("/tokens", kind="user")["token"]
+    shared_server.post("/epochs", script, scope=scope, state="pause", reason="a deploy")
+    stop = shared_server.publish(scope, "stop", reason="a leak")["stop_epoch"]
+    refused = shared_server.command("resume", scope, "--reason", "deployed", env={"FLEETCONTROL_TOKEN": script})
+    assert (refused.returncode, shared_server.reconciliation(scope)["state"]) == (1, "stop")
+    assert re.search(f"a leak.*--seen-epoch {stop}", refused.stderr, re.DOTALL)
+
+
+@pytest.mark.parametrize(("typed", "state"), [("\n", "pause"), (" Y\n", "run")])
+def test_in_a_terminal_resume_asks_first(shared_server, monkeypatch, typed, state):
+    scope = shared_server.publish(shared_server.scope())["scope"]
+    monkeypatch.setenv("FLEETCONTROL_URL", shared_server.url)
+    monkeypatch.setenv("FLEETCONTROL_TOKEN", shared_server.token)
+    keyboard, terminal = os.openpty()
+    with open(keyboard, "w") as keys, open(terminal) as stdin:  # noqa: PTH123
+        print(typed, end="", file=keys, flush=True)
+        command = [sys.executable, "-m", "fleetcontrol", "resume", scope, "--reason", "over"]
+        assert "Resume? [y/N]" in subprocess.run(command, stdin=stdin, capture_output=True, text=True).stderr
+    assert shared_server.reconciliation(scope)["state"] == state
+
+
+def test_a_scope_below_that_stays_halted_is_named(shared_server):
+    top = shared_server.scope()
+    child = shared_server.publish(shared_server.scope(f"{top}/support"))["scope"]
+    assert f"{child} stays paused" in shared_server.command("resume", top, "--reason", "over").stderr
+    assert f"{top} is running. Below it, {child} is paused." in shared_server.command("status", top).stdout
 
 
 def test_the_commands_that_use_the_api_load_no_django():

@@ -4,9 +4,9 @@ from django.test.utils import CaptureQueriesContext
 
 from fleetcontrol.epochs.counter import last_epoch, move_counter, note_ahead
 from fleetcontrol.epochs.models import MAX_EPOCH
-from fleetcontrol.epochs.publishing import publish
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.models import Entry, Scope
+from fleetcontrol.reconciliation.decisions import publish
 from fleetcontrol.refusals import Conflict, Forbidden, Invalid, KeyReused, NotFound
 
 

@@ -1,13 +1,7 @@
 import pytest
 
-from fleetcontrol.models import Entry, Worker
-from fleetcontrol.sweep import verdict_log
-
-
-@pytest.fixture(autouse=True)
-def unhurried(monkeypatch):
-    """On a slow machine, one sweep would leave part of an ending to the next."""
-    monkeypatch.setattr(verdict_log, "_SECONDS_PER_SWEEP", 3600)
+from fleetcontrol.models import Entry
+from fleetcontrol.reconciliation.vouching import attest
 
 
 def about_halts(receiver, name="hook"):
@@ -37,11 +31,35 @@ def test_so_is_a_late_answer(fleet, clock, after, hook, receiver):
     assert about_halts(receiver) == ["workers.late"]
 
 
+def test_so_is_a_deadline_that_a_worker_had_missed_when_it_was_vouched_for(fleet, clock, after, hook, receiver):
+    hook()
+    worker = fleet.enrol("silent")
+    fleet.pause(), clock.shift(301), attest(actor=fleet.owner, worker=worker.pk, reason="gone"), fleet.resume()
+    after(), after(1)
+    assert "Missed the deadline: silent" in receiver.taken(event="workers.late")[0]["text"]
+
+
+def test_so_is_one_that_was_missed_before_a_later_halt_that_no_sweep_saw_either(fleet, clock, after, hook, receiver):
+    hook()
+    worker = fleet.enrol()
+    fleet.pause(), clock.shift(301), fleet.resume()
+    fleet.pause(), fleet.ack(worker), fleet.resume()
+    after(), after(1)
+    assert [each["data"]["halt_epoch"] for each in receiver.taken(event="workers.overdue")] == [1]
+
+
+def test_a_liar_that_was_fenced_alarms_nobody_again_at_the_resume(fleet, vault, clock, after, hook, receiver):
+    hook()
+    liar = fleet.enrol("liar")
+    fleet.pause(), fleet.lie(liar), after(1), fleet.fence(liar), after(1), clock.shift(400), fleet.resume()
+    after(), after(1)
+    assert about_halts(receiver) == ["escalation.paged", "escalation.closed"]
+
+
 def test_so_is_a_contradiction(fleet, after, hook, receiver):
     hook()
-    fleet.enrol("liar")
-    Worker.objects.update(contradicted_halt=fleet.pause().stop_epoch)
-    fleet.resume()
+    liar = fleet.enrol("liar")
+    fleet.pause(), fleet.lie(liar), fleet.resume()
     after(), after(1)
     assert "liar (acted after the halt)" in receiver.taken(event="workers.overdue")[0]["text"]
 

@@ -1,9 +1,8 @@
 import pytest
-from django.utils import timezone
 
 from fleetcontrol.escalation.paging import page_again
 from fleetcontrol.escalation.taking import take
-from fleetcontrol.models import Delivery, Entry, Escalation, Worker
+from fleetcontrol.models import Delivery, Entry, Escalation
 from fleetcontrol.scopes.actors import SYSTEM
 
 
@@ -76,11 +75,21 @@ def test_a_page_says_who_halted_what_and_why_and_who_may_still_act(fleet, after,
 def test_a_contradicted_worker_escalates_at_once(fleet, after, hook, receiver):
     hook()
     worker = fleet.enrol("liar")
-    halt = fleet.pause().stop_epoch
-    fleet.ack(worker)
-    Worker.objects.update(contradicted_halt=halt)
+    fleet.pause()
+    fleet.lie(worker)
     after()
     assert "liar (acted after the halt)" in receiver.pages()[0]["text"]
+
+
+def test_a_worker_that_is_caught_after_someone_took_the_escalation_pages_at_once(fleet, after, hook, receiver):
+    hook()
+    first, second, _ = fleet.enrol("first"), fleet.enrol("second"), fleet.pause()
+    fleet.lie(first), after(1)
+    take(actor=fleet.owner, escalation_id=Escalation.objects.get().pk)
+    after(1), fleet.lie(first), after(1)
+    assert len(receiver.pages()) == 1
+    fleet.lie(second), after(), after(1)
+    assert ["second (acted after the halt)" in page["text"] for page in receiver.pages()] == [False, True]
 
 
 def test_a_halt_of_several_records_has_one_escalation(fleet, after, hook, receiver):
@@ -155,14 +164,14 @@ def test_taking_it_stops_the_paging_for_a_while_and_accounts_for_nobody(fleet, a
 
 
 @pytest.mark.parametrize("how", ["claimed", "fenced", "resumed"])
-def test_it_closes_itself_and_says_so_once(fleet, after, hook, receiver, how):
+def test_it_closes_itself_and_says_so_once(fleet, vault, after, hook, receiver, how):
     hook(), hook("never-paged", step=2)
     worker = fleet.enrol()
     fleet.pause()
     after(600)
     {
         "claimed": lambda: fleet.ack(worker),
-        "fenced": lambda: Worker.objects.update(fenced_at=timezone.now()),
+        "fenced": lambda: fleet.fence(worker),
         "resumed": fleet.resume,
     }[how]()
     after(), after(900)

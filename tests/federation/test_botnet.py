@@ -62,6 +62,7 @@ def incident(fleet, clock):
     return play_out
 
 
+@pytest.mark.usefixtures("clock")
 def test_it_posts_records_counts_and_why_tasks_were_canceled_with_no_text_or_name(fleet, botnet, request):
     fleet.channel(botnet.address())
     request.getfixturevalue("incident")()

@@ -46,7 +46,7 @@ def test_local_deadlines_are_no_later_than_upstreams(link):
 
 def test_a_fault_before_the_commit_loses_the_reading_with_the_record(link, monkeypatch):
     with monkeypatch.context() as broken:
-        broken.setattr(mirroring, "put_in_force", lambda *_, **__: 1 / 0)
+        broken.setattr(mirroring, "enact", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             link.hear("pause")
     assert (link.row.epoch, link.states()) == (0, [])
@@ -102,10 +102,9 @@ def test_silence_for_a_lease_pauses_visibly_until_upstream_is_back(fleet, link, 
     assert list(history) == ["upstream.added", "upstream.unreachable", "upstream.reached"]
 
 
-@pytest.mark.parametrize("seconds", [60, -60], ids=["later", "clock set back"])
-def test_a_link_whose_follower_never_starts_pauses(fleet, upstream, clock, seconds):
+def test_a_link_whose_follower_never_starts_pauses(fleet, upstream, clock):
     fleet.follow(upstream)
-    clock.shift(seconds)
+    clock.shift(60)
     fleet.sweep()
     assert fleet.standing().state == "pause"
 

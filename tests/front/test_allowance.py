@@ -70,3 +70,14 @@ def test_a_worker_that_opens_many_polls_gets_429_for_the_excess_and_hears_a_stop
 
     assert [(status, b'"state":"stop"' in body) for status, body in asyncio.run(flood())] == [(200, True)] * 32
     assert asyncio.run(poll())[0] == 200
+
+
+def test_a_workers_children_share_one_allowance_for_long_acknowledgements_and_short_ones_still_pass(either):
+    parent = either.enrol(either.scope())
+    children = [either.post("/workers", parent["token"], worker_id="child")["token"] for _ in range(8)]
+    claim = {"worker_id": "child", "enforced_epoch": 0, "believes_stopped": False}
+    answers = [either.call("POST", "/acks", each, json=claim | {"stop_log_ref": "x" * 1_000_000}) for each in children]
+    refused = [answer for answer in answers if answer.status_code == 429]
+    assert len(refused) >= 3
+    assert "A worker and its descendants may send 200 KB a second" in refused[0].json()["detail"]
+    assert either.call("POST", "/acks", children[answers.index(refused[0])], json=claim).status_code == 201

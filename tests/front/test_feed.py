@@ -22,7 +22,8 @@ def held(pool, server, worker, after):
 def test_a_scope_with_no_record_runs_at_epoch_zero(either):
     scope = either.scope(lease_seconds=45)
     answer = poll(either, either.enrol(scope), nonce="n-1")
-    assert answer.json() == {"scope": scope, "stop_epoch": 0, "state": "run", "lease_seconds": 45, "records": []}
+    times = {"lease_seconds": 45, "forget_after_seconds": 3600}
+    assert answer.json() == {"scope": scope, "stop_epoch": 0, "state": "run", "records": [], **times}
     assert (answer.headers["Cache-Control"], answer.headers["Fleetcontrol-Nonce"]) == ("no-store", "n-1")
 
 
@@ -50,10 +51,9 @@ def test_a_poll_is_held_for_a_third_of_the_lease_at_most(either):
     assert answer.json()["stop_epoch"] == 0
 
 
-def test_a_poll_is_not_held_until_its_worker_would_be_forgotten(either):
+def test_a_worker_is_told_when_it_would_be_forgotten_which_is_never_within_its_lease(either):
     worker = either.enrol(either.scope(lease_seconds=600, forget_after_seconds=9))
-    answer = either.call("GET", "/feed?after=0&wait=30", worker["token"], timeout=20)
-    assert answer.json()["stop_epoch"] == 0
+    assert poll(either, worker).json()["forget_after_seconds"] == 800
 
 
 def test_polls_with_an_unusual_spelling_do_not_keep_others_from_enrolling(shared_server):

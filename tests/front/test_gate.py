@@ -65,5 +65,5 @@ def test_an_attempt_is_timed_by_its_arrival_however_long_the_database_takes(cloc
 
     routes, times, arrived = Routes(Turns()), [], timezone.now()
     routes.view.lookup, routes.attempts.submit = slow_lookup, submit
-    asyncio.run(routes.gate(Call({"headers": []})))
+    asyncio.run(routes.gate(Call({"headers": []}, None)))
     assert times == [arrived]

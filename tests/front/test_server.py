@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import httpx
+import psutil
 import pytest
 
 from tests.crowd import LightWorker, declare_crowd
@@ -104,14 +105,36 @@ def test_a_worker_that_starts_after_a_pause_on_another_process_is_never_told_to_
 def test_a_server_that_cannot_read_its_database_renews_no_lease_and_recovers(tmp_path, fault):
     with Postgres() as postgres, Installation(tmp_path, postgres=postgres) as server:
         worker = server.enrol(server.scope(lease_seconds=6))
-        assert server.get("/feed", worker["token"])["state"] == "run"
+        halted = server.enrol(server.publish(server.scope())["scope"])
+        assert [server.get("/feed", each["token"])["state"] for each in (worker, halted)] == ["run", "pause"]
         getattr(postgres, fault)()
         for query in ("", "?after=0&wait=30"):
             answer = server.call("GET", f"/feed{query}", worker["token"])
             assert (answer.status_code, answer.headers["Retry-After"]) == (503, "1")
+        assert server.get("/feed", halted["token"])["state"] == "pause"
         postgres.start() if fault == "kill" else postgres.thaw()
         eventually(lambda: server.call("GET", "/feed", worker["token"]).status_code == 200)
-        assert server.publish(worker["scope"])["stop_epoch"] == 1
+        assert server.publish(worker["scope"])["stop_epoch"] == 2
+
+
+@pytest.mark.parametrize("front", ["on", "off"])
+def test_a_server_with_no_room_for_a_stop_renews_no_lease_but_serves_the_halts_that_it_knows(tmp_path, front):
+    def statuses(worker):
+        return [server.call("GET", path, worker["token"]).status_code for path in ("/feed", "/gate")]
+
+    def let_files_grow_to(size):
+        for process in server.processes():
+            process.rlimit(psutil.RLIMIT_FSIZE, (size, psutil.RLIM_INFINITY))
+
+    with Installation(tmp_path, env={"FLEETCONTROL_FRONT": front}, sqlite=True) as server:
+        running, halted = server.enrol(server.scope()), server.enrol(server.publish(server.scope())["scope"])
+        assert (statuses(running), statuses(halted)) == ([200, 200], [200, 403])
+        let_files_grow_to(1)
+        eventually(lambda: statuses(running) == [503, 503])
+        assert (statuses(halted), server.call("GET", "/healthz").status_code) == ([200, 403], 503)
+        let_files_grow_to(psutil.RLIM_INFINITY)
+        eventually(lambda: statuses(running) == [200, 200])
+        assert server.publish(running["scope"], "stop")["state"] == "stop"
 
 
 @pytest.mark.parametrize("prefix", ["", "/fleet"], ids=["taken off by the proxy", "passed on"])

@@ -1,13 +1,23 @@
+import time
 from datetime import timedelta
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from fleetcontrol.audit import clock as installation_time
 from fleetcontrol.fencing.credentials import attach_credential
+from fleetcontrol.gate.activity import note_backlog
 from fleetcontrol.models import Activity, Attempts, Entry, Evidence, Worker
+from fleetcontrol.reconciliation.vouching import attest, retire
 from fleetcontrol.scopes.tokens import add_scope_token
-from fleetcontrol.workers.leaving import attest, sign_off
+from fleetcontrol.sweep.uptime import note_up
+from fleetcontrol.workers.enrolment import Application, enrol_from
+from fleetcontrol.workers.feed import note_contact
+from fleetcontrol.workers.leaving import sign_off
 from tests.fencing.switchboard import run_server
 
 pytestmark = pytest.mark.usefixtures("clock")
@@ -71,14 +81,58 @@ def test_signing_off_is_a_claim_that_the_gate_can_contradict(fleet, gate):
 
 
 @pytest.mark.parametrize(("deadline", "evidence_after"), [(10, 60), (100, 100)])
-def test_without_a_claim_it_takes_both_the_deadline_and_a_lease(fleet, gate, clock, deadline, evidence_after):
+def test_without_a_claim_an_action_takes_both_the_deadline_and_a_lease(fleet, observe, clock, deadline, evidence_after):
     worker, _ = fleet.enrol(), fleet.pause(ack_within_seconds=deadline)
-    clock.shift(evidence_after - 1)
-    gate(worker)
-    assert fleet.verdict(worker) != "contradicted"
-    clock.shift(1)
-    gate(worker)
+    clock.shift(evidence_after + 2)
+    observe()
+    assert fleet.verdict(worker) == "overdue"
+    clock.shift(0.1)
+    observe()
     assert fleet.verdict(worker) == "contradicted"
+
+
+def test_a_worker_that_has_claimed_nothing_is_only_shown_as_refused_however_long_it_retries(fleet, api, gate, clock):
+    worker, _ = fleet.enrol(), fleet.pause()
+    clock.shift(1000)
+    assert [gate(worker), gate(worker)] == [403, 403]
+    [row] = api("GET", "/reconciliation?scope=fleet", fleet.secret_of(fleet.owner)).json()["results"]
+    assert (row["verdict"], row["refused"]) == ("overdue", 2)
+
+
+def test_the_claim_of_an_earlier_process_is_not_held_against_the_one_that_took_up_its_row(fleet, gate, observe, clock):
+    worker, _ = fleet.enrol(instance="first"), fleet.pause()
+    fleet.ack(worker), sign_off(actor=worker), clock.shift(5)
+    enrol_from(actor=fleet.row(worker), application=Application(worker.secret, "worker", instance="second"))
+    clock.shift(5), gate(worker), observe()
+    assert fleet.verdict(worker) == "waiting"
+    observe(ago=6)
+    assert fleet.verdict(worker) == "contradicted"
+
+
+@pytest.mark.usefixtures("transactional_db")
+@pytest.mark.parametrize("restarted", [False, True], ids=["while it runs", "across a restart"])
+@pytest.mark.parametrize("caught_by", ["gate", "observer"])
+def test_a_liar_is_caught_though_the_servers_clock_is_set_back(
+    fleet, gate, observe, clock, monkeypatch, drop_triggers, restarted, caught_by
+):
+    drop_triggers()
+    ticks = SimpleNamespace(seconds=time.monotonic(), monotonic=lambda: ticks.seconds)
+    monkeypatch.setattr(installation_time, "time", ticks)
+    liar, silent, _ = fleet.enrol(), fleet.enrol("silent"), fleet.pause()
+    fleet.ack(liar)
+    clock.shift(-3600)
+    if restarted:
+        monkeypatch.setattr(installation_time, "_clock", installation_time._Clock())
+        note_up()
+    for seconds, verdict in ((5, "waiting"), (340, "overdue")):
+        clock.shift(seconds)
+        ticks.seconds += seconds
+        gate(liar) if caught_by == "gate" else observe()
+        assert (fleet.verdict(liar), fleet.verdict(silent)) == ("contradicted", verdict)
+    times = list(Entry.objects.order_by("pk").values_list("at", flat=True))
+    assert times == sorted(times)
+    clock.shift(3600)
+    assert installation_time.now() == timezone.now()
 
 
 def test_attempts_are_counted_in_one_row(fleet, gate):
@@ -125,13 +179,114 @@ def test_an_event_of_a_past_halt_is_kept_for_that_halt_and_not_held_against_this
     assert (fleet.verdict(worker), Evidence.objects.filter(halt_epoch=1).count()) == ("claimed", kept)
 
 
-def test_a_repeated_id_counts_once_and_a_clock_that_runs_ahead_is_refused(fleet, observe, clock):
+def test_a_repeated_event_counts_once_but_an_id_that_is_used_again_counts(fleet, observe, clock):
     fleet.ack(worker := fleet.enrol(), fleet.pause().stop_epoch)
-    assert observe(id="once") == {"stored": 1, "repeated": 0}
+    assert observe(id="1") == {"stored": 1, "repeated": 0}
     clock.shift(10)
-    assert observe(id="once") == {"stored": 0, "repeated": 1}
-    assert list(observe(ago=-3, status=400)["errors"]) == ["events.0.at"]
-    assert fleet.verdict(worker) == "claimed"
+    assert (observe(id="1", ago=10), fleet.verdict(worker)) == ({"stored": 0, "repeated": 1}, "claimed")
+    assert (observe(id="1"), fleet.verdict(worker)) == ({"stored": 1, "repeated": 0}, "contradicted")
+
+
+def test_an_event_that_is_dated_ahead_or_malformed_costs_its_batch_nothing(fleet, api, clock):
+    liar, doubted, _ = fleet.enrol("liar"), fleet.enrol("doubted"), fleet.pause()
+    fleet.ack(liar), clock.shift(3), fleet.ack(doubted), clock.shift(3)
+    secret = add_scope_token(actor=fleet.owner, kind="observer", scope="fleet")[1]
+    good = {"id": "1", "at": timezone.now().isoformat(), "action": "send", "worker_id": "liar"}
+    ahead = good | {"id": "2", "worker_id": "doubted", "at": (timezone.now() + timedelta(seconds=3)).isoformat()}
+    batch = {"events": [ahead, good | {"at": "soon"}, good | {"worker_id": ""}, None, good]}
+    receipt = api("POST", "/activity", secret, batch).json()
+    assert (receipt["stored"], list(receipt["unread"])) == (2, ["events.1.at", "events.2.worker_id", "events.3"])
+    assert "1 dated ahead" in receipt["warnings"][0]
+    assert (fleet.verdict(liar), fleet.verdict(doubted)) == ("contradicted", "claimed")
+    assert api("GET", "/reconciliation?scope=fleet", fleet.secret_of(fleet.owner)).json()["unresolved_actions"] == 1
+    clock.shift(10)
+    assert api("POST", "/activity", secret, batch).json()["repeated"] == 2
+    assert api("POST", "/activity", secret, {"events": [None]}).status_code == 400
+
+
+def test_an_observer_whose_clock_runs_a_little_ahead_still_catches_a_liar(fleet, observe, clock):
+    fleet.ack(worker := fleet.enrol(), fleet.pause().stop_epoch)
+    clock.shift(10), observe(ago=-3)
+    assert fleet.verdict(worker) == "contradicted"
+
+
+def test_a_ref_fits_in_the_spelling_that_it_was_attached_in(fleet, vault, observe, clock, monkeypatch):
+    monkeypatch.setattr(vault, "canonical", str.lower)
+    worker = fleet.enrol()
+    attach_credential(actor=fleet.owner, backend="vault", ref="A", worker=worker.pk)
+    fleet.pause(), fleet.ack(worker), clock.shift(3), observe(ref="A")
+    assert (fleet.verdict(worker), Worker.objects.count()) == ("contradicted", 1)
+
+
+def test_a_batch_takes_the_same_queries_however_many_events_and_workers(fleet, clock):
+    fleet.crowd(50), fleet.pause(), clock.shift(10), fleet.observe({"worker_id": "crowd-0"})
+
+    def queries(size):
+        events = [{"worker_id": f"crowd-{n}", "at": timezone.now() - timedelta(seconds=n / 10)} for n in range(size)]
+        with CaptureQueriesContext(connection) as captured:
+            assert fleet.observe(*events).stored == size
+        return len(captured)
+
+    assert queries(2) == queries(50)
+
+
+def test_a_backlog_of_reports_is_shown_for_the_observers_own_scope_until_it_clears(fleet, api, clock):
+    secret = add_scope_token(actor=fleet.owner, kind="observer", scope="fleet/a")[1]
+    fleet.pause(), note_backlog([secret])
+    reader = fleet.secret_of(fleet.owner)
+
+    def backlogs():
+        return [
+            api("GET", f"/reconciliation?scope={name}", reader).json()["backlog"]
+            for name in ("*", "fleet/a/eu", "fleet/b")
+        ]
+
+    assert backlogs() == [True, True, False]
+    clock.shift(3)
+    assert backlogs() == [False] * 3
+
+
+def test_an_action_through_a_fence_contradicts_it_and_reading_that_fence_back_again_settles_nothing(
+    fleet, vault, observe, clock
+):
+    worker = fleet.enrol()
+    attach_credential(actor=fleet.owner, backend="vault", ref="a", worker=worker.pk)
+    fleet.stop(), run_server(clock, 3), clock.shift(3)
+    assert fleet.verdict(worker) == "fenced"
+    observe()
+    for vault.down in (False, True, False):
+        run_server(clock, 8)
+        assert fleet.verdict(worker) == "contradicted"
+    assert fleet.row(worker).fenced_at
+    fleet.resume(), run_server(clock, 1), fleet.pause()
+    assert fleet.verdict(worker) == "waiting"
+    attach_credential(actor=fleet.owner, backend="vault", ref="b", worker=worker.pk), run_server(clock, 1)
+    assert fleet.verdict(worker) == "fenced"
+
+
+def test_an_action_through_a_fence_outside_a_halt_ends_its_verdict_too(fleet, vault, observe, clock):
+    fleet.fence(worker := fleet.enrol())
+    clock.shift(3)
+    assert fleet.verdict(worker) == "fenced"
+    observe()
+    assert (fleet.verdict(worker), Evidence.objects.get().halt_epoch) == ("running", 0)
+
+
+@pytest.mark.parametrize("ruled_out_by", ["attestation", "retiring", "fence"])
+@pytest.mark.parametrize(("namesake", "verdict"), [("had crashed", "contradicted"), ("was alive", "claimed")])
+def test_a_groups_action_is_judged_again_once_the_other_row_is_accounted_for(
+    fleet, vault, observe, clock, ruled_out_by, namesake, verdict
+):
+    other, live, _ = fleet.enrol(), fleet.enrol(), fleet.pause()
+    fleet.ack(live), clock.shift(5), observe(), clock.shift(1)
+    if namesake == "was alive":
+        note_contact([other.pk], timezone.now())
+    assert fleet.verdict(live) == "claimed"
+    if ruled_out_by == "fence":
+        fleet.fence(other)
+    else:
+        (attest if ruled_out_by == "attestation" else retire)(actor=fleet.owner, worker=other.pk, reason="it is gone")
+    assert (fleet.verdict(live), fleet.verdict(other)) == (verdict, "fenced" if ruled_out_by == "fence" else "attested")
 
 
 @pytest.mark.parametrize("settled_by", ["attestation", "fence"])

@@ -11,9 +11,10 @@ from hypothesis.stateful import Bundle, RuleBasedStateMachine, initialize, invar
 
 from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.reconciliation.verdicts import judged, verdict_of
+from fleetcontrol.reconciliation.vouching import attest, retire
 from fleetcontrol.refusals import Conflict, Unauthenticated
 from fleetcontrol.workers.deadlines import earliest_deadlines
-from fleetcontrol.workers.leaving import attest, retire, sign_off
+from fleetcontrol.workers.leaving import sign_off
 
 STATES = ["run", "pause", "stop"]
 CHAINS = {
@@ -65,6 +66,7 @@ class Model:
         worker.acks.append((epoch, seq, len(worker.acks), stopped))
         if max(worker.acks) != worker.acks[-1]:
             return
+        worker.attested &= stopped
         if stopped:
             worker.met |= {each: worker.deadlines.pop(each) for each in list(worker.deadlines) if each <= epoch}
         elif epoch in worker.met:

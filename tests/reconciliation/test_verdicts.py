@@ -5,14 +5,19 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from fleetcontrol.federation.unlinking import unlink
+from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.models import Worker
 from fleetcontrol.reconciliation.tally import roster_under, tallies
 from fleetcontrol.reconciliation.verdicts import judge, judged, unaccounted, worst_first
+from fleetcontrol.reconciliation.vouching import attest, retire, withdraw
 from fleetcontrol.refusals import Conflict
+from fleetcontrol.scopes.tree import change_settings
 from fleetcontrol.workers.deadlines import earliest_deadlines
 from fleetcontrol.workers.enrolment import declare
 from fleetcontrol.workers.feed import note_contact
-from fleetcontrol.workers.leaving import attest, retire, sign_off, withdraw
+from fleetcontrol.workers.leaving import sign_off
+from tests.fencing.switchboard import run_server
 
 
 def test_silence_is_not_stoppage(fleet, clock):
@@ -182,3 +187,86 @@ def test_reconciliation_takes_the_same_queries_however_many_workers_and_halts(fl
         name = fleet.scope(f"more/{number}").name
         fleet.ack(fleet.enrol(scope=name), fleet.pause(name).stop_epoch)
     assert queries() == few
+
+
+@pytest.mark.parametrize("accounted_for_by", ["its word", "signing off", "an owner", "the end of its workload"])
+def test_a_fenced_worker_that_says_it_is_busy_stays_unaccounted_for_until(fleet, vault, clock, accounted_for_by):
+    worker, _ = fleet.enrol(), fleet.pause()
+    fleet.ack(worker, stopped=False), fleet.fence(worker), fleet.stop()
+    assert (fleet.verdict(worker), judge(worker, timezone.now()).fence_holds) == ("draining", True)
+    clock.shift(300)
+    assert fleet.verdict(worker) == "overdue"
+    {
+        "its word": lambda: fleet.ack(worker),
+        "signing off": lambda: sign_off(actor=worker),
+        "an owner": lambda: attest(actor=fleet.owner, worker=worker.pk, reason="saw it end"),
+        "the end of its workload": lambda: (
+            attach_credential(actor=fleet.owner, backend="cluster", ref="a", worker=worker.pk),
+            run_server(clock),
+        ),
+    }[accounted_for_by]()
+    assert fleet.verdict(worker) == ("attested" if accounted_for_by == "an owner" else "fenced")
+
+
+def test_a_busy_worker_that_calls_after_its_workload_was_ended_was_not_in_it(fleet, vault, clock):
+    worker, _ = fleet.enrol(), fleet.pause()
+    attach_credential(actor=fleet.owner, backend="cluster", ref="a", worker=worker.pk)
+    fleet.ack(worker, stopped=False), fleet.fence(worker), clock.shift(2)
+    assert fleet.verdict(worker) == "fenced"
+    note_contact([worker.pk], timezone.now())
+    assert fleet.verdict(worker) == "draining"
+
+
+def test_an_installation_is_never_fenced_and_its_claim_counts_only_while_it_is_in_contact(fleet, vault, clock):
+    installation, _ = fleet.enrol(), fleet.pause()
+    fleet.ack(installation, counts={"claimed": 3}), fleet.fence(installation)
+    verdicts = []
+    for seconds in (60, 1, 239):
+        clock.shift(seconds)
+        verdicts.append(fleet.verdict(installation))
+    note_contact([installation.pk], timezone.now())
+    assert [*verdicts, fleet.verdict(installation)] == ["claimed", "waiting", "overdue", "claimed"]
+    unlink(actor=fleet.row(installation), seq=9)
+    assert fleet.verdict(installation) == "overdue"
+
+
+@pytest.mark.parametrize("said_so_before", [False, True])
+def test_a_worker_that_says_it_is_busy_after_an_owner_vouched_for_it_is_unaccounted_for(fleet, said_so_before):
+    worker, _ = fleet.enrol(), fleet.pause()
+    if said_so_before:
+        fleet.ack(worker, stopped=False)
+    attest(actor=fleet.owner, worker=worker.pk, reason="thought dead")
+    assert fleet.verdict(worker) == "attested"
+    fleet.ack(worker, stopped=False)
+    assert fleet.verdict(worker) == "draining"
+
+
+def test_taking_a_vouch_back_reopens_the_contradiction_that_it_had_settled(fleet, clock, api):
+    silent, liar, _ = fleet.enrol(), fleet.enrol(), fleet.pause()
+    fleet.lie(liar), clock.shift(1)
+    for worker, verdict in ((silent, "waiting"), (liar, "contradicted")):
+        attest(actor=fleet.owner, worker=worker.pk, reason="the wrong row")
+        assert fleet.verdict(worker) == "attested"
+        assert api("DELETE", f"/workers/{worker.pk}/attest", fleet.secret_of(fleet.owner)).status_code == 204
+        assert fleet.verdict(worker) == verdict
+
+
+@pytest.mark.parametrize(("given", "verdict"), [({}, "overdue"), ({"ack_within_seconds": 100}, "waiting")])
+def test_a_scopes_own_shorter_deadlines_hold_under_a_halt_from_above_unless_that_has_its_own(
+    fleet, clock, given, verdict
+):
+    fleet.scope("fleet/quick", ack_within_seconds=5, escalate_after_seconds=10), fleet.scope("fleet/quick/below")
+    fleet.scope("fleet/slow", ack_within_seconds=900)
+    early, slow = fleet.enrol(scope="fleet/quick/below"), fleet.enrol(scope="fleet/slow")
+    fleet.pause("*", **given)
+    change_settings(actor=fleet.owner, scope="fleet/quick", settings={"ack_within_seconds": 9})
+    late = fleet.enrol(scope="fleet/quick")
+    newest = fleet.enrol(scope=(clock.shift(1), fleet.scope("fleet/new", ack_within_seconds=4))[1].name)
+    roster = roster_under("fleet")
+    assert (earliest_deadlines(roster, unaccounted(roster)).escalate_at - timezone.now()).seconds == (
+        599 if given else 9
+    )
+    clock.shift(4)
+    assert [fleet.verdict(each) for each in (early, late, newest, slow)] == [verdict] * 3 + ["waiting"]
+    clock.shift(295)
+    assert fleet.verdict(slow) == "overdue"

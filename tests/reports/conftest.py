@@ -8,10 +8,10 @@ from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.gate.activity import report_activity
 from fleetcontrol.gate.events import Event
 from fleetcontrol.models import Escalation, Scope
+from fleetcontrol.reconciliation.vouching import attest, retire
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.workers.claims import Outcome
-from fleetcontrol.workers.leaving import attest, retire
 from tests.board.conftest import board  # noqa: F401
 from tests.fencing.switchboard import run_server
 

@@ -6,20 +6,20 @@ from django.utils import timezone
 from fleetcontrol.gate.activity import report_activity
 from fleetcontrol.gate.events import Event
 from fleetcontrol.models import Grant
+from fleetcontrol.reconciliation.vouching import retire
 from fleetcontrol.reports.incident import Incident
 from fleetcontrol.reports.verifying import current_head
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.grants import revoke_grant
 from fleetcontrol.scopes.tokens import add_scope_token
-from fleetcontrol.sweep.health import pulse
-from fleetcontrol.workers.leaving import retire, sign_off
+from fleetcontrol.workers.leaving import sign_off
 from tests.board.reading import url, words
 
 
 @pytest.fixture
 def report(fleet):
-    return lambda epoch=1: Incident(Authority(fleet.owner), epoch, logged_epoch=pulse().logged_epoch)
+    return lambda epoch=1: Incident(Authority(fleet.owner), epoch)
 
 
 def story_in(client):
@@ -146,3 +146,25 @@ def test_a_crowd_is_paged_on_the_board_and_whole_in_the_download(fleet, board):
     page, whole = (board().get(url(name, 1)) for name in ("epoch", "download-epoch"))
     assert [each.text.count('<tr id="worker-') for each in (page, whole)] == [50, 70]
     assert "4 more of worker.enrolled" in words(page)
+
+
+def test_what_observers_saw_stands_beside_each_worker_and_in_the_export_though_it_is_no_evidence(
+    fleet, clock, client, api
+):
+    fleet.enrol("silent"), fleet.enrol("idle"), fleet.pause(ack_within_seconds=2), clock.shift(1)
+    fleet.observe({"worker_id": "silent", "action": "mailed a"}), clock.shift(4)
+    fleet.observe({"worker_id": "silent", "action": "mailed b"}, {"worker_id": "stranger", "action": "paid c"})
+    fleet.resume()
+    client.force_login(fleet.owner.user)
+    story = story_in(client)
+    assert re.search("silent.*An observer saw 2 actions of it in the halt.{30,60}mailed b", story)
+    assert re.search("stranger.*An observer saw 1 action of it in the halt.{30,60}paid c", story)
+    assert story.count("Nothing was observed") == 1
+    export = b"".join(api("GET", "/audit/export", fleet.secret_of(fleet.owner)).streaming_content)
+    assert [action in export for action in (b"mailed a", b"mailed b", b"paid c")] == [True] * 3
+
+
+def test_a_sign_off_after_the_scopes_own_deadline_is_late_as_on_the_board(fleet, clock, report):
+    worker = fleet.enrol(scope=fleet.scope("fleet/quick", ack_within_seconds=5).name)
+    fleet.pause(), clock.shift(6), sign_off(actor=worker), fleet.resume()
+    assert [(row.verdict, row.late) for row in report().workers] == [("claimed", True)]

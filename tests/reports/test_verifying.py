@@ -23,10 +23,11 @@ from fleetcontrol.models import (
     VerdictChange,
     Worker,
 )
+from fleetcontrol.reconciliation.vouching import attest
 from fleetcontrol.reports.verifying import current_head, verify
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import Authority
-from fleetcontrol.workers.leaving import attest, sign_off
+from fleetcontrol.workers.leaving import sign_off
 
 
 def findings(checkpoint=None, reader=COMMAND_LINE):

@@ -6,6 +6,7 @@ from fleetcontrol.fencing.assignments import assign_backend, live_assignments
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.models import Delivery, Scope
+from fleetcontrol.reconciliation.vouching import retire
 from fleetcontrol.refusals import Conflict, Invalid, NotFound
 from fleetcontrol.retiring import retire_scope
 from fleetcontrol.scopes.authority import live_grants
@@ -13,7 +14,7 @@ from fleetcontrol.scopes.names import chain, parse_name
 from fleetcontrol.scopes.policy import Policy
 from fleetcontrol.scopes.tokens import find_token
 from fleetcontrol.scopes.tree import change_settings
-from fleetcontrol.workers.leaving import retire, sign_off
+from fleetcontrol.workers.leaving import sign_off
 from tests.fencing.switchboard import run_server
 
 

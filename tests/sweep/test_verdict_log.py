@@ -1,20 +1,17 @@
-import itertools
 import random
 from contextlib import suppress
-from types import SimpleNamespace
 
 import pytest
 from django.db import IntegrityError, transaction
-from django.utils import timezone
 
-from fleetcontrol.epochs.counter import last_epoch
-from fleetcontrol.models import Entry, VerdictChange, Worker
+from fleetcontrol.fencing.fences import lift_worker
+from fleetcontrol.models import Entry, VerdictChange
 from fleetcontrol.reconciliation.changes import changes_digest
+from fleetcontrol.reconciliation.vouching import attest
 from fleetcontrol.refusals import Refusal
 from fleetcontrol.sweep import verdict_log
-from fleetcontrol.sweep.health import pulse
 from fleetcontrol.workers.enrolment import Application, enrol_from
-from fleetcontrol.workers.leaving import attest, sign_off
+from fleetcontrol.workers.leaving import sign_off
 from tests.needs import eventually
 
 
@@ -22,25 +19,15 @@ def logged(worker):
     return list(worker.verdict_changes.order_by("pk").values_list("halt_epoch", "verdict"))
 
 
-def test_a_starved_sweep_still_catches_up_with_the_halts_that_have_ended(fleet, monkeypatch):
-    fleet.enrol()
-    for _ in range(3):
-        fleet.pause(), fleet.resume()
-    starved = SimpleNamespace(monotonic=itertools.count().__next__, thread_time=lambda: 0)
-    monkeypatch.setattr(verdict_log, "time", starved)
-    verdict_log.log_verdicts()
-    assert pulse().logged_epoch == 6
-
-
-def test_each_change_is_logged_once(fleet, clock):
+def test_each_change_is_logged_once(fleet, vault, clock):
     worker, running = fleet.enrol(scope="fleet/a"), fleet.enrol(scope="fleet/b")
     for change in (
         lambda: fleet.pause("fleet/a"),
         lambda: fleet.ack(worker, stopped=False),
         lambda: clock.shift(300),
         lambda: fleet.ack(worker),
-        lambda: Worker.objects.update(contradicted_halt=1),
-        lambda: Worker.objects.filter(pk=worker.pk).update(contradicted_halt=0, fenced_at=timezone.now()),
+        lambda: (fleet.lie(worker), clock.shift(1)),
+        lambda: fleet.fence(worker),
         lambda: fleet.resume("fleet/a"),
     ):
         change()
@@ -48,6 +35,14 @@ def test_each_change_is_logged_once(fleet, clock):
     verdicts = ["waiting", "draining", "overdue", "claimed", "contradicted", "fenced"]
     assert logged(worker) == [(1, verdict) for verdict in verdicts]
     assert logged(running) == []
+
+
+def test_a_fence_that_is_lifted_just_before_the_resume_does_not_stand_in_the_log(fleet, vault, clock):
+    worker, _ = fleet.enrol(), fleet.pause()
+    fleet.fence(worker), fleet.sweep()
+    lift_worker(actor=fleet.owner, worker=worker.pk, reason="a mistake")
+    fleet.resume()
+    assert logged(worker) == [(1, "fenced"), (1, "waiting")]
 
 
 def test_a_halt_that_no_sweep_saw_ends_right(fleet, clock):
@@ -71,7 +66,7 @@ def test_each_batch_has_an_audit_entry_with_its_digest_and_cannot_be_changed(fle
     for _ in range(4):
         fleet.sweep()
     entries = Entry.objects.filter(action="verdicts.logged")
-    assert sorted(entry.details["count"] for entry in entries) == [2, 2, 4, 4, 4, 4]
+    assert sorted(entry.details["count"] for entry in entries) == [2, 4, 4, 10]
     for entry in entries:
         assert entry.details["digest"] == changes_digest(entry.verdict_changes.order_by("pk"))
     with pytest.raises(IntegrityError), transaction.atomic():
@@ -124,7 +119,6 @@ def test_the_log_ends_each_halt_with_the_verdict_that_the_board_last_showed(flee
             act(chance.choice(workers))
     for scope in scopes:
         resume(scope)
-    eventually(lambda: fleet.sweep() or pulse().logged_epoch == last_epoch())
     last = {(c.worker_id, c.halt_epoch): c.verdict for c in VerdictChange.objects.order_by("pk")}
     assert expected
     assert {key: last.get(key) for key in expected} == expected

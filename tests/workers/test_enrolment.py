@@ -1,11 +1,12 @@
 import pytest
 
 from fleetcontrol.models import Worker
+from fleetcontrol.reconciliation.vouching import attest, retire
 from fleetcontrol.refusals import Forbidden, Invalid, NotFound, Unauthenticated
 from fleetcontrol.scopes.grants import grant_role
 from fleetcontrol.scopes.tokens import revoke_token
 from fleetcontrol.workers.enrolment import MAX_DEPTH, Application, declare, enrol_from
-from fleetcontrol.workers.leaving import attest, retire, sign_off
+from fleetcontrol.workers.leaving import sign_off
 from fleetcontrol.workers.roster import present_during
 
 
@@ -116,3 +117,13 @@ def test_an_admin_declares_in_their_own_scope_unless_that_is_ambiguous(fleet):
     grant_role(actor=fleet.owner, user="admin", role="admin", scope="fleet/b")
     with pytest.raises(Invalid, match="Name a scope"):
         declare(actor=admin, worker_id="cron", scope="")
+
+
+def test_a_worker_and_its_children_can_enrol_only_so_many_descendants(fleet, api, monkeypatch):
+    monkeypatch.setattr("fleetcontrol.workers.intake.MAX_DESCENDANTS", 3)
+    tokens = [fleet.enrol().secret]
+    for _ in range(3):
+        tokens.append(api("POST", "/workers", tokens[-1], {"worker_id": "child"}).json()["token"])
+    assert {api("POST", "/workers", each, {"worker_id": "child"}).status_code for each in tokens} == {429}
+    api("DELETE", "/workers/me", tokens[-1])
+    assert api("POST", "/workers", tokens[0], {"worker_id": "child"}).status_code == 201

@@ -6,8 +6,7 @@ from functools import cached_property
 
 from django.db.models import QuerySet
 
-from fleetcontrol.fencing.backends import BackendError, get_backend
-from fleetcontrol.fencing.coverage import held_by, live_credentials
+from fleetcontrol.fencing.coverage import does_not_stop, held_by, live_credentials
 from fleetcontrol.fencing.models import Credential, Reach, Target
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.workers.models import Worker
@@ -31,10 +30,7 @@ class Held:
 
     @cached_property
     def does_not_stop(self) -> str:
-        try:
-            return get_backend(self.target.backend).does_not_stop if self.visible else ""
-        except BackendError as error:
-            return f"Anything, while its back end cannot be used. {error}"
+        return does_not_stop(self.target.backend) if self.visible else ""
 
 
 @dataclass(frozen=True)

@@ -20,13 +20,14 @@ from fleetcontrol.fencing.coverage import (
     outlasting,
 )
 from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
+from fleetcontrol.gate.activity import unresolved
 from fleetcontrol.reconciliation.fence_policy import grace_ends, proposed, short_of_killing
 from fleetcontrol.reconciliation.verdicts import unaccounted
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.models import Fencing
 from fleetcontrol.sweep.uptime import up_since
 from fleetcontrol.workers.deadlines import earliest_deadlines
-from fleetcontrol.workers.models import Activity, Worker
+from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 
 _SHOWN = 10
@@ -46,7 +47,7 @@ def fencing_of(request: HttpRequest, authority: Authority, roster: Roster) -> di
         offered = proposed(roster).select_related("scope").order_by("worker_id", "pk")
         found |= {
             "proposed": paged(request, offered, size=_SHOWN, parameter="proposed"),
-            "groups": _against_groups(roster),
+            "unresolved": _unresolved(roster),
             "kills_at": _kills_at(roster),
             **_at_the_escalation(roster),
         }
@@ -78,12 +79,8 @@ def _under_way(credentials: QuerySet[Credential]) -> dict[str, Any]:
     )
 
 
-def _against_groups(roster: Roster) -> list[dict[str, Any]]:
-    halts = {each.halt.epoch for each in roster.standings.values() if each.halt}
-    events = Activity.objects.filter(
-        bearing=Activity.Bearing.GROUP, halt_epoch__in=halts, scope_id__in=list(roster.standings)
-    )
-    groups = events.values("worker_id", "ref", "scope__name")
+def _unresolved(roster: Roster) -> list[dict[str, Any]]:
+    groups = unresolved(roster).values("worker_id", "ref", "scope__name", "bearing")
     totals = groups.annotate(count=Count("pk"), last=Max("at"), rows=Max("fits"))
     return [dict(group) for group in totals.order_by("-last")[:_SHOWN]]
 

@@ -9,7 +9,14 @@ from fleetcontrol.audit.models import Entry
 from fleetcontrol.board.fencing.credentials import toll_of
 from fleetcontrol.board.paging import paged
 from fleetcontrol.epochs.standing import Standing
-from fleetcontrol.fencing.coverage import caught, credentials_of, live_fences, outlasting
+from fleetcontrol.fencing.coverage import (
+    GATE_DOES_NOT_STOP,
+    NO_FENCE_STOPS,
+    caught,
+    credentials_of,
+    live_fences,
+    outlasting,
+)
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import chain
 from fleetcontrol.workers.evidence import OBSERVER_SKEW
@@ -25,6 +32,8 @@ def fencing_of(request: HttpRequest, authority: Authority, worker: Worker, stand
         "activity": paged(request, _activity(authority, worker, standing), size=10, parameter="activity"),
         "credentials": toll_of(authority, credentials_of(worker), Worker.objects.filter(pk=worker.pk)).held,
         "gated": worker.join_token is not None and worker.join_token.gated,
+        "gate_does_not_stop": GATE_DOES_NOT_STOP,
+        "no_fence_stops": NO_FENCE_STOPS,
         "fences": fences,
         "by_hand": any(fence.is_by_hand for fence in fences),
     }

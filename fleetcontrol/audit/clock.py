@@ -1,0 +1,53 @@
+"""The installation's time. It is the server's, except that it never runs backwards.
+
+Whether an action came after a claim, and whether a deadline has passed, are decided by comparing stored times. So when
+the server's clock is set back, this time goes on from where it was, a little slowly, until that clock has caught up.
+"""
+
+import logging
+import threading
+import time
+from datetime import UTC, datetime, timedelta
+
+from django.utils import timezone
+
+logger = logging.getLogger(__name__)
+
+_CATCHING_UP_RATE = 0.9
+_WORTH_A_WARNING = timedelta(seconds=5)
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._latest, self._read_at = datetime.min.replace(tzinfo=UTC), time.monotonic()
+        self._is_far_ahead = False
+
+    def read(self, stored: datetime | None = None) -> tuple[datetime, timedelta]:
+        with self._lock:
+            wall, read_at = timezone.now(), time.monotonic()
+            if wall < self._latest:
+                self._latest += timedelta(seconds=(read_at - self._read_at) * _CATCHING_UP_RATE)
+            self._latest, self._read_at = max(self._latest, wall, stored or wall), read_at
+            latest, was_far_ahead = self._latest, self._is_far_ahead
+            self._is_far_ahead = is_far_ahead = latest - wall > _WORTH_A_WARNING
+        if is_far_ahead and not was_far_ahead:
+            logger.warning("This server's clock is %s behind the installation's time, which goes on.", latest - wall)
+        return latest, latest - wall
+
+
+_clock = _Clock()
+
+
+def now() -> datetime:
+    return _clock.read()[0]
+
+
+def lead() -> timedelta:
+    """How far the installation's time is ahead of the server's clock: nothing, unless that clock was set back."""
+    return _clock.read()[1]
+
+
+def catch_up(stored: datetime | None) -> None:
+    """Never again give a time before one that is in the database, from an earlier run or from another server."""
+    _clock.read(stored)
