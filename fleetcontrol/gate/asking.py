@@ -74,8 +74,9 @@ def ask_gate(batch: Sequence[Attempt]) -> list[Refusal | None]:
 def with_refusals(workers: QuerySet[Any], roster: Roster) -> QuerySet[Any]:
     """Each with how often the gate has `refused` it in its present halt."""
     attempts = Attempts.objects.filter(row=OuterRef("pk"), halt_epoch=OuterRef("refused_in")).values("count")
-    rows = workers.annotate(refused_in=ExpressionWrapper(roster.halt_epoch, BigIntegerField()))
-    return rows.annotate(refused=Coalesce(Subquery(attempts), 0, output_field=BigIntegerField()))
+    rows: QuerySet[Any] = workers.annotate(refused_in=ExpressionWrapper(roster.halt_epoch, BigIntegerField()))
+    rows = rows.annotate(refused=Coalesce(Subquery(attempts), 0, output_field=BigIntegerField()))
+    return rows
 
 
 def _refusal(row: Worker, standing: Standing) -> Refusal | None:
