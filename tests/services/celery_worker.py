@@ -32,6 +32,9 @@ class CeleryWorker:
     def queued(self):
         return self._redis.execute("LLEN", "celery")
 
+    def unacknowledged(self):
+        return str(self._redis.execute("HVALS", "unacked"))
+
     def close(self):
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import Celery, Task, bootsteps, signals
-from celery.exceptions import Reject
+from celery.exceptions import Ignore
+from kombu import Queue
+from kombu.exceptions import OperationalError
 
 from fleetcontrol.guard._call import Call
 from fleetcontrol.guard._errors import Halted, OutOfContact
@@ -23,7 +25,7 @@ _log = logging.getLogger("fleetcontrol.guard")
 class GuardedWorkers:
     """Guards every task in the workers of `app`. A process that only sends tasks makes no guard.
 
-    It turns on late acknowledgement, which putting a task back needs. `make_guard` is called as a worker starts.
+    `make_guard` is called as a worker starts.
     """
 
     def __init__(self, app: Celery, make_guard: Callable[[], Guard] = Guard) -> None:
@@ -96,7 +98,6 @@ class _Preparation(Call):
 
 
 def _gate(task: Task, guard: Guard) -> None:
-    task.acks_late = True
     before_start, call = task.before_start, task.__call__
 
     def gated_before_start(self: Task, *args: Any, **kwargs: Any) -> None:
@@ -115,16 +116,47 @@ def _admitted(task: Task, guard: Guard, step: type[Call], work: Callable[[], Any
     # Called from within another task, it is part of that one, which has begun and must not be put back.
     if request.called_directly or request.is_eager or getattr(request, "fleetcontrol_admitted", False):
         return work()
-    call = step(guard, "claim", f"{task.name}[{request.id}]", wait=False)
     request.fleetcontrol_admitted = True
     try:
-        return call.result(work)
-    except Halted as refusal:
-        if call.started:
-            raise
-        _log.info("Putting %s back. %s", call.name, refusal)
-        # The consumer is another process, with its own lease, and may hand the task straight back.
-        guard.wait_until_running(_SLOW_DOWN_SECONDS if isinstance(refusal, OutOfContact) else _SLOW_DOWN_SECONDS / 4)
-        raise Reject(str(refusal), requeue=True) from None
+        while True:
+            call = step(guard, "claim", f"{task.name}[{request.id}]", wait=False)
+            try:
+                return call.result(work)
+            except Halted as refusal:
+                if call.started:
+                    raise
+                if _put_back(task):
+                    _log.info("Putting %s back. %s", call.name, refusal)
+                    _slow_down(guard, refusal)
+                    raise Ignore from None
+                _slow_down(guard, refusal)
     finally:
         request.fleetcontrol_admitted = False
+
+
+def _slow_down(guard: Guard, refusal: Halted) -> None:
+    """The consumer is another process, with its own lease, and may hand the task straight back."""
+    guard.wait_until_running(_SLOW_DOWN_SECONDS if isinstance(refusal, OutOfContact) else _SLOW_DOWN_SECONDS / 4)
+
+
+def _put_back(task: Task) -> bool:
+    """Sends it anew, and says whether it could.
+
+    To reject it would count toward a delivery limit, and need late acknowledgement, for which brokers have a timeout.
+    """
+    request = task.request
+    exchange, key = (request.delivery_info.get(name) for name in ("exchange", "routing_key"))
+    consumed = task.app.amqp.queues.consume_from.values()
+    bound = [queue for queue in consumed if exchange and queue.exchange and queue.exchange.name == exchange]
+    source = min(bound, key=lambda queue: queue.routing_key != key, default=None)
+    if source and source.exchange.type == "fanout":  # A broadcast's queue is this worker's alone, and does not last.
+        return False
+    # Straight to its queue, since the exchange would copy it to any other that is bound.
+    name = source.name if source else not exchange and key
+    again = task.signature_from_request(queue=name and Queue(name, no_declare=True))
+    shown = {each: getattr(request, each, None) for each in ("argsrepr", "kwargsrepr")}
+    try:
+        again.apply_async(**shown)
+    except OperationalError:
+        return False
+    return True

@@ -40,6 +40,8 @@ def test_a_pause_stops_consuming_and_loses_and_spins_no_task(start, feed, tmp_pa
 
     feed.publish("pause")
     eventually(lambda: sorted(row.claim for row in feed.rows if row.claim) == [(1, False), (1, False), (1, True)])
+    # Else a broker would deliver it again, once it had waited out a long pause.
+    eventually(lambda: "nested" not in worker.unacknowledged())
     tool.release()
     eventually(lambda: all(row.claim == (1, True) for row in feed.rows))
     eventually(lambda: worker.queued() == len({"fetched", *waiting} - set(tool.effects)))
