@@ -79,7 +79,7 @@ def _ask(refs: dict[str, list[str]]) -> tuple[dict[str, list[str]], list[str]]:
 
 def _objection(backend: Backend, ref: str) -> str:
     try:
-        backend.check(ref)
+        backend.preflight(ref)
     except BackendError as error:
         return str(error) or "It refused."
     return ""

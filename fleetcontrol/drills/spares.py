@@ -79,7 +79,7 @@ def _accepted_by_backend(name: str, ref: str) -> str:
         backend = get_backend(name)
         if backend.kills_processes:
             raise Invalid("A rehearsal only pauses, so it never uses a back end that kills.", field="backend")
-        backend.check(ref := backend.canonical(ref))
+        backend.preflight(ref := backend.canonical(ref))
     except BackendError as error:
         raise Invalid(str(error), field="ref") from None
     return checked(ref, field="ref", limit=MAX_REF)

@@ -1,5 +1,7 @@
 """Carrying fences and lifts out in the back ends. Any step can be repeated, so a crash after one loses nothing."""
 
+import threading
+import time
 from collections import defaultdict
 from contextlib import suppress
 from datetime import timedelta
@@ -10,7 +12,8 @@ from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.fencing.aligning import align
-from fleetcontrol.fencing.backends import Backend, BackendError, ReadBack, UnknownReference, get_backend
+from fleetcontrol.fencing.backends import Backend, BackendError, ReadBack, UnknownReference, backend_names, get_backend
+from fleetcontrol.fencing.coverage import live_credentials
 from fleetcontrol.fencing.models import Target
 from fleetcontrol.fencing.recording import audit_many
 from fleetcontrol.outbox.errands import Errand, Failed, Outcome
@@ -22,6 +25,8 @@ _READS_PER_SECOND = 10
 # Sessions and pods take a while to end. An error is told at once.
 _PARTIAL_READS_BEFORE_ALARM = 5
 _LIFTED = "lifted"
+_STAND_BY_SECONDS = 5
+_standing_by = threading.Lock()
 
 
 class Fences(Errand[Target]):
@@ -103,6 +108,22 @@ class Fences(Errand[Target]):
 
 
 FENCES = Fences()
+
+
+def keep_backends_ready() -> None:
+    """The sweep's step that has each back end in use `stand_by`, in the process that would carry its fences out."""
+    if backend_names() and not _standing_by.locked():
+        names = set(live_credentials().values_list("target__backend", flat=True).distinct())
+        threading.Thread(target=_stand_by, args=(names,), name="stand-by", daemon=True).start()
+
+
+def _stand_by(names: set[str]) -> None:
+    with _standing_by:
+        for name in names:
+            # Readiness, and any fence, report a back end that is down.
+            with suppress(BackendError):
+                get_backend(name).stand_by()
+        time.sleep(_STAND_BY_SECONDS)
 
 
 def _fence(backend: Backend, row: Target) -> tuple[ReadBack, timedelta] | None:

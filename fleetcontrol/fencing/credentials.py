@@ -129,7 +129,7 @@ def _checked_with_backend(name: str, ref: str) -> tuple[Backend, str]:
     except BackendError as error:
         raise Invalid(str(error), field="backend") from None
     try:
-        backend.check(ref := backend.canonical(ref))
+        backend.preflight(ref := backend.canonical(ref))
     except BackendError as error:
         raise Invalid(str(error), field="ref") from None
     return backend, checked(ref, field="ref", limit=MAX_REF)

@@ -15,7 +15,7 @@ from fleetcontrol.escalation.fence_alarms import sound_fence_alarms
 from fleetcontrol.escalation.hindsight import Hindsight
 from fleetcontrol.federation.mirroring import pause_unheard
 from fleetcontrol.federation.topics import post_to_topics
-from fleetcontrol.fencing.carrying import FENCES
+from fleetcontrol.fencing.carrying import FENCES, keep_backends_ready
 from fleetcontrol.outbox.carrying import start_carrying
 from fleetcontrol.outbox.deliveries import DELIVERIES
 from fleetcontrol.outbox.errands import Errand
@@ -67,6 +67,7 @@ STEPS: list[Callable[[], object] | Errand[Any]] = [
     DELIVERIES,
     log_verdicts,
     forget_workers,
+    keep_backends_ready,
 ]
 
 

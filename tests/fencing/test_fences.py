@@ -1,9 +1,11 @@
+import threading
 from collections import Counter
 
 import pytest
 
 from fleetcontrol.escalation.fence_alarms import sound_fence_alarms
 from fleetcontrol.fencing.assignments import assign_backend
+from fleetcontrol.fencing.backends import Refused
 from fleetcontrol.fencing.carrying import FENCES
 from fleetcontrol.fencing.credentials import attach_credential, detach_credential
 from fleetcontrol.fencing.fences import fence_workers, lift_worker
@@ -15,6 +17,7 @@ from fleetcontrol.sweep.fences import keep_fences
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
 from tests.fencing.switchboard import carry_here
+from tests.needs import eventually
 
 
 def fence(fleet, *workers):
@@ -179,3 +182,24 @@ def test_a_scopes_admin_uses_only_a_back_end_that_was_assigned(fleet, vault):
         attach_credential(**attaching)
     assign_backend(actor=fleet.owner, backend="vault", scope="fleet")
     assert attach_credential(**attaching) == attach_credential(**attaching)
+
+
+def test_a_credential_whose_fence_may_not_hold_is_refused_but_once_attached_is_still_fenced(
+    fleet, vault, attach, run, monkeypatch
+):
+    def preflight(ref):
+        raise Refused("It is a group.")
+
+    worker = attach("a", fleet.enrol())
+    monkeypatch.setattr(vault, "preflight", preflight)
+    with pytest.raises(Invalid, match="It is a group"):
+        attach("b", worker)
+    fleet.stop(), run()
+    assert vault.off == {"a"}
+
+
+def test_the_sweep_has_a_back_end_that_is_in_use_stand_by(fleet, vault, attach, run, monkeypatch):
+    asked = threading.Event()
+    monkeypatch.setattr(vault, "stand_by", asked.set)
+    attach("a")
+    eventually(lambda: run() or asked.is_set())

@@ -16,12 +16,14 @@ class _Quiet(WSGIRequestHandler):
 class StandIn:
     """A web server in a thread. `answer(request)` returns a status and JSON, or a WSGI application."""
 
-    def __init__(self, answer=None):
-        self.answer = answer or self.answer
+    def __init__(self, answer=None, tls=None):
+        self.answer, self._tls = answer or self.answer, tls
         self.requests = []
 
     def __enter__(self):
         self._server = make_server("127.0.0.1", 0, self._serve, handler_class=_Quiet)
+        if self._tls:
+            self._server.socket = self._tls.wrap_socket(self._server.socket, server_side=True)
         self.port = self._server.server_port
         self.host = f"127.0.0.1:{self.port}"
         self.url = f"http://{self.host}"
@@ -43,13 +45,13 @@ class StandIn:
 
 
 class LiteLLM(StandIn):
-    """LiteLLM's three routes for blocking keys. `blocked` maps a key's hash to true, false or None."""
+    """LiteLLM's three routes for blocking keys. `blocked` and `deleted` map a key's hash to true, false or None."""
 
     admin_key = "sk-admin-secret"
 
     def __init__(self):
         super().__init__()
-        self.blocked = {}
+        self.blocked, self.deleted = {}, {}
 
     def answer(self, request):
         if request.path not in ("/key/info", "/key/block", "/key/unblock"):
@@ -57,6 +59,8 @@ class LiteLLM(StandIn):
         if request.headers["Authorization"] != f"Bearer {self.admin_key}":
             return 401, {"error": {"message": f"Invalid key: {request.headers['Authorization']}"}}
         key = request.args["key"] if request.method == "GET" else request.json["key"]
+        if key in self.deleted and request.method == "GET":
+            return 200, {"key": key, "info": {"blocked": self.deleted[key], "status": "deleted"}}
         if key not in self.blocked:
             return 404, {"error": {"message": "Key not found"}}
         if request.method == "POST":

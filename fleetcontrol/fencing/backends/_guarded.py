@@ -5,8 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from fleetcontrol.guard._outbound import bad_settings
-
 from ._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
 
 MAX_REF = 500
@@ -40,6 +38,16 @@ class Guarded(Backend):
             # As it will come back from storage; a state that cannot be stored fails before anything is fenced.
             return dict(json.loads(json.dumps(self._backend.check(ref), allow_nan=False)))
 
+    def preflight(self, ref: str) -> None:
+        ref = self.canonical(ref)
+        self.check(ref)
+        with explained(self._variable, self._secrets):
+            self._backend.preflight(ref)
+
+    def stand_by(self) -> None:
+        with explained(self._variable, self._secrets):
+            self._backend.stand_by()
+
     def fence(self, ref: str, revocation_ref: str) -> None:
         ref = self.canonical(ref)
         with explained(self._variable, self._secrets):
@@ -70,6 +78,8 @@ def explained(variable: str, secrets: list[str]) -> Iterator[None]:
     except BackendError as error:
         raise BackendError(f"{variable}: {_safe(str(error), secrets)}") from None
     except Exception as error:
+        from fleetcontrol.guard._outbound import bad_settings  # Late, since it loads httpx.
+
         cause = _safe(f"{type(error).__name__}: {error}", secrets).rstrip(".")
         advice = "Check the URL, that the back end is up, and that its account has the permissions in the docs."
         advice += bad_settings() if isinstance(error, OSError) else ""

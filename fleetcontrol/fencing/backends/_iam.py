@@ -42,15 +42,18 @@ class Iam(Backend):
 
     def check(self, ref: str) -> Prior:
         session = self._session()
-        with self._client(session, "sts") as sts:
-            caller = sts.get_caller_identity()["Arn"]
+        caller = self._caller(session)
         with self._client(session, "iam") as iam:
             target = find(iam, ref)
             if target.is_behind(caller) or ref == session.get_credentials().access_key:
                 raise Refused("That is this back end's own identity. Give the workers a user or role of their own.")
-            if denied := _denied_actions(iam, caller, target):
+            return {"disabled": target.is_disabled()} | ({"user": target.user} if isinstance(target, Key) else {})
+
+    def preflight(self, ref: str) -> None:
+        session = self._session()
+        with self._client(session, "iam") as iam:
+            if denied := _denied_actions(iam, self._caller(session), find(iam, ref)):
                 raise Refused(f"This back end's account may not fence it. Allow it {' and '.join(denied)}.")
-            return {"disabled": target.is_disabled()}
 
     def fence(self, ref: str, revocation_ref: str) -> None:
         with self._client(self._session(), "iam") as iam:
@@ -63,10 +66,14 @@ class Iam(Backend):
 
     def lift(self, ref: str, prior: Prior, revocation_ref: str) -> None:
         with self._client(self._session(), "iam") as iam:
-            target = find(iam, ref)
+            target = find(iam, ref, prior.get("user"))
             # Whatever IAM shows now: for a while after a fence, it may still show the state before it.
             if not prior["disabled"]:
                 target.enable()
+
+    def _caller(self, session: Any) -> str:
+        with self._client(session, "sts") as sts:
+            return str(sts.get_caller_identity()["Arn"])
 
     def _session(self) -> Any:
         session = botocore.session.Session(profile=self._address.options.get("profile"))
@@ -92,7 +99,7 @@ class Iam(Backend):
 
 
 def _denied_actions(iam: Any, caller: str, target: Key | Role) -> list[str]:
-    """IAM has no dry run, so ask its simulator. Where that cannot tell, the fence must still be tried."""
+    """IAM has no dry run, so ask its simulator. Where that cannot tell, nothing counts as denied."""
     try:
         if ":assumed-role/" in caller:
             caller = iam.get_role(RoleName=caller.split("/")[1])["Role"]["Arn"]
@@ -101,5 +108,10 @@ def _denied_actions(iam: Any, caller: str, target: Key | Role) -> list[str]:
         )["EvaluationResults"]
     except ClientError:
         return []
-    certain = [result for result in results if not result.get("MissingContextValues")]
-    return [result["EvalActionName"] for result in certain if result["EvalDecision"] != "allowed"]
+    return [each["EvalActionName"] for each in results if each["EvalDecision"] != "allowed" and _is_certain(each)]
+
+
+def _is_certain(result: dict[str, Any]) -> bool:
+    """The simulator misjudges service control policies that have conditions, and does not say what it lacked."""
+    by_organization = result.get("OrganizationsDecisionDetail", {}).get("AllowedByOrganizations", True)
+    return by_organization and not result.get("MissingContextValues")

@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from botocore.exceptions import ClientError
+
 from ._interface import Refused, UnknownReference
 
 POLICY_NAME = "fleetcontrol-fence"
@@ -16,31 +18,37 @@ class Key:
     actions = ("iam:UpdateAccessKey",)
     when_enabled = "the key is active"
 
-    def __init__(self, iam: Any, key_id: str) -> None:
+    def __init__(self, iam: Any, key_id: str, last_user: str | None = None) -> None:
         self._iam = iam
         self._id = key_id
-        self._user = iam.get_access_key_last_used(AccessKeyId=key_id).get("UserName")
-        if not self._user:
+        try:
+            self.user = iam.get_access_key_last_used(AccessKeyId=key_id).get("UserName")
+        except ClientError as error:
+            # IAM may deny looking up a key that was deleted. Asked about its user's keys, it says so plainly.
+            if not (last_user and error.response["Error"].get("Code") == "AccessDenied"):
+                raise
+            self.user = last_user
+        if not self.user:
             raise UnknownReference(f"No IAM user has the key {key_id}. Check it, and the AWS account.")
 
     @property
     def arn(self) -> str:
-        return str(self._iam.get_user(UserName=self._user)["User"]["Arn"])
+        return str(self._iam.get_user(UserName=self.user)["User"]["Arn"])
 
     def is_behind(self, caller: str) -> bool:
-        return ":user/" in caller and caller.rpartition("/")[2] == self._user
+        return ":user/" in caller and caller.rpartition("/")[2] == self.user
 
     def is_disabled(self) -> bool:
-        for key in self._iam.list_access_keys(UserName=self._user)["AccessKeyMetadata"]:
+        for key in self._iam.list_access_keys(UserName=self.user)["AccessKeyMetadata"]:
             if key["AccessKeyId"] == self._id:
                 return bool(key["Status"] == "Inactive")
-        raise UnknownReference(f"The IAM user {self._user} no longer has the key {self._id}.")
+        raise UnknownReference(f"The IAM user {self.user} no longer has the key {self._id}.")
 
     def disable(self, revocation_ref: str) -> None:
-        self._iam.update_access_key(UserName=self._user, AccessKeyId=self._id, Status="Inactive")
+        self._iam.update_access_key(UserName=self.user, AccessKeyId=self._id, Status="Inactive")
 
     def enable(self) -> None:
-        self._iam.update_access_key(UserName=self._user, AccessKeyId=self._id, Status="Active")
+        self._iam.update_access_key(UserName=self.user, AccessKeyId=self._id, Status="Active")
 
 
 class Role:
@@ -78,5 +86,5 @@ class Role:
             self._iam.delete_role_policy(RoleName=self._name, PolicyName=POLICY_NAME)
 
 
-def find(iam: Any, ref: str) -> Key | Role:
-    return Role(iam, ref) if ref.startswith("arn:") else Key(iam, ref)
+def find(iam: Any, ref: str, last_user: str | None = None) -> Key | Role:
+    return Role(iam, ref) if ref.startswith("arn:") else Key(iam, ref, last_user)

@@ -59,6 +59,12 @@ class Backend(ABC):
         Raises `UnknownReference`, or `Refused` if this account may not fence it or fleetcontrol itself depends on it.
         """
 
+    def preflight(self, ref: str) -> None:  # noqa: B027
+        """Raise `Refused` if a fence looks unlikely to hold. It is asked ahead, and holds no fence back."""
+
+    def stand_by(self) -> None:  # noqa: B027
+        """Hold on to whatever a fence will need and an incident could use up. Called again every few seconds."""
+
     @abstractmethod
     def fence(self, ref: str, revocation_ref: str) -> None:
         """Disable the credential. Harmless to repeat. Returning proves nothing: only `read_back` does."""

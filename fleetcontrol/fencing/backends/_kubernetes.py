@@ -48,6 +48,11 @@ class Kubernetes(Backend):
             _set(namespace, kind, workload, FENCES[kind][1], "check", dryRun="All")
             return {FENCES[kind][0]: _setting(kind, workload)}
 
+    def preflight(self, ref: str) -> None:
+        with self._open(ref) as (namespace, _, workload):
+            if _is_ordered(workload) and not namespace.may("delete", "pods"):
+                raise Refused("This StatefulSet does not scale down past unready pods. Let this account delete pods.")
+
     def fence(self, ref: str, revocation_ref: str) -> None:
         with self._open(ref) as (namespace, kind, workload):
             _set(namespace, kind, workload, FENCES[kind][1], revocation_ref)
@@ -55,6 +60,11 @@ class Kubernetes(Backend):
             for job in _running_jobs(namespace, workload):
                 with suppress(UnknownReference):
                     _set(namespace, "job", job, True, revocation_ref)
+            # Its controller would end one pod at a time, and none at all while two are unready.
+            for pod in live_pods(namespace, workload) if _is_ordered(workload) else []:
+                if "deletionTimestamp" not in pod["metadata"]:
+                    with suppress(UnknownReference, Refused):
+                        namespace.delete("pod", pod["metadata"]["name"])
 
     def read_back(self, ref: str) -> ReadBack:
         with self._open(ref) as (namespace, kind, workload):
@@ -94,6 +104,10 @@ def _is_suspended(workload: Resource) -> bool:
     return workload["spec"].get("suspend") is True
 
 
+def _is_ordered(workload: Resource) -> bool:
+    return bool(workload["spec"].get("podManagementPolicy") == "OrderedReady")
+
+
 def _set(namespace: Namespace, kind: str, workload: Resource, value: int, mark: str | None, **query: str) -> None:
     change = {"metadata": {"annotations": {MARK: mark}}, "spec": {FENCES[kind][0]: value}}
     namespace.patch(kind, workload["metadata"]["name"], change, **query)
@@ -119,5 +133,5 @@ def _refuse_unfit(namespace: Namespace, workload: Resource) -> None:
         raise Refused(f"Its CronJob would start another. Give {namespace.name}/cronjob/{owner['name']} instead.")
     if workload["spec"].get("persistentVolumeClaimRetentionPolicy", {}).get("whenScaled") == "Delete":
         raise Refused("Scaling it down would delete its volumes. Set its retention policy's whenScaled to Retain.")
-    if workload["kind"] == "CronJob" and not namespace.may_patch_jobs():
+    if workload["kind"] == "CronJob" and not namespace.may("patch", "jobs", "batch"):
         raise Refused("This back end's account may not suspend the CronJob's Jobs. It needs to patch jobs.")

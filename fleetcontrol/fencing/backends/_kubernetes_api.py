@@ -11,6 +11,7 @@ from ._interface import TIMEOUT_SECONDS, BackendError, Refused, UnknownReference
 
 Resource = dict[str, Any]
 
+PAGE_SIZE = 500
 GROUPS = {
     "cronjob": "apis/batch/v1",
     "deployment": "apis/apps/v1",
@@ -36,8 +37,17 @@ class Namespace:
     def get(self, kind: str, name: str) -> Resource:
         return self._request("GET", f"{self._path(kind)}/{name}")
 
-    def all(self, kind: str, labels: str = "") -> list[Resource]:
-        return list(self._request("GET", self._path(kind), labelSelector=labels)["items"])
+    def all(self, kind: str, labels: str = "", fields: str = "") -> list[Resource]:
+        query, found = {"labelSelector": labels, "fieldSelector": fields, "limit": str(PAGE_SIZE)}, []
+        while True:
+            page = self._request("GET", self._path(kind), None, **query)
+            found += page["items"]
+            if not (rest := page["metadata"].get("continue")):
+                return found
+            query["continue"] = rest
+
+    def delete(self, kind: str, name: str) -> None:
+        self._request("DELETE", f"{self._path(kind)}/{name}")
 
     def patch(self, kind: str, name: str, change: Resource, **query: str) -> None:
         self._request("PATCH", f"{self._path(kind)}/{name}", change, fieldManager="fleetcontrol", **query)
@@ -46,8 +56,8 @@ class Namespace:
         review = self._request("POST", "apis/authentication.k8s.io/v1/selfsubjectreviews", {})
         return str(review["status"]["userInfo"]["username"])
 
-    def may_patch_jobs(self) -> bool:
-        access = {"namespace": self.name, "verb": "patch", "group": "batch", "resource": "jobs"}
+    def may(self, verb: str, resource: str, group: str = "") -> bool:
+        access = {"namespace": self.name, "verb": verb, "group": group, "resource": resource}
         path = "apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
         return bool(self._request("POST", path, {"spec": {"resourceAttributes": access}})["status"]["allowed"])
 
@@ -62,10 +72,14 @@ class Namespace:
         }
         url = f"{self._url}/{path}?{urlencode(query)}"
         response = self._client.call_api(method, url, headers, body, _request_timeout=TIMEOUT_SECONDS)
-        answer: Resource = json.loads(response.read())
         if 200 <= response.status < 300:
-            return answer
-        said = f"Kubernetes answered {response.status}: {answer.get('message')}."
+            return dict(json.loads(response.read()))
+        text = response.read().decode(errors="replace")
+        # Its rate limiter, and any proxy in front of it, answer in plain text.
+        answer = json.loads(text) if response.getheader("Content-Type") == "application/json" else {}
+        said = f"Kubernetes answered {response.status}: {answer.get('message', text[:200]).strip().rstrip('.')}."
+        if response.status == 429 or response.status >= 500:
+            raise BackendError(f"{said} Its API server is busy or down.")
         if response.status == 404 and answer.get("details", {}).get("name"):
             raise UnknownReference(f"{said} Check the name, and the namespace '{self.name}'.")
         if response.status == 403:

@@ -4,6 +4,7 @@ import re
 
 from ._kubernetes_api import Namespace, Resource
 
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 
 
@@ -33,7 +34,7 @@ def live_pods(namespace: Namespace, workload: Resource) -> list[Resource]:
     else:
         ours = (None, workload["metadata"]["name"])
         pods = [pod for pod in _selected(namespace, workload, workload["kind"]) if controller(pod).get("name") in ours]
-    return [pod for pod in pods if pod["status"].get("phase") not in ("Succeeded", "Failed")]
+    return pods
 
 
 def _cronjob_pods(namespace: Namespace, cronjob: Resource) -> list[Resource]:
@@ -42,7 +43,7 @@ def _cronjob_pods(namespace: Namespace, cronjob: Resource) -> list[Resource]:
     names = re.compile(
         "|".join([scheduled, *(re.escape(job["metadata"]["name"]) for job in _jobs(namespace, cronjob))])
     )
-    pods = namespace.all("pod")
+    pods = namespace.all("pod", "batch.kubernetes.io/job-name", UNFINISHED)
     return [pod for pod in pods if controller(pod).get("kind") == "Job" and names.fullmatch(controller(pod)["name"])]
 
 
@@ -57,7 +58,7 @@ def _is_finished(job: Resource) -> bool:
 
 
 def _selected(namespace: Namespace, workload: Resource, controlled_by: str) -> list[Resource]:
-    pods = namespace.all("pod", _selector(workload))
+    pods = namespace.all("pod", _selector(workload), UNFINISHED)
     return [pod for pod in pods if controller(pod).get("kind") in (None, controlled_by)]
 
 

@@ -10,6 +10,7 @@ from ._interface import Backend, BackendError, Prior, ReadBack, Refused, Unknown
 
 # Each of LiteLLM's processes caches a key for so long, unless its `user_api_key_cache_ttl` is set.
 CACHE_SECONDS = 60
+GONE = "LiteLLM has no key with that hash. It may have been deleted or regenerated."
 
 
 class LiteLLM(Backend):
@@ -47,7 +48,11 @@ class LiteLLM(Backend):
             self._request("POST", "/key/unblock", json={"key": ref})
 
     def _is_blocked(self, ref: str) -> bool:
-        return self._request("GET", "/key/info", params={"key": ref})["info"].get("blocked") is True
+        info = self._request("GET", "/key/info", params={"key": ref})["info"]
+        # It answers from its archive too, with the key as it last was.
+        if info.get("status") == "deleted":
+            raise UnknownReference(GONE)
+        return info.get("blocked") is True
 
     def _request(self, method: str, path: str, **request: Any) -> dict[str, Any]:
         headers = {"Authorization": f"Bearer {self._address.token()}"}
@@ -55,7 +60,7 @@ class LiteLLM(Backend):
         status, answer = exchange(method, self._url + path, ca=ca, headers=headers, **request)
         # A wrong URL gives 404 as well, but not in LiteLLM's own form of error.
         if status == 404 and "error" in answer:
-            raise UnknownReference("LiteLLM has no key with that hash. It may have been deleted or regenerated.")
+            raise UnknownReference(GONE)
         if status == 403:
             raise Refused("This back end's key may not manage that key. Use the key of a proxy admin.")
         if status != 200:

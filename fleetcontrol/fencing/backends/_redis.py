@@ -1,6 +1,7 @@
 """A Redis user: switched off, and its connections closed."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import redis
@@ -13,7 +14,7 @@ from ._own_login import logins_in, surely_apart
 
 class Redis(Backend):
     ref_hint = "the ACL user's name, such as crawler"
-    does_not_stop = "Replicas keep users of their own. Without an ACL file, restarting Redis undoes the fence."
+    does_not_stop = "Replicas keep users of their own. Without a writable ACL file, restarting Redis undoes the fence."
 
     def __init__(self, url: str) -> None:
         _client(url).close()
@@ -32,13 +33,16 @@ class Redis(Backend):
                 raise Refused(f"'{ref}' is this back end's own user. Give the workers a user of their own.")
             if _is_servers_own(ref, self._url):
                 raise Refused(f"'{ref}' is fleetcontrol's own user in REDIS_URL. Give the workers a user of their own.")
-            if client.info("cluster").get("cluster_enabled"):
-                raise Refused("Each node of a Redis Cluster keeps its own users. Fence it through a webhook.")
             for command in f"acl setuser {ref} off", f"client kill user {ref}", "client list", "acl save":
                 if client.acl_dryrun(me, *command.split(" ")) not in ("OK", True):
                     needed = "|".join(command.split(" ")[:2])
                     raise Refused(f"This back end's account may not fence users. Give it +{needed}.")
         return {"enabled": enabled}
+
+    def preflight(self, ref: str) -> None:
+        with _client(self._url) as client:
+            if elsewhere := _users_elsewhere(client):
+                raise Refused(elsewhere)
 
     def fence(self, ref: str, revocation_ref: str) -> None:
         with _client(self._url) as client:
@@ -52,6 +56,8 @@ class Redis(Backend):
         with _client(self._url) as client:
             if _is_enabled(client, ref):
                 return ReadBack(False, "the user is on")
+            if elsewhere := _users_elsewhere(client):
+                return ReadBack(False, elsewhere)
             return unless_remaining(sum(other["user"] == ref for other in client.client_list()), "connection")
 
     def lift(self, ref: str, prior: Prior, revocation_ref: str) -> None:
@@ -77,13 +83,19 @@ def _is_enabled(client: Any, name: str) -> bool:
     raise UnknownReference(f"Redis has no user '{name}'. Give it as ACL USERS lists it: letter case matters.")
 
 
+def _users_elsewhere(client: Any) -> str:
+    """Why workers may write through another node, if they may. Each node keeps users of its own."""
+    if client.info("cluster").get("cluster_enabled"):
+        return "Each node of a Redis Cluster keeps its own users. Fence it through a webhook."
+    if client.info("replication")["role"] != "master":
+        return "This Redis is a replica, and its primary keeps its own users. Point the back end at the primary."
+    return ""
+
+
 def _save(client: Any) -> None:
-    try:
+    # With no file, or one that cannot be written, the change holds until a restart, which a later read-back finds.
+    with suppress(redis.ResponseError):
         client.acl_save()
-    except redis.ResponseError as error:
-        # With no file the change holds until a restart, which a later read-back finds.
-        if "not configured to use an ACL file" not in str(error):
-            raise
 
 
 def _is_servers_own(name: str, url: str) -> bool:

@@ -71,5 +71,8 @@ class Vault(Backend):
 def _is_disabled(client: hvac.Client, entity_id: str) -> bool:
     try:
         return client.secrets.identity.read_entity(entity_id)["data"]["disabled"] is True
-    except hvac.exceptions.InvalidPath:
+    except hvac.exceptions.InvalidPath as error:
+        # Only Vault's own answer for what does not exist has an empty list of errors. An ingress gives 404 too.
+        if error.json != {"errors": []}:
+            raise BackendError("The answer was 404, but not about the entity. Check the URL and namespace.") from None
         raise UnknownReference(f"Vault has no entity {entity_id}. It may have been deleted or merged.") from None

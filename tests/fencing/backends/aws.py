@@ -10,6 +10,7 @@ from tests.services.stand_in import StandIn
 
 SIMULATED = """<SimulatePrincipalPolicyResponse><SimulatePrincipalPolicyResult><EvaluationResults><member>
 <EvalActionName>{}</EvalActionName><EvalDecision>{}</EvalDecision><MissingContextValues>{}</MissingContextValues>
+<OrganizationsDecisionDetail><AllowedByOrganizations>{}</AllowedByOrganizations></OrganizationsDecisionDetail>
 </member></EvaluationResults></SimulatePrincipalPolicyResult></SimulatePrincipalPolicyResponse>"""
 DENIED = "<ErrorResponse><Error><Code>AccessDenied</Code><Message>not authorized</Message></Error></ErrorResponse>"
 
@@ -22,6 +23,7 @@ class Aws(StandIn):
         self.moto = DomainDispatcherApplication(create_backend_app)
         self.allowed = set()
         self.missing_context = ""
+        self.misjudges_the_organization = self.hides_keys = False
 
     def __enter__(self):
         super().__enter__()
@@ -44,8 +46,11 @@ class Aws(StandIn):
             return self.moto
         if f"iam:{form['Action']}" not in self.allowed:
             return Response(DENIED, 403)
+        if form["Action"] == "GetAccessKeyLastUsed" and self.hides_keys:
+            return Response(DENIED, 403)
         if form["Action"] == "SimulatePrincipalPolicy":
             action = form["ActionNames.member.1"]
-            decision = "allowed" if action in self.allowed else "implicitDeny"
-            return Response(SIMULATED.format(action, decision, self.missing_context))
+            decision = "allowed" if action in self.allowed and not self.misjudges_the_organization else "implicitDeny"
+            by_organization = "false" if self.misjudges_the_organization else "true"
+            return Response(SIMULATED.format(action, decision, self.missing_context, by_organization))
         return self.moto

@@ -52,7 +52,7 @@ def impatient(backend, monkeypatch):
 
 @pytest.fixture(scope="package")
 def postgres():
-    with Postgres() as server:
+    with Postgres(max_connections=16) as server:
         server.execute(documented("sql").replace("'PASSWORD'", f"'{credentials.PASSWORD}'"))
         yield server
 
@@ -95,6 +95,7 @@ def moto():
 @pytest.fixture
 def aws(moto):
     moto.allowed, moto.missing_context = set(re.findall(r"iam:\w+", documented("json"))), ""
+    moto.misjudges_the_organization = moto.hides_keys = False
     return moto
 
 

@@ -220,7 +220,7 @@ class LiteLLMKey:
         self.server.blocked[self.ref] = True
 
     def delete(self):
-        del self.server.blocked[self.ref]
+        self.server.deleted[self.ref] = self.server.blocked.pop(self.ref)
 
 
 class WebhookAccount:

@@ -57,13 +57,32 @@ def test_the_role_that_the_back_end_has_assumed_is_refused(backend_at, credentia
 def test_an_account_that_the_simulator_denies_is_refused(backend, credential, aws):
     aws.allowed.remove("iam:PutRolePolicy")
     with pytest.raises(Refused, match="Allow it iam:PutRolePolicy"):
-        backend.check(credential.ref)
+        backend.preflight(credential.ref)
 
 
 def test_a_simulation_that_cannot_tell_refuses_nothing(backend, credential, aws):
     aws.allowed.remove("iam:PutRolePolicy")
     aws.missing_context = "<member>aws:SourceIp</member>"
+    backend.preflight(credential.ref)
     assert backend.check(credential.ref) == {"disabled": False}
+
+
+def test_a_false_denial_under_service_control_policies_blocks_nothing(backend, credential, aws):
+    aws.misjudges_the_organization = True
+    backend.fence(credential.ref, "stop-epoch-42")
+    backend.preflight(credential.ref)
+    assert not credential.works()
+
+
+def test_a_lift_tells_a_deleted_key_from_one_that_it_may_not_look_up(backend, aws):
+    kept, deleted = keys = IamKey(aws), IamKey(aws)
+    priors = [backend.check(key.ref) for key in keys]
+    kept.disable(), deleted.delete()
+    aws.hides_keys = True
+    with pytest.raises(UnknownReference):
+        backend.lift(deleted.ref, priors[1], "stop-epoch-42")
+    backend.lift(kept.ref, priors[0], "stop-epoch-42")
+    assert kept.works()
 
 
 def test_an_account_that_may_not_simulate_can_still_fence(backend, credential, aws):

@@ -1,12 +1,15 @@
 import socket
+import ssl
 
 import pytest
+from werkzeug import Response
 
-from fleetcontrol.fencing.backends import BackendError, ReadBack, Refused
+from fleetcontrol.fencing.backends import BackendError, ReadBack, Refused, _kubernetes_api
 from tests.deploy.manifests import create, manifests
 from tests.fencing.backends.credentials import unique
 from tests.fencing.backends.workloads import CORE, KINDS, MARK, Workload, service_account
 from tests.needs import eventually
+from tests.services.stand_in import StandIn
 
 
 @pytest.fixture
@@ -100,6 +103,50 @@ def test_scaling_up_by_hand_undoes_the_fence_and_the_lift_keeps_that_number(back
 def test_a_job_that_belongs_to_a_cronjob_is_refused(backend, credential):
     with pytest.raises(Refused, match=credential.ref):
         backend.check(f"agents/job/{credential.name}-29000000")
+
+
+def unready_in_order(cluster):
+    """A StatefulSet of the default kind, both of whose pods have become unready."""
+    workload = Workload(cluster, "StatefulSet", podManagementPolicy="OrderedReady")
+    eventually(workload.pods)
+    for ready in ("True", "False"):
+        status = {"phase": "Running", "conditions": [{"type": "Ready", "status": ready}]}
+        cluster.request("PATCH", f"{CORE}/pods/{workload.name}-0/status", {"status": status})
+        workload.started()
+    return workload
+
+
+def test_an_ordered_statefulset_loses_its_pods_though_they_are_unready(backend, cluster):
+    workload = unready_in_order(cluster)
+    backend.preflight(workload.ref)
+    backend.fence(workload.ref, "stop-epoch-42")
+    eventually(lambda: not workload.works() and backend.read_back(workload.ref).disabled, timeout=15)
+
+
+def test_an_account_that_may_not_delete_pods_is_refused_ahead_and_still_scales_down(backend_at, cluster):
+    workload = unready_in_order(cluster)
+    backend = backend_at(workload.url.replace(workload.secret, service_account(cluster, unique(), less="delete")))
+    backend.fence(workload.ref, "stop-epoch-42")
+    assert (workload.state()[0]["replicas"], backend.read_back(workload.ref)) == (0, ReadBack(False, "2 pods remain"))
+    with pytest.raises(Refused, match="delete pods"):
+        backend.preflight(workload.ref)
+
+
+@of_kind("CronJob")
+def test_pods_are_listed_a_page_at_a_time(backend, credential, monkeypatch):
+    monkeypatch.setattr(_kubernetes_api, "PAGE_SIZE", 1)
+    fence_until_terminating(backend, credential)
+    assert backend.read_back(credential.ref) == ReadBack(False, "2 pods remain")
+
+
+@pytest.mark.parametrize("status", [429, 502])
+def test_a_plain_text_answer_of_a_busy_server_is_not_blamed_on_the_url(backend_at, cluster, status):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(cluster.ca, cluster.folder / "key.pem")
+    busy = StandIn(lambda request: Response("Please try again later.", status), tls=context)
+    with busy, pytest.raises(BackendError, match=f"answered {status}: Please try again later") as failure:
+        backend_at(f"kubernetes://:secret@{busy.host}?ca={cluster.ca}").read_back("agents/deployment/crawler")
+    assert "URL" not in str(failure.value)
 
 
 def test_a_statefulset_that_would_lose_its_volumes_is_refused(backend, cluster):

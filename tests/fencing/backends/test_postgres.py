@@ -1,4 +1,5 @@
 import socket
+from contextlib import ExitStack, closing
 
 import psutil
 import psycopg
@@ -138,3 +139,40 @@ def test_a_fence_that_waits_for_a_lock_is_given_up_and_does_not_apply_later(back
         eventually(lambda: not postgres.execute("SELECT 1 FROM pg_locks WHERE NOT granted"))
         holder.rollback()
     assert credential.works()
+
+
+@pytest.mark.parametrize("login", ["NOLOGIN", "LOGIN"])
+def test_a_group_is_not_disabled_while_a_member_can_log_in_and_is_refused_ahead(backend, credential, postgres, login):
+    group, between = PostgresRole(postgres), unique()
+    group.run(f"ALTER ROLE {{}} {login}")
+    group.run(f'CREATE ROLE "{between}" IN ROLE {{}} ROLE "{credential.ref}"')
+    backend.fence(group.ref, "stop-epoch-42")
+    assert backend.read_back(group.ref) == ReadBack(False, f"its members can still act as it: {credential.ref}")
+    with pytest.raises(Refused, match=f"group.*{credential.ref}"):
+        backend.preflight(group.ref)
+    backend.fence(credential.ref, "stop-epoch-42")
+    assert backend.read_back(group.ref).disabled
+
+
+def test_an_administrator_among_its_members_does_not_make_a_role_a_group(backend, credential):
+    credential.run(f'CREATE ROLE "{unique()}" LOGIN CREATEROLE IN ROLE {{}}')
+    backend.preflight(credential.ref)
+    backend.fence(credential.ref, "stop-epoch-42")
+    assert backend.read_back(credential.ref).disabled
+
+
+def test_an_uncommitted_change_to_its_own_password_does_not_hold_a_fence_off(backend, credential):
+    with closing(credential.connect()) as session:
+        session.execute("BEGIN")
+        session.execute("ALTER ROLE CURRENT_USER PASSWORD 'another'")
+        backend.fence(credential.ref, "stop-epoch-42")
+        eventually(lambda: backend.read_back(credential.ref).disabled)
+
+
+def test_a_fleet_that_has_taken_every_connection_is_fenced_through_the_one_kept_open(backend, credential):
+    backend.stand_by()
+    with ExitStack() as sessions:
+        with pytest.raises(psycopg.OperationalError, match="slots are reserved"):
+            [sessions.enter_context(credential.connect()) for _ in range(100)]
+        backend.fence(credential.ref, "stop-epoch-42")
+        eventually(lambda: backend.read_back(credential.ref).disabled)

@@ -69,7 +69,37 @@ def test_a_node_of_a_cluster_is_refused(backend_at):
     with Node() as server:
         user = RedisUser(server)
         with pytest.raises(Refused, match="Cluster"):
-            backend_at(server.url).check(user.ref)
+            backend_at(server.url).preflight(user.ref)
+        user.disable()
+        assert not backend_at(server.url).read_back(user.ref).disabled
+
+
+def test_a_fence_on_a_primary_that_is_then_demoted_no_longer_reads_back(backend_at, redis_server):
+    with Redis() as server:
+        add_redis_account(server)
+        user = RedisUser(server)
+        backend = backend_at(user.url)
+        backend.fence(user.ref, "stop-epoch-42")
+        assert backend.read_back(user.ref).disabled
+        server.execute("REPLICAOF", "127.0.0.1", redis_server.port)
+        assert "is a replica" in backend.read_back(user.ref).detail
+        with pytest.raises(Refused, match="Point the back end at the primary"):
+            backend.preflight(user.ref)
+
+
+def test_an_acl_file_that_cannot_be_written_fails_neither_a_fence_nor_its_lift(backend_at):
+    with Redis(acl_file=True) as server:
+        add_redis_account(server)
+        user = RedisUser(server)
+        backend = backend_at(user.url)
+        # Permissions would not stop a Redis that runs as root.
+        (server.folder / "users.acl").unlink()
+        (server.folder / "users.acl").mkdir()
+        prior = backend.check(user.ref)
+        backend.fence(user.ref, "stop-epoch-42")
+        assert backend.read_back(user.ref).disabled
+        backend.lift(user.ref, prior, "stop-epoch-42")
+        assert user.works()
 
 
 @pytest.mark.parametrize("command", ["acl|setuser", "client|kill", "client|list", "acl|save"])

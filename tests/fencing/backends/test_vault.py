@@ -1,7 +1,9 @@
 import pytest
+from werkzeug import Response
 
 from fleetcontrol.fencing.backends import BackendError, Refused
 from tests.fencing.backends.credentials import VaultEntity, vault_login
+from tests.services.stand_in import StandIn
 
 
 @pytest.fixture
@@ -35,3 +37,16 @@ def test_a_token_file_is_read_afresh_for_each_call(backend_at, credential, tmp_p
         backend.check(credential.ref)
     file.write_text(f"{credential.secret}\r\n")
     assert backend.check(credential.ref) == {"disabled": False}
+
+
+@pytest.mark.parametrize("answer", [Response("404 page not found", 404), (404, {"message": "no Route matched"})])
+def test_an_ingresss_404_is_not_taken_for_a_deleted_entity(backend_at, credential, answer):
+    with StandIn(lambda request: answer) as ingress, pytest.raises(BackendError, match="Check the URL") as failure:
+        backend_at(f"vault+http://:token@{ingress.host}").lift(credential.ref, {"disabled": False}, "stop-epoch-42")
+    assert failure.type is BackendError
+
+
+def test_a_wrong_path_in_vault_is_not_taken_for_a_deleted_entity(backend_at, credential):
+    with pytest.raises(BackendError) as failure:
+        backend_at(f"{credential.url}vault").lift(credential.ref, {"disabled": False}, "stop-epoch-42")
+    assert failure.type is BackendError

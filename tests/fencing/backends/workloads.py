@@ -16,10 +16,11 @@ def collection(kind):
     return f"/apis/{KINDS[kind]}/v1/namespaces/agents/{kind.lower()}s"
 
 
-def service_account(cluster, name, without=None):
-    """The token of a new account with the Role in the docs, less its rule for one resource."""
+def service_account(cluster, name, without=None, less=None):
+    """The token of a new account with the Role in the docs, without its rule for one resource, or less one verb."""
     role = yaml.safe_load(documented("yaml"))
-    rules = [rule for rule in role["rules"] if without not in rule["resources"]]
+    kept = [rule for rule in role["rules"] if without not in rule["resources"]]
+    rules = [rule | {"verbs": [verb for verb in rule["verbs"] if verb != less]} for rule in kept]
     if without:
         rules.append({"apiGroups": ["apps", "batch"], "resources": [without], "verbs": ["get", "list"]})
     named = {"metadata": {"name": name}}
