@@ -51,21 +51,23 @@ class Guard:
         state_dir: str | os.PathLike[str] | None = None,
         scope: str | None = None,
     ) -> None:
-        self._admission = Admission(lease_clock)
-        self._link = self._connect(read_settings(url, token, worker_id, state_dir, scope))
+        self._connect(read_settings(url, token, worker_id, state_dir, scope))
 
     @classmethod
     def _with(cls, settings: Settings) -> Self:
         """For commands, which have read the settings and added to them."""
         guard = cls.__new__(cls)
-        guard._admission = Admission(lease_clock)
-        guard._link = guard._connect(settings)
+        guard._connect(settings)
         return guard
 
-    def _connect(self, settings: Settings) -> Link:
-        from fleetcontrol.guard._link import ServerLink  # httpx takes longer to import than all the rest.
+    def _connect(self, settings: Settings) -> None:
+        from fleetcontrol.guard import _link, _uwsgi  # httpx takes longer to import than all the rest.
 
-        return ServerLink(settings, self._admission)
+        link = (
+            _uwsgi.LoadingLink(settings) if _uwsgi.is_loading() else _link.ServerLink(settings, Admission(lease_clock))
+        )
+        self._admission: Admission = link.admission
+        self._link: Link = link
 
     @property
     def state(self) -> State:
@@ -171,7 +173,7 @@ class Guard:
 
     def _listen(self, listener: Callable[[Status], None]) -> Callable[[], object]:
         """For adapters: hear each change of state or epoch, a lost lease too. Returns the way to stop listening."""
-        self._admission.prepare()
+        self._admission.notice_fork()
         return self._admission.changes.listen(listener)
 
     def __enter__(self) -> Self:

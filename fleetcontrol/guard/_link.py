@@ -31,7 +31,7 @@ class ServerLink:
 
     def child_env(self, worker_id: str) -> dict[str, str]:
         epoch = self.admission.view.epoch
-        if self._session is None or (row := self._session.enrolment.row) is None:
+        if (row := self.row()) is None:
             raise OutOfContact(epoch, "this worker is not on the roster")
         try:
             # Tried once: with no instance to know it by, a retry could leave a row that no process ever takes up.
@@ -40,7 +40,7 @@ class ServerLink:
         except CallFailed as failure:
             if failure.status in {400, 409, 422}:
                 raise ValueError(f"Cannot enrol the child {worker_id!r}: {failure}") from None
-            if failure.status == 401:
+            if failure.status == 401 and self._session:
                 self._session.lose(row, failure)
             raise OutOfContact(epoch, str(failure)) from None
         epoch = self.admission.view.epoch

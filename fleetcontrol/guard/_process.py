@@ -29,13 +29,18 @@ _noticing: dict[int, threading.RLock] = {}  # By process, since a child inherits
 
 
 def watch(link: Watched) -> None:
-    notice_fork()
-    _links.add(link)
-    _on_sigterm.install()
+    remember(link)
+    if "uwsgi" not in sys.modules:  # It has handlers of its own, which Python does not know of.
+        _on_sigterm.install()
     # The children of multiprocessing skip atexit, and drop the finalizers that were set before their target started.
     if multiprocessing := sys.modules.get("multiprocessing.util"):
         multiprocessing.register_after_fork(link, _close_with_child)
         _close_with_child(link)
+
+
+def remember(link: Watched) -> None:
+    notice_fork()
+    _links.add(link)
 
 
 def forget(link: Watched) -> None:

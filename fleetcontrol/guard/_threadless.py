@@ -39,7 +39,7 @@ class ThreadlessAdmission(Admission):
         return min(inf if seconds is None else seconds, RETRY_SECONDS)
 
 
-class _Session(Session):
+class ThreadlessSession(Session):
     def read(self) -> None:
         self._poller.read()
 
@@ -52,13 +52,14 @@ class _Session(Session):
         self.enrolment.sign_off(self._feed_wire)
         for wire in (self._feed_wire, self._ack_wire, self._last_wire):
             wire.close()
+        self._stop_logging()
 
 
 class ThreadlessLink(ServerLink):
     """Calls are made under the admission's lock. A task holds that while it asks, so a second lock could deadlock."""
 
     admission: ThreadlessAdmission
-    _session: _Session | None
+    _session: ThreadlessSession | None
     _pid = 0
     _next_reading = -inf
 
@@ -71,7 +72,7 @@ class ThreadlessLink(ServerLink):
     def _start(self) -> None:
         self._pid = os.getpid()
         self.admission.forked = lambda: None  # A child gets no row, and `_refresh` closes its guard.
-        self._session = _Session(self._settings, self.admission)
+        self._session = ThreadlessSession(self._settings, self.admission)
         self.admission.prepare, self.admission.after_leaving = self._refresh, self._tell
 
     def _refresh(self) -> None:
@@ -83,7 +84,7 @@ class ThreadlessLink(ServerLink):
                 self._next_reading = admission.clock() + RETRY_SECONDS  # A listener may look at the guard meanwhile.
                 self._read(self._session)
 
-    def _read(self, session: _Session) -> None:
+    def _read(self, session: ThreadlessSession) -> None:
         admission, asked = self.admission, self.admission.clock()
         try:
             try:

@@ -16,6 +16,11 @@ def note(what):
         effects.write(f"{what} {os.getpid()}\n")
 
 
+guard.on_stop(lambda: note("told"))
+with guard.action("write", "opening", wait=True):
+    note("opened")
+
+
 def sell():
     """An order is under way for as long as the file `slow` exists."""
     try:

@@ -24,13 +24,13 @@ client.execute_interactive("import shop")
 client.execute_interactive("shop.keep_selling()")
 """
 GUNICORN = ["-m", "gunicorn", "shop", "--bind", "fd://{listener}", "--workers", "2"]
-UWSGI = ["-c", "import pyuwsgi; pyuwsgi.run()", "--module", "shop", "--http-socket", "fd://{listener}", "-p", "2"]
+UWSGI = ["-c", "import pyuwsgi; pyuwsgi.run()", "--module", "shop", "--http-socket", "fd://{listener}", "-p", "4"]
 # The arguments of Python, and how many processes act.
 HOSTS = {
     "gunicorn prefork": ([*GUNICORN, "--preload"], 2),
     "gunicorn threads": ([*GUNICORN, "--threads", "2"], 2),
     "gunicorn gevent": ([*GUNICORN, "--preload", "--worker-class", "gevent"], 2),
-    "uwsgi": ([*UWSGI, "--master", "--enable-threads"], 2),
+    "uwsgi": ([*UWSGI, "--master", "--enable-threads"], 4),
     **{f"multiprocessing {method}": (["shop.py", method], 2) for method in ("fork", "spawn", "forkserver")},
     "notebook": (["-c", NOTEBOOK], 1),
 }
@@ -100,4 +100,5 @@ def test_a_stop_halts_every_process_and_the_board_agrees_with_the_side_effects(h
         sent, refused = shop.effects("sent"), shop.effects("refused")
         eventually(lambda: (shop.effects("refused") - refused).keys() == sent.keys())
         assert (shop.effects("sent"), shop.busy()) == (sent, Counter())
+        assert shop.effects("told").keys() >= sent.keys()
         assert verdicts()["claimed"] >= processes
