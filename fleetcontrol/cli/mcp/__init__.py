@@ -1,8 +1,8 @@
 """`mcp`: guard the tool calls of a stdio MCP server.
 
-    client ── wrapper ── proxy ── server ── whatever it starts
+    client ── wrapper ── reaper ── proxy ── server ── whatever it starts
 
-The wrapper is that of `run`, and the proxy is its keeper. If either of the two is killed, the other kills the server.
+The wrapper and the reaper are those of `run`, and the proxy is their keeper. So the server dies with any of them.
 """
 
 import os

@@ -268,7 +268,7 @@ class Proxy:
         self._input_ended = True
         self._server.input.close()
 
-    def _from_client(self, message: object, line: bytes) -> None:
+    def _from_client(self, message: Any, line: bytes) -> None:
         match message:
             case {"method": str(), "id": str() | int() | float() as key} if key in self._open:
                 self._reject(key, INVALID_REQUEST, "A request needs an id of its own.")
@@ -343,7 +343,7 @@ class Proxy:
     def _end_output(self, server: Server) -> None:
         self._output_ended |= server is self._server
 
-    def _from_server(self, server: Server, message: object, line: bytes) -> None:
+    def _from_server(self, server: Server, message: Any, line: bytes) -> None:
         if server.killed:
             return
         match message:

@@ -6,7 +6,7 @@ from typing import Any
 
 from celery import Celery, Task, bootsteps, signals
 from celery.exceptions import Ignore
-from kombu import Queue
+from kombu.entity import Queue
 from kombu.exceptions import OperationalError
 
 from fleetcontrol.guard._call import Call
@@ -153,7 +153,7 @@ def _put_back(task: Task) -> bool:
         return False
     # Straight to its queue, since the exchange would copy it to any other that is bound.
     name = source.name if source else not exchange and key
-    again = task.signature_from_request(queue=name and Queue(name, no_declare=True))
+    again = task.signature_from_request(queue=name and Queue(name, no_declare=True))  # type: ignore[no-untyped-call]
     shown = {each: getattr(request, each, None) for each in ("argsrepr", "kwargsrepr")}
     try:
         again.apply_async(**shown)
