@@ -71,12 +71,11 @@ def ask_gate(batch: Sequence[Attempt]) -> list[Refusal | None]:
     return [refusals.get(attempt.row, must_enrol_again()) for attempt in batch]
 
 
-def with_refusals(workers: QuerySet[Any], roster: Roster) -> QuerySet[Any]:
+def with_refusals(workers: QuerySet[Any], roster: Roster) -> Any:
     """Each with how often the gate has `refused` it in its present halt."""
     attempts = Attempts.objects.filter(row=OuterRef("pk"), halt_epoch=OuterRef("refused_in")).values("count")
-    rows: QuerySet[Any] = workers.annotate(refused_in=ExpressionWrapper(roster.halt_epoch, BigIntegerField()))
-    rows = rows.annotate(refused=Coalesce(Subquery(attempts), 0, output_field=BigIntegerField()))
-    return rows
+    rows = workers.annotate(refused_in=ExpressionWrapper(roster.halt_epoch, BigIntegerField()))
+    return rows.annotate(refused=Coalesce(Subquery(attempts), 0, output_field=BigIntegerField()))
 
 
 def _refusal(row: Worker, standing: Standing) -> Refusal | None:
