@@ -13,6 +13,8 @@ _LISTED = 20
 _LEVELS = {
     # These come with each batch of acknowledgements or events.
     **dict.fromkeys(("ack.stored", "activity.stored", "verdicts.logged"), logging.NOTSET),
+    # The log has its own lines for notifications.
+    **dict.fromkeys(("delivery.recorded", "delivery.sent"), logging.NOTSET),
     **dict.fromkeys(("worker.enrolled", "worker.took_up", "worker.signed_off", "worker.forgotten"), logging.DEBUG),
     **dict.fromkeys(("deadline.missed", "escalation.paged", "upstream.unreachable"), logging.WARNING),
     **dict.fromkeys(("worker.contradicted", "worker.unknown", "worker.ahead"), logging.WARNING),

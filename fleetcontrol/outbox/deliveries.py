@@ -11,6 +11,7 @@ from fleetcontrol.outbox.kinds import KINDS
 from fleetcontrol.outbox.mail import send_mail
 from fleetcontrol.outbox.models import Attempt, Delivery, Tone
 from fleetcontrol.outbox.recipients import live_channels
+from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.authority import Act, Authority
 
 TEST = "channel.test"
@@ -52,6 +53,7 @@ class Deliveries(Errand[Delivery]):
             row.error, row.failures, row.due_at = outcome.result, 1, None
         elif not outcome.error:
             row.delivered_at, row.due_at = timezone.now(), None
+            SYSTEM.audit("delivery.sent", row.scope.name, row.subject, at=row.delivered_at)
         elif row.event == TEST and row.failures >= _TEST_TRIES:
             row.due_at = None
         elif row.data.get("drill") and row.tone != Tone.RESOLVED and row.scope.retired_at:
@@ -61,7 +63,7 @@ class Deliveries(Errand[Delivery]):
 
 def _log(row: Delivery) -> None:
     """Of its failures only the first, since it is tried for as long as it takes."""
-    facts = {"scope": row.scope.name, "subject": f"delivery:{row.pk}"}
+    facts = {"scope": row.scope.name, "subject": row.subject}
     details = {"event": row.event, "recipient": row.recipient, "tries": row.tries}
     if row.delivered_at:
         log_event(logging.INFO, "notification.delivered", **facts, details=details)

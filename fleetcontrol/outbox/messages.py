@@ -7,10 +7,12 @@ from typing import Any
 
 from django.utils import timezone
 
+from fleetcontrol.audit.hashing import digest
 from fleetcontrol.audit.models import Head
 from fleetcontrol.audit.writing import write
 from fleetcontrol.outbox.models import Delivery, Tone
 from fleetcontrol.outbox.recipients import Directory, Recipient
+from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import is_rehearsal
 
@@ -46,7 +48,7 @@ def post(recipient: Recipient, *, scope: Scope, cause: str, message: Message) ->
     _bring_up_to_date(recipient.lane, thread, message.tone)
     head = Head.objects.get()
     message_id, checkpoint = f"msg-{uuid.uuid4().hex}", f"{head.entry}:{head.hash}"
-    return Delivery.objects.create(
+    delivery = Delivery.objects.create(
         lane=recipient.lane,
         channel=recipient.channel,
         address=recipient.address,
@@ -63,6 +65,17 @@ def post(recipient: Recipient, *, scope: Scope, cause: str, message: Message) ->
         checkpoint=checkpoint,
         ringing=message.tone == Tone.ALARM and bool(message.thread),
     )
+    SYSTEM.audit(
+        "delivery.recorded", scope.name, delivery.subject, event=message.event, digest=delivery_digest(delivery)
+    )
+    return delivery
+
+
+def delivery_digest(row: Delivery) -> str:
+    """What a `delivery.recorded` entry holds of the message, and of whom it is for."""
+    whom = ("lane", "channel_id", "address", "recipient")
+    what = ("cause", "thread", "message_id", "event", "tone", "title", "body", "checkpoint", "created_at")
+    return digest({"data": row.data, **{name: getattr(row, name) for name in (*whom, *what)}})
 
 
 def _as_a_drill(message: Message) -> Message:

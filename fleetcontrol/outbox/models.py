@@ -73,6 +73,10 @@ class Delivery(Job):
         indexes = [models.Index(fields=["thread"], condition=models.Q(ringing=True), name="ringing_deliveries")]
 
     @property
+    def subject(self) -> str:
+        return f"delivery:{self.pk}"
+
+    @property
     def status(self) -> str:
         if self.delivered_at:
             return "delivered"

@@ -12,7 +12,7 @@ from fleetcontrol.epochs.models import Record
 from fleetcontrol.reports.conduct import Conduct
 from fleetcontrol.reports.searching import PUBLISHED
 
-_BOOKKEEPING = ("ack.stored", "verdicts.logged", "activity.stored")
+_BOOKKEEPING = ("ack.stored", "verdicts.logged", "activity.stored", "delivery.recorded", "delivery.sent")
 _FIRST_FEW = 8
 
 

@@ -12,6 +12,7 @@ from fleetcontrol.audit.triggers import missing_triggers
 from fleetcontrol.reports.batches import batches
 from fleetcontrol.reports.findings import Checkpoint, Finding, Verification, earliest_first
 from fleetcontrol.reports.mirrors import BATCHED, SINGLE
+from fleetcontrol.reports.replaying import check_changing_rows
 from fleetcontrol.reports.summaries import check_in_force, check_workers
 from fleetcontrol.reports.walking import walk
 from fleetcontrol.scopes.authority import Act, Authority
@@ -39,6 +40,7 @@ def verify(
         *(mirror.check(head.entry) for mirror in BATCHED),
         check_in_force(),
         check_workers(),
+        *check_changing_rows(),
         _check_triggers(),
     ]
     told = earliest_first(_as_told(authority, finding) for finding in found if finding)

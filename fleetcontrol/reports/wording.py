@@ -7,7 +7,7 @@ from fleetcontrol.audit.models import Entry
 from fleetcontrol.drills.findings import Finding, Result
 from fleetcontrol.drills.models import Kind
 
-_OMITTED = ("digest", "halt_epoch", "told", "paged")
+_OMITTED = ("digest", "fingerprint", "halt_epoch", "told", "paged")
 _NAMED = 3
 
 

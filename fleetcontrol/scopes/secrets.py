@@ -15,3 +15,8 @@ def prefix_of(kind: str) -> str:
 
 def hash_secret(secret: str) -> str:
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def fingerprint(secret_hash: str) -> str:
+    """What the audit history holds of a secret: enough to show that its stored hash was swapped."""
+    return hash_secret(secret_hash)[:24]

@@ -11,7 +11,7 @@ from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import OldSecret, Token, TokenKind, User
 from fleetcontrol.scopes.names import ROOT
-from fleetcontrol.scopes.secrets import hash_secret, new_secret
+from fleetcontrol.scopes.secrets import fingerprint, hash_secret, new_secret
 from fleetcontrol.text import checked_name, mask_secrets
 
 # The provider is heard only at a login, so this is how long a token can outlast its user's place in a group.
@@ -110,6 +110,7 @@ def allowed_expiry(actor: Actor, token: Token, asked: datetime | None) -> dateti
 
 def audit_token(actor: Actor, action: str, token: Token, **details: datetime) -> None:
     facts = {"kind": token.kind, "name": token.name, "gated": token.gated, "user": token.user and token.user.username}
+    facts["fingerprint"] = fingerprint(token.secret_hash)
     expiry = {"expires_at": token.expires_at} if token.expires_at else {}
     actor.audit(action, _scope_name(token), f"token:{token.pk}", **facts, **expiry, **details)
 

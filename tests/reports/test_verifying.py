@@ -1,33 +1,51 @@
 import threading
+from datetime import timedelta
+from functools import partial
 
 import pytest
 from django.db import connection, transaction
 from django.db.models import F
+from django.utils import timezone
 
 from fleetcontrol.audit.chain import digest, hashed_fields
 from fleetcontrol.audit.triggers import install_triggers
+from fleetcontrol.drills.attending import attend_drills
 from fleetcontrol.drills.readiness import check_readiness
+from fleetcontrol.drills.starting import start_drill
+from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.models import (
     Ack,
     Activity,
     Attestation,
     Counter,
+    Credential,
     Delivery,
+    Drill,
     Entry,
     Evidence,
+    Fence,
+    Grant,
     Head,
     InForce,
     Readiness,
     Record,
     Take,
+    Target,
+    Token,
     VerdictChange,
     Worker,
 )
+from fleetcontrol.outbox.carrying import carry_out
+from fleetcontrol.outbox.deliveries import DELIVERIES
 from fleetcontrol.reconciliation.vouching import attest
 from fleetcontrol.reports.verifying import current_head, verify
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import Authority
+from fleetcontrol.scopes.grants import revoke_grant
+from fleetcontrol.scopes.rotation import rotate_token
+from fleetcontrol.scopes.tokens import revoke_token
 from fleetcontrol.workers.leaving import sign_off
+from tests.fencing.switchboard import run_server
 
 
 def findings(checkpoint=None, reader=COMMAND_LINE):
@@ -91,6 +109,45 @@ def test_an_entry_that_is_altered_deleted_or_reordered_is_named(after):
     assert [after(change)[0].entry for change in (lambda: erase(fifth), swap, rewrite)] == [5, 5, 5]
 
 
+def test_an_altered_grant_token_credential_fence_delivery_or_drill_is_found(after, fleet, story, clock, receiver):
+    fleet.channel(receiver.url())
+    revoke_grant(actor=fleet.owner, grant_id=fleet.person("responder").user.grants.get().pk)
+    (revoked, _), (rotated, _) = fleet.join_token("fleet/a/eu"), fleet.join_token("fleet/b")
+    revoke_token(actor=fleet.owner, token_id=revoked.pk)
+    rotate_token(actor=fleet.owner, token_id=rotated.pk)
+    start_drill(actor=fleet.owner, scope="fleet/a", kind="roll_call", ack_within_seconds=1)
+    clock.shift(2)
+    attend_drills()
+    fence_workers(actor=fleet.owner, workers=[story.obeys.pk], reason="by hand")
+    fleet.pause("fleet/a")
+    run_server(clock, 4)
+    carry_out(DELIVERIES)
+    assert findings() == ()
+
+    later = timezone.now() + timedelta(days=1)
+    sent, unsent = Delivery.objects.exclude(delivered_at=None), Delivery.objects.filter(delivered_at=None)
+    live, lifted = Fence.objects.filter(worker=story.obeys, lifted_at=None), Fence.objects.exclude(lifted_at=None)
+    changes = [
+        (Grant.objects.filter(role="responder"), [{"role": "owner"}, {"revoked_at": None}, {"scope": rotated.scope}]),
+        (Token.objects.filter(pk=revoked.pk), [{"revoked_at": None}, {"gated": True}, {"scope": rotated.scope}]),
+        (Token.objects.filter(pk=rotated.pk), [{"secret_hash": "0" * 64}, {"expires_at": later}, {"kind": "user"}]),
+        (rotated.old_secrets.all(), [{"secret_hash": "0" * 64}, {"expires_at": later + timedelta(days=1)}]),
+        (Credential.objects.all(), [{"removed_at": later}, {"worker": story.obeys}, None]),
+        (Target.objects.all(), [{"ref": "b"}, {"read_back_at": later}]),
+        (Worker.objects.filter(pk=story.vouched.pk), [{"fenced_at": later}]),
+        (live, [{"lifted_at": later}, {"reason": "x"}, {"reach": 1}, {"requested_by": "x"}, {"worker": story.lies}]),
+        (live, [{"ends_with_halt": True}, {"revocation_ref": "x"}, None]),
+        (lifted, [{"lifted_at": None}, {"lifted_by": "x"}]),
+        (sent, [{"body": "All clear."}, {"recipient": "x"}, {"delivered_at": None}, {"delivered_at": later}]),
+        (unsent, [{"delivered_at": later}]),
+        (Drill.objects.all(), [{"passed": True}, {"checks": []}, {"ended_at": later}, {"started_by": "x"}, None]),
+    ]
+    for rows, alterations in changes:
+        for values in alterations:
+            assert after(partial(rows.update, **values) if values else partial(erase, rows)), (rows.model, values)
+    assert after(lambda: Grant.objects.create(user=fleet.owner.user, role="auditor", scope=rotated.scope))
+
+
 def test_truncation_is_caught_by_the_head_and_once_that_is_moved_only_by_a_checkpoint(after, fleet):
     before = current_head()
     fleet.scope("fleet/last")
@@ -108,7 +165,7 @@ def test_truncation_is_caught_by_the_head_and_once_that_is_moved_only_by_a_check
 
 def test_a_history_that_is_wholly_rewritten_is_caught_only_by_a_checkpoint(after):
     def rewrite():
-        Entry.objects.filter(pk=2).update(actor="someone")
+        Entry.objects.filter(pk=entry_of("scope.added")).update(actor="someone")
         rehash(2, kept.entry)
         Head.objects.update(hash=Entry.objects.latest("pk").hash)
 
