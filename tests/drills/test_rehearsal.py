@@ -116,3 +116,10 @@ def test_a_real_halt_that_begins_meanwhile(fleet):
     _, why = rehearse(fleet, meanwhile=halt_once_it_has_paused)
     assert why == "A halt began meanwhile: 'fleet' is under a real pause, epoch 2."
     assert fleet.standing().state == "pause"
+
+
+def test_a_slow_back_ends_delay_does_not_fail_the_fence_of_the_spare(fleet, vault):
+    vault.delay_seconds = 3600
+    set_spare(actor=fleet.owner, scope="fleet", backend="vault", ref="a")
+    step, _ = rehearse(fleet)
+    assert (step, vault.off) == ("delivered", set())
