@@ -53,10 +53,11 @@ def take_down(drill: Drill) -> None:
     with acting_for(drill):
         if (scope := live_scopes().filter(name=rehearsal_of(drill.scope.name)).first()) is None:
             return
-        _take_back_credentials(scope)
         _quieten(scope)
         if (own := standing_of(scope).own_record(LOCAL)) and own.halts:
             _publish(drill, scope, State.RUN, "the rehearsal is over.")
+        # After the resume, which fences a contradicted worker that has no fence.
+        _take_back_credentials(scope)
         for pk in scope.workers.filter(retired_at=None).values_list("pk", flat=True):
             retire(actor=SYSTEM, worker=pk, reason=_OVER)
         for token in live_tokens().filter(scope=scope):
