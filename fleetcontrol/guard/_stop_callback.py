@@ -2,12 +2,16 @@
 
 import inspect
 import os
+import sys
 import threading
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from fleetcontrol.guard._admission import Admission
 from fleetcontrol.guard._changes import log
+
+BLOCKED_SECONDS = 1.0
 
 
 class StopCallback:
@@ -37,21 +41,30 @@ class StopCallback:
 
         if self._loop and self._pid != os.getpid():
             return  # The loop and its tasks are the parent's.
-        if self._loop and self._loop.is_running():
-            asyncio.run_coroutine_threadsafe(self._run_on_loop(), self._loop)
-        else:
-            threading.Thread(target=self._run_on_thread, name="on_stop", daemon=True).start()
+        owed = [True]  # Whoever takes this runs the callback.
+        on_loop = self._loop is not None and self._loop.is_running()
+        if self._loop and on_loop:
+            asyncio.run_coroutine_threadsafe(self._run_on_loop(owed), self._loop)
+        # A notebook's cells run inside its kernel's loop, and block it for as long as they work.
+        if not on_loop or "ipykernel" in sys.modules:
+            delay = BLOCKED_SECONDS if on_loop else 0
+            threading.Thread(target=self._run_on_thread, args=(owed, delay), name="on_stop", daemon=True).start()
 
-    async def _run_on_loop(self) -> None:
-        await self._finish(self._call())
+    async def _run_on_loop(self, owed: list[bool]) -> None:
+        await self._finish(self._call(owed))
 
-    def _run_on_thread(self) -> None:
+    def _run_on_thread(self, owed: list[bool], delay: float) -> None:
         import asyncio
 
-        if work := self._call():
+        time.sleep(delay)
+        if work := self._call(owed):
             asyncio.run(self._finish(work))
 
-    def _call(self) -> Awaitable[object] | None:
+    def _call(self, owed: list[bool]) -> Awaitable[object] | None:
+        try:
+            owed.pop()
+        except IndexError:
+            return None
         try:
             result = self._callback()
         except Exception:

@@ -100,5 +100,5 @@ def test_a_stop_halts_every_process_and_the_board_agrees_with_the_side_effects(h
         sent, refused = shop.effects("sent"), shop.effects("refused")
         eventually(lambda: (shop.effects("refused") - refused).keys() == sent.keys())
         assert (shop.effects("sent"), shop.busy()) == (sent, Counter())
-        assert shop.effects("told").keys() >= sent.keys()
+        eventually(lambda: shop.effects("told").keys() >= sent.keys())
         assert verdicts()["claimed"] >= processes

@@ -77,7 +77,8 @@ def _fork_below_reaper() -> None:
     adopt_orphans()
     ended, alive = os.pipe()
     if not os.fork():
-        return os.close(ended)
+        os.close(ended)
+        return
     os.close(alive)
     os.setsid()
     os.chdir("/")
@@ -87,7 +88,7 @@ def _fork_below_reaper() -> None:
         os.execve("/bin/sh", ["sh", "-c", _REAP], {})
     os.read(0, 1)  # An image with no shell.
     _kill(Tree())
-    return end_as(0)
+    end_as(0)
 
 
 def _read_number(report: int) -> int:
