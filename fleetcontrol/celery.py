@@ -10,7 +10,7 @@ from celery import Celery, signals
 from django.apps import apps
 from django.conf import settings
 
-from fleetcontrol.logs.setup import log_the_uncaught
+from fleetcontrol.settings.logs import log_the_uncaught
 
 TICK_SECONDS = 0.5
 

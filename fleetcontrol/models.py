@@ -6,12 +6,11 @@ from fleetcontrol.epochs.models import Ahead, Counter, InForce, Record, Schedule
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.federation.models import Identity, Topic, Upstream
 from fleetcontrol.fencing.models import Assignment, Credential, Fence, Target
-from fleetcontrol.gate.models import Attempts
 from fleetcontrol.logins.models import Guesses
-from fleetcontrol.outbox.models import Attempt, Channel, Delivery
-from fleetcontrol.reconciliation.models import VerdictChange
+from fleetcontrol.notifications.models import Attempt, Channel, Delivery
 from fleetcontrol.scopes.models import Grant, Invitation, OldSecret, Scope, Token, User
 from fleetcontrol.sweep.models import Probe, Pulse, Uptime
+from fleetcontrol.verdicts.models import Attempts, VerdictChange
 from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Worker
 
 __all__ = [

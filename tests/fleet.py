@@ -11,19 +11,13 @@ from fleetcontrol.epochs.models import LOCAL
 from fleetcontrol.epochs.schedules import add_schedule
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.federation.upstreams import add_upstream
-from fleetcontrol.fencing.carrying import FENCES
+from fleetcontrol.fencing.applying import FENCES
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.fencing.fences import fence_workers
-from fleetcontrol.gate.activity import report_activity
-from fleetcontrol.gate.asking import Attempt, ask_gate
-from fleetcontrol.gate.events import Event
+from fleetcontrol.jobs.runner import carry_out
 from fleetcontrol.models import Scope, Worker
-from fleetcontrol.outbox.carrying import carry_out
-from fleetcontrol.outbox.channels import add_channel
-from fleetcontrol.outbox.deliveries import DELIVERIES
-from fleetcontrol.reconciliation.decisions import publish
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.reconciliation.verdicts import judged, verdict_of
+from fleetcontrol.notifications.channels import add_channel
+from fleetcontrol.notifications.deliveries import DELIVERIES
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.grants import grant_role
 from fleetcontrol.scopes.people import add_user
@@ -31,8 +25,13 @@ from fleetcontrol.scopes.tokens import add_scope_token, add_user_token
 from fleetcontrol.scopes.tree import add_scope
 from fleetcontrol.sweep.fences import keep_fences
 from fleetcontrol.sweep.steps import sweep
-from fleetcontrol.workers.acks import store_acks
-from fleetcontrol.workers.claims import Claim
+from fleetcontrol.verdicts.decisions import publish
+from fleetcontrol.verdicts.events import Event
+from fleetcontrol.verdicts.gate import Attempt, ask_gate
+from fleetcontrol.verdicts.observers import report_activity
+from fleetcontrol.verdicts.tally import roster_under
+from fleetcontrol.verdicts.verdict import judged, verdict_of
+from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.enrolment import Application, join
 from tests.fencing.switchboard import carry_here
 

@@ -3,7 +3,7 @@ from datetime import UTC, datetime
 import pytest
 from django.db import DataError, connection, transaction
 
-from fleetcontrol import bulk
+from fleetcontrol.audit import bulk
 from fleetcontrol.models import Ack, Entry, Worker
 
 AWKWARD = ["", "123", "null", "[1]", 'it\'s "so" \\ 100%s %%', "línea\n😀"]

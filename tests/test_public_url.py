@@ -1,7 +1,7 @@
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
-from fleetcontrol.public_url import read_public_url
+from fleetcontrol.settings.environment import read_public_url
 
 
 @pytest.mark.parametrize(

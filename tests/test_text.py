@@ -1,7 +1,7 @@
 import pytest
 
-from fleetcontrol.refusals import Invalid
-from fleetcontrol.text import checked_name, clean, mask_secrets
+from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.validation.text import checked_name, clean, mask_secrets
 
 
 @pytest.mark.parametrize(

@@ -7,14 +7,21 @@ from rest_framework.response import Response
 
 from fleetcontrol.api.endpoint import Endpoint, Paging, ScopePaging, page_of
 from fleetcontrol.api.fields import Choice, Number, Optional, Shape, Strict, Time
-from fleetcontrol.refusals import Invalid
 from fleetcontrol.scopes import models
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.grants import grant_role, revoke_grant, visible_grants
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.people import add_user, remove_user
-from fleetcontrol.scopes.rotation import MAX_OVERLAP_SECONDS, OVERLAP_SECONDS, rotate_token
-from fleetcontrol.scopes.tokens import add_scope_token, add_user_token, revoke_token, visible_tokens
+from fleetcontrol.scopes.tokens import (
+    MAX_OVERLAP_SECONDS,
+    OVERLAP_SECONDS,
+    add_scope_token,
+    add_user_token,
+    revoke_token,
+    rotate_token,
+    visible_tokens,
+)
+from fleetcontrol.validation.refusals import Invalid
 
 
 class Confirm(Shape):

@@ -11,10 +11,9 @@ from fleetcontrol.api.long_reads import export_response, give_way, long_read
 from fleetcontrol.audit.hashing import rfc3339
 from fleetcontrol.epochs.models import State
 from fleetcontrol.reports.exports import FORMATS
-from fleetcontrol.reports.findings import Checkpoint
-from fleetcontrol.reports.in_force import in_force
-from fleetcontrol.reports.searching import Search, search
-from fleetcontrol.reports.verifying import verify
+from fleetcontrol.reports.history import Search, in_force, search
+from fleetcontrol.reports.verify_chain import Checkpoint
+from fleetcontrol.reports.verify_database import verify
 
 
 class Entry(Shape):

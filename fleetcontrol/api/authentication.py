@@ -8,12 +8,11 @@ from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 
 from fleetcontrol.guard._settings import pasted_token
-from fleetcontrol.refusals import Forbidden, Unauthenticated
 from fleetcontrol.scopes.actors import Actor
-from fleetcontrol.scopes.token_use import note_use
-from fleetcontrol.scopes.tokens import find_token
-from fleetcontrol.workers.lookup import worker_with_token
+from fleetcontrol.scopes.tokens import find_token, note_use
+from fleetcontrol.validation.refusals import Forbidden, Unauthenticated
 from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import worker_with_token
 
 WORKER = "worker"
 

@@ -17,10 +17,10 @@ from rest_framework.views import APIView
 from fleetcontrol.api.authentication import Caller
 from fleetcontrol.api.fields import Number, Optional, Shape
 from fleetcontrol.api.parsing import printable_name
-from fleetcontrol.refusals import Invalid, Refusal
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import TokenKind
+from fleetcontrol.validation.refusals import Invalid, Refusal
 
 _MAX_WARNINGS = 20
 

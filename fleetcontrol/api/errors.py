@@ -11,7 +11,7 @@ from rest_framework.response import Response
 from rest_framework.settings import api_settings
 
 from fleetcontrol.api.parsing import too_large
-from fleetcontrol.refusals import Invalid, Refusal, Unavailable
+from fleetcontrol.validation.refusals import Invalid, Refusal, Unavailable
 
 logger = logging.getLogger(__name__)
 

@@ -22,12 +22,11 @@ from fleetcontrol.audit.listeners import ROUTINE, listening
 from fleetcontrol.epochs.counter import note_ahead
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import standing_of
-from fleetcontrol.refusals import Invalid
-from fleetcontrol.sweep.probing import require_storage
-from fleetcontrol.workers.acks import store_acks
-from fleetcontrol.workers.claims import Claim
+from fleetcontrol.sweep.health import require_storage
+from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.feed import NONCE, REREAD_SECONDS, Feed, note_contact
-from fleetcontrol.workers.lookup import must_enrol_again
+from fleetcontrol.workers.roster import must_enrol_again
 
 
 class FeedQuery(Shape):

@@ -8,13 +8,19 @@ from rest_framework.response import Response
 from fleetcontrol.api.endpoint import Endpoint, Paging, ScopePaging, page_of
 from fleetcontrol.api.fields import Choice, Number, Reason, Shape, Strict, Time
 from fleetcontrol.api.roster import Worker, show_worker
-from fleetcontrol.fencing.assignments import assign_backend, live_assignments, unassign_backend
-from fleetcontrol.fencing.credentials import attach_credential, detach_credential, visible_credentials
+from fleetcontrol.fencing.credentials import (
+    assign_backend,
+    attach_credential,
+    detach_credential,
+    live_assignments,
+    unassign_backend,
+    visible_credentials,
+)
 from fleetcontrol.fencing.fences import fence_workers, lift_fence, lift_worker, visible_fences
 from fleetcontrol.fencing.models import Step
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT
-from fleetcontrol.workers.lookup import find_worker
+from fleetcontrol.workers.roster import find_worker
 
 
 class NewCredential(Strict):

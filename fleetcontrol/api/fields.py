@@ -9,7 +9,7 @@ from rest_framework import serializers
 from fleetcontrol.api.parsing import printable_name
 from fleetcontrol.audit.chain import rfc3339
 from fleetcontrol.epochs.models import MAX_EPOCH
-from fleetcontrol.text import clean
+from fleetcontrol.validation.text import clean
 
 
 class Choice(serializers.ChoiceField):

@@ -12,12 +12,12 @@ from fleetcontrol.api.errors import causes_by_field
 from fleetcontrol.api.fields import Optional, Prose, Shape, Time
 from fleetcontrol.api.workers import WorkerEndpoint
 from fleetcontrol.audit import clock
-from fleetcontrol.gate.activity import MAX_EVENTS, checked_event, report_activity
-from fleetcontrol.gate.asking import TOKEN_HEADER, Attempt, ask_gate, describe_call
-from fleetcontrol.gate.events import Event
-from fleetcontrol.refusals import Invalid
 from fleetcontrol.scopes.models import TokenKind
-from fleetcontrol.sweep.probing import require_storage
+from fleetcontrol.sweep.health import require_storage
+from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.verdicts.events import Event
+from fleetcontrol.verdicts.gate import TOKEN_HEADER, Attempt, ask_gate, describe_call
+from fleetcontrol.verdicts.observers import MAX_EVENTS, checked_event, report_activity
 from fleetcontrol.workers.feed import note_contact
 
 ALLOWED = {"allowed": True}

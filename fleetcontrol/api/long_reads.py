@@ -10,9 +10,9 @@ from django.http import HttpRequest, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
 from fleetcontrol.audit.models import Entry
-from fleetcontrol.refusals import Unavailable
 from fleetcontrol.reports.exports import FORMATS, export
-from fleetcontrol.reports.verifying import current_head
+from fleetcontrol.reports.verify_database import current_head
+from fleetcontrol.validation.refusals import Unavailable
 
 AT_ONCE = 2
 _turns = threading.BoundedSemaphore(AT_ONCE)

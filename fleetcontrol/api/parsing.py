@@ -1,20 +1,30 @@
-"""Reading a request's body: always JSON, always an object."""
+"""Reading a request: a trailing slash changes nothing, and a body is always a JSON object."""
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import IO, Any
 
 from django.conf import settings
+from django.http import HttpRequest, HttpResponseBase
 from rest_framework.negotiation import BaseContentNegotiation
 from rest_framework.parsers import BaseParser
 from rest_framework.renderers import BaseRenderer
 from rest_framework.request import Request
 
-from fleetcontrol.refusals import Invalid, TooLarge
+from fleetcontrol.validation.refusals import Invalid, TooLarge
 
+Handler = Callable[[HttpRequest], HttpResponseBase]
 MAX_DEPTH = 20
 MAX_DIGITS = 100
+
+
+def ignore_trailing_slash(get_response: Handler) -> Handler:
+    def middleware(request: HttpRequest) -> HttpResponseBase:
+        request.path_info = request.path_info.rstrip("/") or "/"
+        return get_response(request)
+
+    return middleware
 
 
 def too_large() -> TooLarge:

@@ -7,8 +7,8 @@ from drf_spectacular.generators import SchemaGenerator
 from rest_framework.request import Request
 from rest_framework.response import Response
 
-from fleetcontrol.api.health import Open
-from fleetcontrol.refusals import NotFound
+from fleetcontrol.api.monitoring import Open
+from fleetcontrol.validation.refusals import NotFound
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Reading the roster, and an owner's word on a worker."""
+"""Reading the roster, as a list or a tree, and an owner's word on a worker."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,17 +12,15 @@ from fleetcontrol.api.endpoint import Endpoint, Limit, Paging, page_of
 from fleetcontrol.api.epochs import Record
 from fleetcontrol.api.fields import Choice, Number, Reason, Shape, Time
 from fleetcontrol.epochs.models import State
-from fleetcontrol.federation.swarms import swarms_of
-from fleetcontrol.gate.asking import with_refusals
-from fleetcontrol.reconciliation.caveats import Caveats
-from fleetcontrol.reconciliation.tally import roster_under, tallies
-from fleetcontrol.reconciliation.verdicts import having, judged, verdict_of, worst_first
-from fleetcontrol.reconciliation.vouching import attest, retire, take_back, withdraw
 from fleetcontrol.scopes.models import TokenKind
+from fleetcontrol.verdicts.gate import with_refusals
+from fleetcontrol.verdicts.swarms import swarms_of, workers_at
+from fleetcontrol.verdicts.tally import Caveats, roster_under, tallies
+from fleetcontrol.verdicts.verdict import having, judged, verdict_of, worst_first
+from fleetcontrol.verdicts.vouching import attest, retire, take_back, withdraw
 from fleetcontrol.workers import models
-from fleetcontrol.workers.lookup import find_worker
-from fleetcontrol.workers.roster import Roster
-from fleetcontrol.workers.verdicts import Verdict
+from fleetcontrol.workers.models import Verdict
+from fleetcontrol.workers.roster import Roster, find_worker
 
 
 class Ack(Shape):
@@ -184,3 +182,25 @@ class RetireView(Endpoint):
     def post(self, request: Request, id: int) -> Response:
         """An owner, or outside a halt an observer. In one this counts as attesting, and the row stays until it ends."""
         return show_worker(retire(actor=self.actor, worker=id, **self.body(Reason)))
+
+
+class TreeQuery(Limit):
+    scope = serializers.CharField()
+    offset = Number(default=0)
+
+
+class NestedWorker(Worker):
+    level = serializers.IntegerField(help_text="0 at the top of a tree in this scope.")
+
+
+class TreeView(Endpoint):
+    @extend_schema(summary="See nested workers", parameters=[TreeQuery], responses=page_of(NestedWorker))
+    def get(self, request: Request) -> Response:
+        """Any role. Each parent comes before its children, worst branch first, even if it has left the roster."""
+        authority, query = self.authority(), self.query(TreeQuery)
+        roster = roster_under(authority.find(query["scope"]).name)
+        tree, end = swarms_of(roster).tree(), query["offset"] + query["limit"]
+        places = tree[query["offset"] : end]
+        rows, show = workers_at(roster, places), showing(roster)
+        results = [show(rows[place.pk]) | {"level": place.level} for place in places]
+        return Response({"results": results, "next": self.link("offset", end) if len(tree) > end else None})

@@ -10,8 +10,7 @@ from fleetcontrol.api.fields import Choice, Number, Shape, Strict, Time
 from fleetcontrol.api.workers import WorkerEndpoint
 from fleetcontrol.epochs.models import State
 from fleetcontrol.federation.lineage import lineage_of
-from fleetcontrol.federation.unlinking import unlink
-from fleetcontrol.federation.upstreams import add_upstream, end_upstream, find_upstream, visible_upstreams
+from fleetcontrol.federation.upstreams import add_upstream, end_upstream, find_upstream, unlink, visible_upstreams
 
 
 class NewUpstream(Strict):

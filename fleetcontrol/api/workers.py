@@ -10,11 +10,11 @@ from fleetcontrol.api.endpoint import Endpoint, ScopePaging, page_of
 from fleetcontrol.api.fields import Optional, Shape
 from fleetcontrol.api.roster import Worker, showing
 from fleetcontrol.federation.lineage import refuse_loop
-from fleetcontrol.gate.asking import with_refusals
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.reconciliation.verdicts import judged
-from fleetcontrol.refusals import Forbidden
 from fleetcontrol.scopes.models import TokenKind
+from fleetcontrol.validation.refusals import Forbidden
+from fleetcontrol.verdicts.gate import with_refusals
+from fleetcontrol.verdicts.tally import roster_under
+from fleetcontrol.verdicts.verdict import judged
 from fleetcontrol.workers import models
 from fleetcontrol.workers.enrolment import Application, Enrolled, declare, enrol_from, join
 from fleetcontrol.workers.leaving import sign_off

@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.models import Entry, Head
-from fleetcontrol.refusals import Unavailable
+from fleetcontrol.validation.refusals import Unavailable
 
 logger = logging.getLogger(__name__)
 

@@ -9,14 +9,14 @@ from django.template import RequestContext
 
 from fleetcontrol.board.forms import Form
 from fleetcontrol.board.pages import authority_of, form_page
-from fleetcontrol.escalation import taking
-from fleetcontrol.escalation.outlook import Outlook, first_called, outlook, uncallable
-from fleetcontrol.outbox.deliveries import undelivered, visible_deliveries
-from fleetcontrol.outbox.recipients import Directory
-from fleetcontrol.reconciliation.verdicts import unaccounted
-from fleetcontrol.refusals import NotFound
+from fleetcontrol.escalation import escalations
+from fleetcontrol.escalation.escalations import Outlook, first_called, outlook, uncallable
+from fleetcontrol.notifications.deliveries import undelivered, visible_deliveries
+from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.sweep.health import sweep_health
+from fleetcontrol.validation.refusals import NotFound
+from fleetcontrol.verdicts.verdict import unaccounted
 from fleetcontrol.workers.roster import Roster
 
 register = template.Library()
@@ -28,7 +28,7 @@ def open_escalations(context: RequestContext) -> list[Outlook]:
     """Those that nobody has taken come first."""
     if (authority := authority_of(context.request)) is None:
         return []
-    rows, directory = taking.visible_escalations(authority).filter(closed_at=None).order_by("pk"), Directory()
+    rows, directory = escalations.visible_escalations(authority).filter(closed_at=None).order_by("pk"), Directory()
     return sorted((outlook(row, authority, directory) for row in rows), key=lambda each: each.state != "open")
 
 
@@ -57,13 +57,13 @@ def with_nobody_to_call(roster: Roster) -> list[str]:
 @form_page
 def take(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     authority.require_somewhere(Act.PAUSE)
-    if (escalation := taking.visible_escalations(authority).filter(pk=id).first()) is None:
+    if (escalation := escalations.visible_escalations(authority).filter(pk=id).first()) is None:
         raise NotFound(f"No escalation {id}.")
     seen, form = outlook(escalation, authority, Directory()), Form.of(request)
     back = seen.place if authority.may(Act.READ, seen.place) else seen.scopes[0]
     if form.is_valid():
         with form.catching_refusals():
-            taking.take(actor=authority.actor, escalation_id=id)
+            escalations.take(actor=authority.actor, escalation_id=id)
             messages.info(request, "You have taken the escalation. That accounts for nobody: check the workers below.")
             return redirect("board:scope", back)
     return form.page(request, "board/calls/take.html", outlook=seen)

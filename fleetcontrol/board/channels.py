@@ -7,10 +7,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from fleetcontrol.board.forms import VERBATIM, Form, name_field, number_field, scope_field
-from fleetcontrol.board.pages import form_page, page
-from fleetcontrol.board.paging import paged
-from fleetcontrol.outbox.channels import add_channel, find_channel, remove_channel, send_test, visible_channels
-from fleetcontrol.outbox.deliveries import failing, undelivered, visible_deliveries
+from fleetcontrol.board.pages import form_page, page, paged
+from fleetcontrol.notifications.channels import add_channel, find_channel, remove_channel, send_test, visible_channels
+from fleetcontrol.notifications.deliveries import failing, undelivered, visible_deliveries
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import tree_order
 

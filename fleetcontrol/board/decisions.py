@@ -4,29 +4,111 @@ Each is confirmed on a page of its own that no refresh touches. So it needs no s
 seen is that of the record on the screen.
 """
 
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
+from django import forms
 from django.contrib import messages
+from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
-from fleetcontrol.board.decision_forms import READY_REASONS, DecisionForm
-from fleetcontrol.board.fencing.records import fenced_after_resume, fenced_by_stop
+from fleetcontrol.board.fencing.scope import fenced_after_resume, fenced_by_stop
+from fleetcontrol.board.forms import VERBATIM, Form, ProseField, number_field, reason_field
 from fleetcontrol.board.pages import form_page
-from fleetcontrol.board.reach import reach_of
 from fleetcontrol.epochs import publishing
-from fleetcontrol.epochs.models import LOCAL, InForce, Record, State
+from fleetcontrol.epochs.counter import last_epoch, move_counter, workers_ahead
+from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, InForce, Record, State
 from fleetcontrol.epochs.standing import standings_of
-from fleetcontrol.reconciliation import decisions
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.refusals import Conflict, Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.validation.refusals import Conflict, Invalid
+from fleetcontrol.verdicts import decisions
+from fleetcontrol.verdicts.tally import roster_under
+from fleetcontrol.verdicts.verdict import unaccounted
 from fleetcontrol.workers.roster import Roster
 
+READY_REASONS = ("Agents are misbehaving", "Provider incident", "Runaway cost", "Security concern")
 _VERBS = {"run": "resume", "pause": "pause", "stop": "stop"}
+
+
+class DecisionForm(Form):
+    """`key` names one showing of the form, and `seen_epoch` the record that was shown with it."""
+
+    key = forms.CharField(required=False, widget=forms.HiddenInput)
+    seen_epoch = forms.IntegerField(required=False, min_value=0, max_value=MAX_EPOCH, widget=forms.HiddenInput)
+    ready = forms.CharField(required=False, widget=forms.HiddenInput)
+    reason = reason_field(help_text="Workers can read it, and it is kept for good.")
+    decision_ref = ProseField(
+        label="Ticket or incident", help_text="Such as INC-1207.", required=False, widget=forms.TextInput(VERBATIM)
+    )
+    ack_within_seconds = number_field("Acknowledge within, in seconds")
+    escalate_after_seconds = number_field("Escalate after, in seconds")
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.fields["reason"].required = not self.data.get("ready")
+        self.next_key = secrets.token_urlsafe(16)
+
+    @property
+    def has_options(self) -> bool:
+        """Whether the folded part holds typing or an error, so must be open."""
+        return any(self.data.get(name) for name in ("decision_ref", "ack_within_seconds", "escalate_after_seconds"))
+
+    def decision(self) -> dict[str, Any]:
+        """The arguments of `publish`, but for who, where and what."""
+        given = dict(self.cleaned_data)
+        del given["key"]
+        given["reason"] = ": ".join(filter(None, (given.pop("ready"), given["reason"])))
+        return given
+
+
+@dataclass(frozen=True)
+class Reach:
+    """`freed` and `remaining` say what lifting `lifted` would do: the workers let go, and the records that stay."""
+
+    workers: int
+    scopes: int
+    unaccounted: int
+    freed: int
+    remaining: Sequence[Record]
+
+    @property
+    def still_halted(self) -> int:
+        return self.workers - self.freed
+
+
+def reach_of(roster: Roster, lifted: Record | None = None) -> Reach:
+    by_scope = dict(roster.workers().values_list("scope_id").annotate(Count("pk")))
+    held = {pk for pk, each in roster.standings.items() if any(r.halts and r != lifted for r in each.records)}
+    return Reach(
+        workers=sum(by_scope.values()),
+        scopes=len(by_scope),
+        unaccounted=unaccounted(roster).count() if lifted else 0,
+        freed=sum(count for pk, count in by_scope.items() if pk not in held),
+        remaining=[record for record in roster.in_force() if record != lifted],
+    )
+
+
+class CounterForm(Form):
+    reason = reason_field()
+    past = number_field("Move past epoch", "Leave it empty to move past every worker above.")
+
+
+@form_page
+def counter(request: HttpRequest, authority: Authority) -> HttpResponse:
+    authority.require(Act.ADMINISTER, ROOT)
+    form = CounterForm.of(request)
+    if form.is_valid():
+        with form.catching_refusals():
+            announce(request, move_counter(actor=authority.actor, **form.cleaned_data))
+            return redirect("board:overview")
+    return form.page(request, "board/counter.html", value=last_epoch(), ahead=workers_ahead(authority)[:100])
 
 
 @form_page

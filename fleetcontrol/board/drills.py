@@ -10,8 +10,8 @@ from fleetcontrol.board.pages import form_page, page
 from fleetcontrol.drills import schedules, spares
 from fleetcontrol.drills.models import Kind
 from fleetcontrol.drills.starting import find_drill, start_drill
-from fleetcontrol.fencing.assignments import usable_backends
-from fleetcontrol.outbox.recipients import Directory
+from fleetcontrol.fencing.credentials import usable_backends
+from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.authority import Act, Authority
 
 

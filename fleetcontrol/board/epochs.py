@@ -11,8 +11,7 @@ from django.utils.http import content_disposition_header
 
 from fleetcontrol.api.long_reads import long_read
 from fleetcontrol.board.forms import Form, scope_field
-from fleetcontrol.board.pages import page
-from fleetcontrol.board.paging import PAGE_SIZE, paged
+from fleetcontrol.board.pages import PAGE_SIZE, page, paged
 from fleetcontrol.epochs.history import visible_records
 from fleetcontrol.reports.incident import Incident
 from fleetcontrol.scopes.authority import Act, Authority

@@ -8,10 +8,10 @@ from django import forms
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleetcontrol.refusals import Forbidden, Refusal
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import ROOT, tree_order
-from fleetcontrol.text import clean
+from fleetcontrol.validation.refusals import Forbidden, Refusal
+from fleetcontrol.validation.text import clean
 
 # Phones would otherwise capitalise and correct a name.
 VERBATIM = {"autocapitalize": "none", "autocomplete": "off", "spellcheck": "false"}

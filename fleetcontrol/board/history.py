@@ -7,19 +7,17 @@ from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
 from fleetcontrol.api.long_reads import export_response, give_way, long_read
 from fleetcontrol.board.forms import VERBATIM, Form, name_field, scope_field
-from fleetcontrol.board.pages import page
-from fleetcontrol.board.paging import PAGE_SIZE
+from fleetcontrol.board.pages import PAGE_SIZE, page
 from fleetcontrol.epochs.models import MAX_EPOCH
-from fleetcontrol.refusals import Invalid
-from fleetcontrol.reports import verifying
+from fleetcontrol.reports import verify_database
 from fleetcontrol.reports.exports import FORMATS
-from fleetcontrol.reports.findings import Checkpoint
-from fleetcontrol.reports.in_force import in_force as in_force_at
-from fleetcontrol.reports.moments import parse_span, parse_zone, zones
-from fleetcontrol.reports.searching import Search, search
+from fleetcontrol.reports.history import Search, parse_span, parse_zone, search, zones
+from fleetcontrol.reports.history import in_force as in_force_at
+from fleetcontrol.reports.verify_chain import Checkpoint
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import tree_order
+from fleetcontrol.validation.refusals import Invalid
 
 _STATES = [("", "Any entry"), ("pause", "Pauses"), ("stop", "Stops"), ("run", "Resumes")]
 
@@ -115,5 +113,5 @@ def verify(request: HttpRequest, authority: Authority) -> HttpResponse:
     if form.is_valid():
         with form.catching_refusals(), long_read():
             typed = form.cleaned_data["checkpoint"]
-            result = verifying.verify(authority, Checkpoint.parse(typed) if typed else None, give_way)
+            result = verify_database.verify(authority, Checkpoint.parse(typed) if typed else None, give_way)
     return form.page(request, "board/history/verify.html", result=result)

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleetcontrol.board.manage.start import FirstScopeForm
+from fleetcontrol.board.manage.tokens import FirstScopeForm
 from fleetcontrol.board.pages import page
 from fleetcontrol.board.summary import Summary, summaries
 from fleetcontrol.drills.readiness import Latest, latest_readiness
 from fleetcontrol.epochs.models import LOCAL
 from fleetcontrol.epochs.standing import Standing
-from fleetcontrol.reconciliation.tally import Tally, roster_under
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.verdicts.tally import Tally, roster_under
 from fleetcontrol.workers.roster import Roster
 
 

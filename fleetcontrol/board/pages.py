@@ -1,27 +1,33 @@
-"""What every page of the board has in common: a login, no caching, and refusals shown as pages."""
+"""What every page of the board has in common: a login, no caching, refusals, the side bar and paging."""
 
 import logging
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import wraps
 from http import HTTPStatus
 from typing import Any, Concatenate
 
 from django.contrib.auth.views import redirect_to_login
+from django.core.paginator import Paginator
 from django.db import InterfaceError, OperationalError
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 from django.shortcuts import render
 from django.template.loader import render_to_string
+from django.urls import reverse
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_http_methods
 
-from fleetcontrol.refusals import Refusal
 from fleetcontrol.scopes.actors import Actor
-from fleetcontrol.scopes.authority import Authority
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.validation.refusals import Refusal
 
 logger = logging.getLogger(__name__)
+
 View = Callable[..., HttpResponseBase]
 Page = Callable[Concatenate[HttpRequest, Authority, ...], HttpResponseBase]
 _HEADINGS = {403: "You may not do that", 404: "Not found"}
+PAGE_SIZE = 50
 
 
 def page(view: Page) -> View:
@@ -80,3 +86,73 @@ def _logged_in(view: Page) -> View:
 def pulse(request: HttpRequest, authority: Authority) -> HttpResponse:
     """What a page with nothing live of its own asks for: the banners, and proof that server and login are there."""
     return render(request, "board/base.html")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """Shown to those who may do `act` somewhere, or on the root. It is current on its page and those below it."""
+
+    section: str
+    label: str
+    route: str
+    icon: str
+    act: Act | None = Act.READ
+    on_root: bool = False
+
+    def is_for(self, authority: Authority) -> bool:
+        if self.act is None:
+            return True
+        return authority.may(self.act, ROOT) if self.on_root else bool(authority.tops(self.act))
+
+
+ENTRIES = [
+    Entry("Fleet", "Overview", "board:overview", "tree", act=None),
+    Entry("Fleet", "Epochs", "board:epochs", "history"),
+    Entry("Fleet", "History", "board:history", "ledger"),
+    Entry("Fleet", "Schedules", "board:schedules", "waiting"),
+    Entry("Fleet", "Channels", "board:channels", "bell"),
+    Entry("Fleet", "Upstreams", "board:upstreams", "link"),
+    Entry("Manage", "Scopes", "board:scopes", "folder", Act.ADMINISTER),
+    Entry("Manage", "People", "board:people", "person", Act.ADMINISTER, on_root=True),
+    Entry("Manage", "Roles", "board:roles", "shield", Act.ADMINISTER),
+    Entry("Manage", "Tokens", "board:tokens", "key", Act.ADMINISTER),
+    Entry("Manage", "Credentials", "board:credentials", "fenced", Act.ADMINISTER),
+    Entry("Help", "API reference", "board:reference", "code", act=None),
+]
+
+
+def entries_for(request: HttpRequest, authority: Authority) -> list[dict[str, object]]:
+    links = [(entry, reverse(entry.route)) for entry in ENTRIES if entry.is_for(authority)]
+    return [
+        {**vars(entry), "url": url, "current": request.path == url or request.path.startswith(f"{url}/")}
+        for entry, url in links
+    ]
+
+
+@dataclass(frozen=True)
+class Paged:
+    rows: list[Any]
+    first: int
+    last: int
+    total: int
+    previous: str | None
+    next: str | None
+
+
+def paged(request: HttpRequest, rows: Any, *, size: int = PAGE_SIZE, parameter: str = "page") -> Paged:
+    """A number past the end gives the last page, since a live list shrinks under its reader."""
+    found = Paginator(rows, size).get_page(request.GET.get(parameter))
+
+    def link(number: int) -> str:
+        query = request.GET.copy()
+        query[parameter] = str(number)
+        return f"?{query.urlencode()}"
+
+    return Paged(
+        rows=list(found),
+        first=found.start_index(),
+        last=found.end_index(),
+        total=found.paginator.count,
+        previous=link(found.number - 1) if found.has_previous() else None,
+        next=link(found.number + 1) if found.has_next() else None,
+    )

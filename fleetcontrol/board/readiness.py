@@ -5,15 +5,14 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from fleetcontrol.board.forms import Form
-from fleetcontrol.board.pages import form_page, page
-from fleetcontrol.board.paging import paged
-from fleetcontrol.drills.fleet_checks import in_contact
+from fleetcontrol.board.pages import form_page, page, paged
+from fleetcontrol.drills.checks import in_contact
 from fleetcontrol.drills.readiness import check_readiness, latest_readiness
 from fleetcontrol.drills.schedules import live_schedules
 from fleetcontrol.drills.spares import spare_for
 from fleetcontrol.fencing.coverage import fenceable
-from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.verdicts.tally import roster_under
 
 
 @page

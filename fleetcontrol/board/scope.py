@@ -3,17 +3,16 @@
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleetcontrol.board.attesting import AttestForm
 from fleetcontrol.board.fencing.scope import fencing_of
 from fleetcontrol.board.overview import branches_of
 from fleetcontrol.board.pages import page
+from fleetcontrol.board.vouching import AttestForm
 from fleetcontrol.board.worker_table import worker_table
 from fleetcontrol.epochs.models import LOCAL
-from fleetcontrol.reconciliation.caveats import Caveats
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.reconciliation.verdicts import unaccounted
 from fleetcontrol.scopes.authority import Authority
-from fleetcontrol.workers.deadlines import earliest_deadlines
+from fleetcontrol.verdicts.tally import Caveats, roster_under
+from fleetcontrol.verdicts.verdict import unaccounted
+from fleetcontrol.workers.roster import earliest_deadlines
 
 
 @page

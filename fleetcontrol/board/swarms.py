@@ -3,15 +3,14 @@
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
-from fleetcontrol.board.pages import page
-from fleetcontrol.board.paging import paged
-from fleetcontrol.federation.swarms import swarms_of, workers_at
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.reconciliation.verdicts import BY_RANK
+from fleetcontrol.board.pages import page, paged
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.workers.lookup import find_worker
+from fleetcontrol.verdicts.swarms import swarms_of, workers_at
+from fleetcontrol.verdicts.tally import roster_under
+from fleetcontrol.verdicts.verdict import BY_RANK
 from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import find_worker
 
 # Deeper rows would leave a phone no room for their names, so they give their level instead.
 _DEEPEST_INDENT = 6

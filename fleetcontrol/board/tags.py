@@ -9,18 +9,17 @@ from django.urls import reverse
 from django.utils import timezone
 from django.utils.html import format_html
 
-from fleetcontrol.board.navigation import entries_for
-from fleetcontrol.board.pages import authority_of
+from fleetcontrol.board.pages import authority_of, entries_for
 from fleetcontrol.drills.models import Drill, Kind
 from fleetcontrol.drills.starting import visible_drills
 from fleetcontrol.epochs.counter import workers_ahead
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.federation.upstreams import unreachable
 from fleetcontrol.fencing.coverage import failing_for
-from fleetcontrol.reports.wording import gist
+from fleetcontrol.reports.history import gist
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
-from fleetcontrol.workers.verdicts import Verdict
+from fleetcontrol.workers.models import Verdict
 
 register = template.Library()
 register.filter(is_rehearsal)

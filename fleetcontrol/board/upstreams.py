@@ -7,8 +7,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from fleetcontrol.board.forms import VERBATIM, Form, name_field, scope_field
-from fleetcontrol.board.pages import form_page, page
-from fleetcontrol.board.paging import paged
+from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.federation.upstreams import add_upstream, end_upstream, find_upstream, visible_upstreams
 from fleetcontrol.scopes.authority import Act, Authority

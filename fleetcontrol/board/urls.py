@@ -5,15 +5,13 @@ from django.urls import path
 import fleetcontrol.api.urls  # noqa: F401 (it registers the `id` converter)
 from fleetcontrol.board import (
     account,
-    attesting,
     calls,
     channels,
-    counter,
     decisions,
     drills,
     epochs,
     history,
-    invitations,
+    login,
     overview,
     pages,
     readiness,
@@ -21,13 +19,12 @@ from fleetcontrol.board import (
     schedules,
     scope,
     swarms,
-    two_step,
     upstreams,
+    vouching,
     worker,
 )
 from fleetcontrol.board.fencing import decisions as fences
-from fleetcontrol.board.fencing import failures
-from fleetcontrol.board.manage import credentials, people, roles, scopes, start, tokens, workers
+from fleetcontrol.board.manage import credentials, people, roles, scopes, tokens
 
 app_name = "board"
 urlpatterns = [
@@ -36,7 +33,7 @@ urlpatterns = [
     path("scopes/<path:name>", scope.scope, name="scope"),
     path("publish", decisions.publish, name="publish"),
     path("publish/everything", decisions.pause_everything, name="pause-everything"),
-    path("attest/<path:name>", attesting.attest, name="attest"),
+    path("attest/<path:name>", vouching.attest, name="attest"),
     path("workers/<id:id>", worker.worker, name="worker"),
     path("workers/<id:id>/retire", worker.retire, name="retire-worker"),
     path("workers/<id:id>/take-back", worker.take_back, name="take-back-vouch"),
@@ -44,7 +41,7 @@ urlpatterns = [
     path("workers/<id:id>/fence", fences.fence, name="fence-worker"),
     path("workers/<id:id>/lift", fences.lift_worker, name="lift-worker"),
     path("workers/<id:id>/attach", credentials.attach_to_worker, name="attach-to-worker"),
-    path("fences/failing", failures.failures, name="failing-fences"),
+    path("fences/failing", fences.failures, name="failing-fences"),
     path("fences/<id:id>/lift", fences.lift_fence, name="lift-fence"),
     path("fences/proposed/<path:name>", fences.fence_proposed, name="fence-proposed"),
     path("epochs", epochs.epochs, name="epochs"),
@@ -76,8 +73,8 @@ urlpatterns = [
     path("history/export", history.export, name="export-history"),
     path("history/in-force", history.in_force, name="in-force"),
     path("history/verify", history.verify, name="verify"),
-    path("counter", counter.counter, name="counter"),
-    path("start", start.start, name="start"),
+    path("counter", decisions.counter, name="counter"),
+    path("start", tokens.start, name="start"),
     path("manage/scopes", scopes.scopes, name="scopes"),
     path("manage/scopes/add", scopes.add, name="add-scope"),
     path("manage/scopes/settings/<path:name>", scopes.settings, name="scope-settings"),
@@ -99,12 +96,12 @@ urlpatterns = [
     path("manage/credentials/<id:id>/detach", credentials.detach, name="detach-credential"),
     path("manage/credentials/assign", credentials.assign, name="assign-backend"),
     path("manage/credentials/assignments/<id:id>/end", credentials.unassign, name="unassign-backend"),
-    path("manage/workers/add", workers.declare, name="declare-worker"),
+    path("manage/workers/add", tokens.declare, name="declare-worker"),
     path("account", account.account, name="account"),
     path("account/email", account.email, name="own-email"),
     path("account/password", account.password, name="own-password"),
-    path("account/two-step", two_step.two_step, name="own-two-step"),
+    path("account/two-step", account.two_step, name="own-two-step"),
     path("account/tokens/add", account.add_token, name="add-own-token"),
-    path("welcome/<str:secret>", invitations.invitation, name="invitation"),
+    path("welcome/<str:secret>", login.invitation, name="invitation"),
     path("api/docs", reference.reference, name="reference"),
 ]

@@ -7,23 +7,20 @@ from django.shortcuts import redirect, render
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
-from fleetcontrol.board.attesting import check_evidence_was_seen, warn_if_masked
 from fleetcontrol.board.fencing.worker import fencing_of, history_of
 from fleetcontrol.board.forms import Form, reason_field
-from fleetcontrol.board.pages import form_page, page
-from fleetcontrol.board.paging import paged
+from fleetcontrol.board.pages import form_page, page, paged
+from fleetcontrol.board.vouching import check_evidence_was_seen, warn_if_masked
 from fleetcontrol.board.worker_table import Row
 from fleetcontrol.epochs.standing import standing_of, standings_of
-from fleetcontrol.federation.swarms import swarms_of
-from fleetcontrol.reconciliation import vouching
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.reconciliation.verdicts import judged, unaccounted, worst_first
-from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.workers.deadlines import earliest_deadlines
-from fleetcontrol.workers.lookup import find_worker
+from fleetcontrol.validation.refusals import Conflict
+from fleetcontrol.verdicts import vouching
+from fleetcontrol.verdicts.swarms import swarms_of
+from fleetcontrol.verdicts.tally import roster_under
+from fleetcontrol.verdicts.verdict import judged, unaccounted, worst_first
 from fleetcontrol.workers.models import Worker
-from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.roster import Roster, earliest_deadlines, find_worker
 
 
 class RetireForm(Form):

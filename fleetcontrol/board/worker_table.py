@@ -8,18 +8,18 @@ from datetime import timedelta
 from django.db.models import Case, Q, QuerySet, When
 from django.http import HttpRequest
 
-from fleetcontrol.board.paging import Paged, paged
+from fleetcontrol.board.pages import Paged, paged
 from fleetcontrol.board.summary import Summary
 from fleetcontrol.epochs.standing import Standing
-from fleetcontrol.federation.swarms import Below, swarms_of
 from fleetcontrol.fencing.coverage import fenceable
-from fleetcontrol.gate.asking import with_refusals
-from fleetcontrol.reconciliation.tally import Tally
-from fleetcontrol.reconciliation.verdicts import Judged, having, judged, verdict_of, worst_first
-from fleetcontrol.refusals import Invalid
-from fleetcontrol.text import MAX_NAME, clean
+from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.validation.text import MAX_NAME, clean
+from fleetcontrol.verdicts.gate import with_refusals
+from fleetcontrol.verdicts.swarms import Below, swarms_of
+from fleetcontrol.verdicts.tally import Tally
+from fleetcontrol.verdicts.verdict import Judged, having, judged, verdict_of, worst_first
+from fleetcontrol.workers.models import UNACCOUNTED, Verdict
 from fleetcontrol.workers.roster import Roster
-from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
 
 _FILTERS = {
     "unaccounted": having(*UNACCOUNTED),

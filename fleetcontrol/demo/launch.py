@@ -4,24 +4,101 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import tempfile
+import threading
 import time
 from argparse import ArgumentParser
 from collections.abc import Callable
 from contextlib import suppress
+from typing import IO, Self
 
 import django
 import httpx
+from rich.console import Console
 from rich.live import Live
+from rich.table import Table
+from rich.text import Text
 
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.arguments import port
-from fleetcontrol.demo.cast import CAST, LATE_START_SECONDS
-from fleetcontrol.demo.processes import Processes
-from fleetcontrol.demo.screen import Screen
+from fleetcontrol.demo.worker import CAST, LATE_START_SECONDS, OWNER, Part
 from fleetcontrol.guard._outbound import http_client
 
+_MANNERS = {"obeys": "", "slow": "slow to finish", "offline": "starts late", "ignores": "ignores a halt"}
+_STYLES = {"did": "green", "holding": "blue", "still": "yellow", "refused": "red"}
 _HOST = "127.0.0.1"
+
+
+class Screen:
+    """A table that is kept up to date in a terminal, and otherwise a line for each thing that a worker does."""
+
+    def __init__(self) -> None:
+        self.console = Console()
+        self._latest = {part: "offline" if part.manner == "offline" else "starting" for part in CAST}
+
+    def welcome(self, *, link: str, url: str, password: str, token: str) -> None:
+        print(
+            f"Open this link to log in, then click Pause. Ctrl-C ends the demo and deletes its data.\n\n  {link}\n\n"
+            f"It works once. After that, log in as {OWNER} with the password {password}\n"
+            f"For the commands: export FLEETCONTROL_URL={url} FLEETCONTROL_TOKEN={token}\n",
+            flush=True,
+        )
+
+    def hear(self, part: Part, line: str) -> None:
+        self._latest[part] = line
+        if not self.console.is_terminal:
+            self.console.out(f"{part.worker_id:<16}{line}", highlight=False)
+
+    def __rich__(self) -> Table:
+        table = Table("worker", "", "now", box=None)
+        for part, line in self._latest.items():
+            style = _STYLES.get(line.replace(":", " ").split()[0], "dim")
+            table.add_row(part.worker_id, Text(_MANNERS[part.manner], "dim"), Text(line, style))
+        return table
+
+
+class Processes:
+    """Each is in a session of its own, so that Ctrl-C reaches only the demo, which then ends them all."""
+
+    def __init__(self, on_line: Callable[[Part, str], None]) -> None:
+        self._on_line = on_line
+        self._started: list[subprocess.Popen[str]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        # Nothing here is worth a graceful end: the database is about to be deleted.
+        for process in self._started:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+        for process in self._started:
+            process.wait()
+
+    def start_server(self, port: int) -> subprocess.Popen[str]:
+        return self._start(["serve", "--port", str(port)], {}, subprocess.DEVNULL)
+
+    def start_worker(self, part: Part, url: str, token: str) -> None:
+        settings = {"FLEETCONTROL_URL": url, "FLEETCONTROL_TOKEN": token, "FLEETCONTROL_WORKER_ID": part.worker_id}
+        output = self._start(["worker", part.worker_id], settings, subprocess.PIPE).stdout
+        threading.Thread(target=self._relay, args=(part, output), daemon=True).start()
+
+    def _start(self, arguments: list[str], settings: dict[str, str], stdout: int) -> subprocess.Popen[str]:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "fleetcontrol.demo.child", *arguments],
+            env=os.environ | settings,
+            stdin=subprocess.PIPE,
+            stdout=stdout,
+            text=True,
+            start_new_session=True,
+        )
+        self._started.append(process)
+        return process
+
+    def _relay(self, part: Part, output: IO[str]) -> None:
+        for line in output:
+            self._on_line(part, line.strip())
 
 
 def main(command: str, arguments: list[str]) -> int:

@@ -3,9 +3,9 @@
 import secrets
 from dataclasses import dataclass
 
-from fleetcontrol.demo.cast import CAST, OWNER, SETTINGS, TOP
-from fleetcontrol.links import board_link
+from fleetcontrol.demo.worker import CAST, OWNER, SETTINGS, TOP
 from fleetcontrol.management.database import migrate
+from fleetcontrol.notifications.messages import board_link
 from fleetcontrol.scopes.actors import COMMAND_LINE, Actor
 from fleetcontrol.scopes.invitations import Purpose, invite
 from fleetcontrol.scopes.names import ROOT

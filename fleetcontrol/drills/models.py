@@ -4,7 +4,7 @@ from django.utils import timezone
 from fleetcontrol.audit.models import History
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.text import MAX_REF
+from fleetcontrol.validation.text import MAX_REF
 
 _SCHEDULE = "drill-schedule:"
 

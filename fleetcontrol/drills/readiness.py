@@ -9,14 +9,35 @@ from datetime import datetime
 from django.db.models import F, Max
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.drills import backend_check, fleet_checks, server_checks
-from fleetcontrol.drills.findings import Check, Finding, all_passed
+from fleetcontrol.drills.checks import (
+    BACKENDS,
+    BOUNDARIES,
+    CHANNELS,
+    CONTACT,
+    CREDENTIALS,
+    DRILL,
+    OWNER,
+    SWEEP,
+    TOKENS,
+    check_backends,
+    check_boundaries,
+    check_channels,
+    check_contact,
+    check_credentials,
+    check_drill,
+    check_owner,
+    check_sweep,
+    check_tokens,
+    drills_failed,
+    last_drills,
+)
 from fleetcontrol.drills.models import Drill, Readiness
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.refusals import Unavailable
+from fleetcontrol.drills.results import Check, Finding, all_passed
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
+from fleetcontrol.validation.refusals import Unavailable
+from fleetcontrol.verdicts.tally import roster_under
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +78,7 @@ class Latest:
 
     @property
     def checks(self) -> list[Finding]:
-        again = {server_checks.DRILL.name: server_checks.drills_failed([self.failed])} if self.failed else {}
+        again = {DRILL.name: drills_failed([self.failed])} if self.failed else {}
         return [again.get(each["name"], each) for each in self.result.checks]
 
 
@@ -68,7 +89,7 @@ def latest_readiness(scope_ids: Iterable[int]) -> dict[int, Latest]:
     checked = {each.scope_id: each for each in Readiness.objects.filter(pk__in=newest).defer("checks")}
     failed = {
         drill.scope_id: drill
-        for drill in server_checks.last_drills(checked).filter(passed=False)
+        for drill in last_drills(checked).filter(passed=False)
         if drill.ended_at and drill.ended_at >= checked[drill.scope_id].at
     }
     return {pk: Latest(result, failed.get(pk)) for pk, result in checked.items()}
@@ -77,15 +98,15 @@ def latest_readiness(scope_ids: Iterable[int]) -> dict[int, Latest]:
 def _findings(scope: Scope) -> list[Finding]:
     roster = roster_under(scope.name)
     checks: dict[Check, Callable[[], Finding]] = {
-        server_checks.OWNER: lambda: server_checks.check_owner(scope),
-        fleet_checks.CONTACT: lambda: fleet_checks.check_contact(roster),
-        fleet_checks.BOUNDARIES: lambda: fleet_checks.check_boundaries(roster),
-        server_checks.SWEEP: server_checks.check_sweep,
-        server_checks.CHANNELS: lambda: server_checks.check_channels(scope, roster),
-        fleet_checks.CREDENTIALS: lambda: fleet_checks.check_credentials(roster),
-        backend_check.BACKENDS: lambda: backend_check.check_backends(roster),
-        server_checks.DRILL: lambda: server_checks.check_drill(scope),
-        server_checks.TOKENS: lambda: server_checks.check_tokens(roster),
+        OWNER: lambda: check_owner(scope),
+        CONTACT: lambda: check_contact(roster),
+        BOUNDARIES: lambda: check_boundaries(roster),
+        SWEEP: check_sweep,
+        CHANNELS: lambda: check_channels(scope, roster),
+        CREDENTIALS: lambda: check_credentials(roster),
+        BACKENDS: lambda: check_backends(roster),
+        DRILL: lambda: check_drill(scope),
+        TOKENS: lambda: check_tokens(roster),
     }
     return [_made(check, make) for check, make in checks.items()]
 

@@ -7,27 +7,54 @@ from http import HTTPStatus
 
 import httpx
 from django.db.models import QuerySet
+from django.utils import timezone
 
-from fleetcontrol.drills import stage
-from fleetcontrol.drills.findings import Check, Finding, Result, some_of
+from fleetcontrol.drills.checks import ADD_A_CHANNEL, MEND_CHANNEL, MEND_SWEEP, check_sweep
 from fleetcontrol.drills.models import Drill, Spare
-from fleetcontrol.drills.players import Player
-from fleetcontrol.drills.recording import AFTER_THE_HALT, Ended, end, note, real_halt
-from fleetcontrol.drills.server_checks import ADD_A_CHANNEL, MEND_CHANNEL, MEND_SWEEP, check_sweep
+from fleetcontrol.drills.results import (
+    AFTER_THE_HALT,
+    Check,
+    Ended,
+    Finding,
+    Result,
+    acting_for,
+    drill_record,
+    end,
+    note,
+    real_halt,
+    some_of,
+)
 from fleetcontrol.drills.spares import check_unheld
+from fleetcontrol.epochs.models import LOCAL, Record, State
+from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.escalation.models import Escalation
 from fleetcontrol.fencing.backends import BackendError, get_backend
-from fleetcontrol.fencing.credentials import attach_credential
+from fleetcontrol.fencing.coverage import live_credentials, live_fences
+from fleetcontrol.fencing.credentials import attach_credential, detach_credential
 from fleetcontrol.fencing.models import Step, Target
-from fleetcontrol.outbox.models import Delivery, Tone
-from fleetcontrol.refusals import Refusal
-from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.fencing.sync import align, release_fences
+from fleetcontrol.guard import Guard, Halted
+from fleetcontrol.guard._outbound import http_client
+from fleetcontrol.notifications.models import Delivery, Tone
+from fleetcontrol.scopes.actors import SYSTEM, Actor
+from fleetcontrol.scopes.authority import live_scopes
+from fleetcontrol.scopes.models import Fencing, Scope, TokenKind
 from fleetcontrol.scopes.names import rehearsal_of
+from fleetcontrol.scopes.tokens import add_scope_token, live_tokens, revoke_token
+from fleetcontrol.scopes.tree import add_scope
 from fleetcontrol.sweep.health import sweep_health
-from fleetcontrol.workers.verdicts import Verdict
+from fleetcontrol.validation.refusals import Conflict, Refusal
+from fleetcontrol.verdicts.decisions import enact
+from fleetcontrol.verdicts.verdict import judge, verdict_of
+from fleetcontrol.verdicts.vouching import retire
+from fleetcontrol.workers.enrolment import Application, Enrolled, join
+from fleetcontrol.workers.models import Verdict
 
 logger = logging.getLogger(__name__)
 
+# The second deadline is past the rehearsal's end, so only evidence can be what escalates and fences.
+SETTINGS = {"ack_within_seconds": 3, "escalate_after_seconds": 90, "lease_seconds": 10, "fencing": Fencing.AUTO.value}
+_OVER = "The rehearsal is over."
 STARTED = Check("started", "The test workers reach the feed and the gate")
 ONLINE = Check("online", "The worker that is online holds")
 CAUGHT = Check("caught", "The worker that acknowledges and ignores is caught")
@@ -45,6 +72,100 @@ _LOOK_SECONDS = 0.1
 _FAILURES = 2
 _MEND_SERVER = "See the server's log."
 _MEND_SPARE = "Correct the back end's address, password or permissions, or have an admin set another spare."
+
+
+class Player:
+    """Its one side effect is a call through the gate."""
+
+    def __init__(self, url: str, enrolled: Enrolled) -> None:
+        self.row = enrolled.worker
+        self._url, self._token = url, enrolled.secret
+        self._guard: Guard | None = None
+
+    def start(self) -> None:
+        # Blank, so that a worker's settings in the server's environment are not picked up.
+        self._guard = Guard(self._url, self._token, worker_id=self.row.worker_id, state_dir="", scope="")
+
+    def close(self) -> None:
+        if self._guard:
+            self._guard.close()
+
+    def is_running(self) -> bool:
+        return self._guard is not None and self._guard.state == "run"
+
+    def act(self) -> int | None:
+        """The gate's status, or None if the guard did not admit the action."""
+        assert self._guard
+        try:
+            with self._guard.action("send", "a rehearsal's message"):
+                return self.act_without_asking()
+        except Halted:
+            return None
+
+    def act_without_asking(self) -> int:
+        with http_client(headers={"Authorization": f"Bearer {self._token}"}) as client:
+            return client.get(f"{self._url}/api/v1/gate").status_code
+
+    def verdict(self) -> Verdict | None:
+        judged = judge(self.row, timezone.now())
+        return verdict_of(judged) if judged else None
+
+
+def set_up(drill: Drill, names: list[str]) -> list[Enrolled]:
+    """Put these workers on the roster, behind the gate. Their guards take the rows up."""
+    with acting_for(drill):
+        scope = add_scope(actor=SYSTEM, name=rehearsal_of(drill.scope.name), settings=SETTINGS, rehearsal=True)
+        token, secret = add_scope_token(actor=SYSTEM, kind=TokenKind.JOIN, scope=scope.name, gated=True, name="Drill")
+        return [join(actor=Actor.of_token(token), application=Application(secret, name)) for name in names]
+
+
+def pause(drill: Drill, scope: Scope) -> Record:
+    with acting_for(drill):
+        if halt := real_halt(drill.scope):
+            raise Conflict(halt)
+        drill.record = _publish(drill, scope, State.PAUSE, "a rehearsal with test workers. No real worker is halted.")
+        drill.save(update_fields=["record"])
+        return drill.record
+
+
+def take_down(drill: Drill) -> None:
+    """In one write, from the database alone, so that any process can do it after a crash. A repeat is harmless.
+
+    The sweep then restores the spare and calls the alarms off, as it does after any halt.
+    """
+    with acting_for(drill):
+        if (scope := live_scopes().filter(name=rehearsal_of(drill.scope.name)).first()) is None:
+            return
+        _quieten(scope)
+        if (own := standing_of(scope).own_record(LOCAL)) and own.halts:
+            _publish(drill, scope, State.RUN, "the rehearsal is over.")
+        # After the resume, which fences a contradicted worker that has no fence.
+        _take_back_credentials(scope)
+        for pk in scope.workers.filter(retired_at=None).values_list("pk", flat=True):
+            retire(actor=SYSTEM, worker=pk, reason=_OVER)
+        for token in live_tokens().filter(scope=scope):
+            revoke_token(actor=SYSTEM, token_id=token.pk)
+        # Not by `retire_scope`, which would refuse if a real halt has begun above.
+        Scope.objects.filter(pk=scope.pk).update(retired_at=timezone.now())
+        SYSTEM.audit("scope.retired", scope.name, f"scope:{scope.name}")
+
+
+def _take_back_credentials(scope: Scope) -> None:
+    release_fences(SYSTEM, live_fences().filter(scope=scope), _OVER)
+    align(SYSTEM)
+    for pk in live_credentials().filter(scope=scope, target__wanted=False).values_list("pk", flat=True):
+        detach_credential(actor=SYSTEM, credential_id=pk)
+
+
+def _quieten(scope: Scope) -> None:
+    """A channel that comes back next week must not wake anyone for this."""
+    Escalation.objects.filter(scope=scope, closed_at=None).update(concerns={})
+    unsent = Delivery.objects.filter(scope=scope, due_at__isnull=False).exclude(tone=Tone.RESOLVED)
+    unsent.exclude(claimed_until__gt=timezone.now()).update(due_at=None)
+
+
+def _publish(drill: Drill, scope: Scope, state: State, reason: str) -> Record:
+    return enact(drill_record(drill, state, reason), actor=SYSTEM, standing=standing_of(scope))
 
 
 class _Fell(Exception):
@@ -65,7 +186,7 @@ class Rehearsal:
         finally:
             for player in self._players:
                 player.close()
-        stage.take_down(self._drill)
+        take_down(self._drill)
         self._deadline = time.monotonic() + RESTORE_SECONDS
         self._step(RESTORED, self._restored)
         end(self._drill)
@@ -94,7 +215,7 @@ class Rehearsal:
             return check.failed(f"The server failed with {type(error).__name__}.", _MEND_SERVER)
 
     def _start(self) -> str:
-        rows = stage.set_up(self._drill, ["drill-online", "drill-late", "drill-ignores"])
+        rows = set_up(self._drill, ["drill-online", "drill-late", "drill-ignores"])
         online, _, rogue = self._players = [Player(self._url, row) for row in rows]
         if spare := self._drill.spare:
             _lend(spare, rogue)
@@ -107,7 +228,7 @@ class Rehearsal:
         )
         for player in (online, rogue):
             _expect(player.act() == HTTPStatus.OK, "The guard or the gate refused a worker that was not halted.")
-        record = stage.pause(self._drill, online.row.scope)
+        record = pause(self._drill, online.row.scope)
         return f"Two acted through the gate, and one is offline. Epoch {record.stop_epoch} then paused all three."
 
     def _online(self) -> str:

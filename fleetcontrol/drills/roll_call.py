@@ -7,13 +7,12 @@ from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 from django.utils import timezone
 
-from fleetcontrol.drills.findings import Check, Finding, some_of
-from fleetcontrol.drills.fleet_checks import NOBODY
+from fleetcontrol.drills.checks import NOBODY
 from fleetcontrol.drills.models import Drill
-from fleetcontrol.drills.recording import AFTER_THE_HALT, end, note, real_halt
+from fleetcontrol.drills.results import AFTER_THE_HALT, Check, Finding, end, note, real_halt, some_of
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import standings_under
-from fleetcontrol.outbox.wording import workers
+from fleetcontrol.notifications.messages import workers
 from fleetcontrol.workers.models import Ack, Worker
 from fleetcontrol.workers.roster import present_during
 

@@ -9,10 +9,10 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.models import DrillSchedule
 from fleetcontrol.drills.starting import Busy, check_kind, start_drill
 from fleetcontrol.epochs.standing import standings_under
-from fleetcontrol.refusals import Conflict, Invalid, Refusal
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.sweep.uptime import up_since
+from fleetcontrol.sweep.health import up_since
+from fleetcontrol.validation.refusals import Conflict, Invalid, Refusal
 
 MAX_DAYS = 365
 # A rehearsal pages people, so it keeps near the time of day that its owner chose.

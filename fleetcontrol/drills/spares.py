@@ -5,15 +5,15 @@ from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.models import Spare
-from fleetcontrol.fencing.assignments import usable_backends
 from fleetcontrol.fencing.backends import BackendError, get_backend
 from fleetcontrol.fencing.coverage import live_credentials
-from fleetcontrol.refusals import Conflict, Invalid
+from fleetcontrol.fencing.credentials import usable_backends
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import chain, rehearsals
-from fleetcontrol.text import MAX_REF, checked, clean
+from fleetcontrol.validation.refusals import Conflict, Invalid
+from fleetcontrol.validation.text import MAX_REF, checked, clean
 
 
 def live_spares() -> QuerySet[Spare]:

@@ -4,18 +4,18 @@ from django.db.models import QuerySet
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.models import Drill, Kind
-from fleetcontrol.drills.recording import AFTER_THE_HALT, drill_record, real_halt, under_way
 from fleetcontrol.drills.rehearsal import STEPS
+from fleetcontrol.drills.results import AFTER_THE_HALT, drill_record, real_halt, under_way
 from fleetcontrol.drills.roll_call import ANSWERED
 from fleetcontrol.drills.spares import spare_for
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.publishing import put_in_force
 from fleetcontrol.epochs.standing import standing_of
-from fleetcontrol.refusals import Conflict, Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Grant
 from fleetcontrol.scopes.names import parse_name, rehearsal_of
+from fleetcontrol.validation.refusals import Conflict, Invalid
 
 MAX_REHEARSALS = 4
 MAX_ROLL_CALL_SECONDS = 3600

@@ -8,11 +8,9 @@ from django.db import Error, transaction
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record, State, Unannounced
 from fleetcontrol.epochs.standing import Standing, standings_of
-from fleetcontrol.links import board_link
-from fleetcontrol.outbox.messages import Message, post
-from fleetcontrol.outbox.models import Tone
-from fleetcontrol.outbox.recipients import Directory
-from fleetcontrol.outbox.wording import inert, when
+from fleetcontrol.notifications.messages import Message, board_link, inert, post, when
+from fleetcontrol.notifications.models import Tone
+from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.names import is_rehearsal
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, Ahead, Counter, Record, State
 from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
 from fleetcontrol.epochs.standing import standing_of
-from fleetcontrol.refusals import Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.validation.refusals import Invalid
 
 # Leaves room for every record still to come, whatever number a worker claims to know.
 MAX_MOVE = MAX_EPOCH // 2

@@ -7,10 +7,10 @@ from django.db.models.functions import Cast, Concat
 
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.models import Record, State
-from fleetcontrol.refusals import NotFound
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import at_or_below, chain, parse_name
+from fleetcontrol.validation.refusals import NotFound
 
 
 def visible_records(authority: Authority, scope: str = "") -> QuerySet[Record]:

@@ -10,12 +10,12 @@ from fleetcontrol.audit.chain import digest
 from fleetcontrol.epochs.announcing import announce
 from fleetcontrol.epochs.models import LOCAL, Ahead, Counter, InForce, Record, strictness
 from fleetcontrol.epochs.standing import Halt, Standing
-from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import at_or_below, chain
 from fleetcontrol.scopes.policy import Policy, policy_of
-from fleetcontrol.text import MAX_NAME, MAX_REASON, checked, clean, mask_secrets
+from fleetcontrol.validation.refusals import Conflict
+from fleetcontrol.validation.text import MAX_NAME, MAX_REASON, checked, clean, mask_secrets
 
 MASKED_WARNING = "Text that looked like a key or token was masked. If it was one, replace it: it has been typed here."
 

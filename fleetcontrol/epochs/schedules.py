@@ -12,10 +12,10 @@ from fleetcontrol.epochs.history import bearing_on
 from fleetcontrol.epochs.models import Record, Schedule, State
 from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
 from fleetcontrol.epochs.standing import standing_of
-from fleetcontrol.refusals import Conflict, Invalid, KeyReused
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.policy import check_settings
+from fleetcontrol.validation.refusals import Conflict, Invalid, KeyReused
 
 
 def visible_schedules(authority: Authority, scope: str = "") -> QuerySet[Schedule]:

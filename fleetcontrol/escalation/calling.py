@@ -1,11 +1,19 @@
-"""The sweep's step that calls people."""
+"""The sweep's steps that call people: about each halt, and about each fence that failed or came undone."""
+
+from django.db.models import Q
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.escalation.closing import Closing, halts_to_close
 from fleetcontrol.escalation.overdue import Overdue
-from fleetcontrol.escalation.paging import Paging
+from fleetcontrol.escalation.paging import Paging, page_again
 from fleetcontrol.escalation.situation import Situation, situation_now, situations
-from fleetcontrol.outbox.recipients import Directory
+from fleetcontrol.fencing.coverage import live_credentials, live_fences
+from fleetcontrol.fencing.models import Target
+from fleetcontrol.notifications.messages import Message, board_link, inert, notify
+from fleetcontrol.notifications.models import Tone
+from fleetcontrol.notifications.recipients import Directory
+from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.scopes.models import Scope
 
 
 def call_people() -> None:
@@ -27,3 +35,31 @@ def _attend(duty: type[Overdue | Paging | Closing], situation: Situation, direct
         with write(bulk=True):
             if (fresh := duty(situation_now(situation.halt_epoch, situation.scope), Directory())).is_due():
                 fresh.carry_out()
+
+
+def sound_fence_alarms() -> None:
+    """One page for each scope, however many of its fences a dead back end has failed."""
+    alarming = Target.objects.exclude(alarm="")
+    if not alarming.exists():
+        return
+    with write(bulk=True):
+        credentials = live_credentials().filter(target__in=alarming)
+        holders = Q(worker__in=credentials.values("worker")) | Q(token__in=credentials.values("token"))
+        scopes = Q(pk__in=live_fences().filter(holders).values("scope"))
+        for scope in Scope.objects.filter(scopes | Q(pk__in=credentials.filter(target__wanted=False).values("scope"))):
+            fences = live_fences().filter(scope=scope)
+            theirs = Q(scope=scope) | Q(token__in=fences.values("token"))
+            _tell(scope, list(alarming.filter(pk__in=credentials.filter(theirs).values("target")).order_by("pk")))
+        alarming.update(alarm="")
+
+
+def _tell(scope: Scope, targets: list[Target]) -> None:
+    first = targets[0]
+    why = first.alarm + (f" And {len(targets) - 1} more like it." if len(targets) > 1 else "")
+    if first.wanted and (escalation := page_again(actor=SYSTEM, scope=scope, why=why)):
+        # In this write, since the halt may end before the next one, and its escalation with it.
+        Paging(situation_now(escalation.halt_epoch, escalation.scope), Directory()).carry_out()
+    else:
+        title, link = f"A fence needs attention in {scope.name}", board_link("board:scope", scope.name)
+        message = Message("fence.failed", title, [inert(why, 500)], link, Tone.ALARM)
+        notify(scope=scope, cause=f"fence:{first.pk}:{first.tries}", message=message)

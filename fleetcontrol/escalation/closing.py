@@ -7,11 +7,11 @@ from django.conf import settings
 from django.db.models import Max, Min, QuerySet
 
 from fleetcontrol.escalation import messages
-from fleetcontrol.escalation.letters import Letter, all_clears, send
 from fleetcontrol.escalation.models import Escalation
+from fleetcontrol.escalation.sending import Letter, all_clears, send
 from fleetcontrol.escalation.situation import Situation
-from fleetcontrol.outbox.models import Delivery
-from fleetcontrol.outbox.recipients import Directory
+from fleetcontrol.notifications.models import Delivery
+from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
 

@@ -6,22 +6,40 @@ from typing import Any
 from django.db.models import Q
 
 from fleetcontrol.epochs.announcing import decision
-from fleetcontrol.epochs.models import Record
-from fleetcontrol.escalation.fences import what_will_be_fenced
+from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.escalation.situation import Situation
-from fleetcontrol.fencing.coverage import NO_FENCE_STOPS
-from fleetcontrol.links import board_link
-from fleetcontrol.outbox.messages import Message
-from fleetcontrol.outbox.models import Tone
-from fleetcontrol.outbox.wording import inert, when, workers
-from fleetcontrol.reconciliation.verdicts import BY_RANK, having, judged
-from fleetcontrol.scopes.models import Scope
+from fleetcontrol.fencing.coverage import NO_FENCE_STOPS, fenceable, holding
+from fleetcontrol.fencing.models import Reach
+from fleetcontrol.notifications.messages import Message, board_link, inert, when, workers
+from fleetcontrol.notifications.models import Tone
+from fleetcontrol.scopes.models import Fencing, Scope
 from fleetcontrol.scopes.names import chain, covers
-from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
+from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
+from fleetcontrol.workers.models import UNACCOUNTED, Verdict
+from fleetcontrol.workers.roster import Roster
 
 _NAMED_IN_TEXT = 10
 NAMED_IN_DATA = 100
+
+
+def what_will_be_fenced(roster: Roster) -> list[str]:
+    """Lines for a page about this roster's unaccounted workers. It holds only scopes that the reader may see."""
+    automatic = [pk for pk, each in roster.standings.items() if each.policy.fencing == Fencing.AUTO]
+    by_itself = Q(scope_id__in=automatic)
+    stopped = Q(scope_id__in=[pk for pk in automatic if roster.standings[pk].state == State.STOP])
+    kinds = {
+        "Fenced automatically: the credentials of {}.": (stopped & fenceable()) | (by_itself & fenceable(Reach.OWN)),
+        "Proposed, since they are shared or kill processes: fences for {}. An owner must confirm them on the board.": (
+            by_itself & ~stopped & holding(target__reach__gt=Reach.OWN, target__wanted=False)
+        ),
+        "Proposed, since fencing is manual here: fences for {}. An owner must confirm them on the board.": (
+            ~by_itself & fenceable()
+        ),
+        "Nothing can be fenced for {}, with no credential attached.": ~fenceable(),
+    }
+    rows = unaccounted(roster)
+    return [line.format(workers(count)) for line, which in kinds.items() if (count := rows.filter(which).count())]
 
 
 def overdue(situation: Situation, view: Scope) -> Message:

@@ -10,18 +10,16 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.escalation import messages
-from fleetcontrol.escalation.ladder import steps_to_call
-from fleetcontrol.escalation.letters import Letter, all_clears, failing_lanes, send, unsent
+from fleetcontrol.escalation.escalations import live_takes
 from fleetcontrol.escalation.models import Escalation
+from fleetcontrol.escalation.sending import Letter, all_clears, failing_lanes, send, steps_to_call, unsent
 from fleetcontrol.escalation.situation import Situation
-from fleetcontrol.escalation.taking import live_takes
-from fleetcontrol.outbox.models import Delivery
-from fleetcontrol.outbox.recipients import Directory
+from fleetcontrol.notifications.models import Delivery
+from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import covers
-from fleetcontrol.workers.models import Evidence
-from fleetcontrol.workers.verdicts import Verdict
+from fleetcontrol.workers.models import Evidence, Verdict
 
 
 def page_again(*, actor: Actor, scope: Scope, why: str) -> Escalation | None:

@@ -9,12 +9,12 @@ from django.db.models import Case, Count, When
 
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import Standing
-from fleetcontrol.reconciliation.tally import Tally, halted_roster, roster_under
-from fleetcontrol.reconciliation.verdicts import BY_RANK, judged
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import covers
+from fleetcontrol.verdicts.tally import Tally, halted_roster, roster_under
+from fleetcontrol.verdicts.verdict import BY_RANK, judged
+from fleetcontrol.workers.models import UNACCOUNTED, Verdict
 from fleetcontrol.workers.roster import Roster
-from fleetcontrol.workers.verdicts import UNACCOUNTED, Verdict
 
 
 @dataclass

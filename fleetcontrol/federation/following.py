@@ -1,28 +1,196 @@
-"""One follower for each link, among all the server processes. A hold lapses unless renewed, and another takes over."""
+"""Following each upstream from one of the server processes. Its hold lapses unless renewed, and another takes over."""
 
 import logging
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
 from datetime import timedelta
+from math import inf
+from typing import Any
 
 from django.db import Error, connections
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
-from fleetcontrol.federation.follower import Follower, Replaced
+from fleetcontrol.epochs.models import State
+from fleetcontrol.federation.lineage import closes_a_loop
+from fleetcontrol.federation.mirroring import mirror
 from fleetcontrol.federation.models import Upstream, random_name
+from fleetcontrol.federation.upstreams import end_upstream
+from fleetcontrol.federation.wire import UpstreamWire
+from fleetcontrol.guard._answers import Row
 from fleetcontrol.guard._backoff import Backoff
 from fleetcontrol.guard._wire import THREAD_PREFIX, CallFailed
-from fleetcontrol.refusals import Refusal
+from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.validation.refusals import Refusal
+from fleetcontrol.verdicts.tally import roster_under, tallies
 
 logger = logging.getLogger(__name__)
 
+LOOP = "It closed a loop: the upstream scope follows this one."
+_LONGEST_WAIT = 5.0
+_LINEAGE_SECONDS = 3.0
+# Upstream keeps every acknowledgement for good, so counts that alter no claim are looked at only so often.
+_COUNTS_SECONDS = {True: 0.5, False: 10.0}
 HOLD = timedelta(seconds=3)
 _SHORTEST_ROUND = 0.2
 _REPORT_SECONDS = 0.5
 _LONGEST_BACKOFF = 1.0
+
+
+@dataclass(frozen=True)
+class Report:
+    enforced_epoch: int
+    believes_stopped: bool
+    counts: dict[str, int]
+
+    def as_ack(self, seq: int) -> dict[str, Any]:
+        return asdict(self) | {"seq": seq, "last_completed_action": "", "stop_log_ref": ""}
+
+
+def report_of(link: Upstream) -> Report:
+    """The mirrored record is among those that each worker owes an answer to. No workers is not an all-clear."""
+    tally = tallies(roster_under(link.scope.name))[link.scope_id]
+    stopped = link.state != State.RUN and tally.total == tally.expected > 0 and not tally.unaccounted
+    return Report(link.ack_epoch, stopped, tally.by_name())
+
+
+class Replaced(Exception):
+    """Another follower has the link, or there is nothing left to do for it."""
+
+
+class Follower:
+    """`listen` and `report` each have a connection, and a thread, so that neither waits for the other."""
+
+    def __init__(self, link: Upstream) -> None:
+        self._own = Upstream.objects.filter(pk=link.pk, holder=link.holder, left_at=None).select_related("scope")
+        self.wires = self._feed, self._acks = UpstreamWire(link.url), UpstreamWire(link.url)
+        self._row: Row | None = None
+        self._in_contact = False
+        self._sent: tuple[Report, float, object] | None = None
+        # Changes after each break in contact, in which upstream may have lost what it was told.
+        self._contact = object()
+        self._traced_at = -inf
+
+    def link(self) -> Upstream:
+        if link := self._own.first():
+            return link
+        raise Replaced
+
+    def listen(self) -> bool:
+        """Read the feed once, and mirror it. Returns whether there was news."""
+        if (link := self.link()).ended_at:
+            return False
+        was_in_contact, self._in_contact = self._in_contact, False
+        row = self._row or self._enrol(link)
+        wait = min(link.lease_seconds / 6, _LONGEST_WAIT) if was_in_contact else 0
+        with self._enrolling_again_on_401(row):
+            patience = min(max(link.lease_seconds / 6, 2), 10)
+            reading = self._feed.read(row.token, scope=row.scope, after=link.epoch, wait=wait, patience=patience)
+        if news := reading.answer.epoch != link.epoch:
+            # In a loop each record would beget another, so that is the time to look for one.
+            self._traced_at = -inf
+        with self._changing(bulk=not news) as link:
+            doubt = mirror(actor=link.actor, link=link, reading=reading)
+        if doubt:
+            raise CallFailed(doubt)
+        self._in_contact, self._contact = True, self._contact if was_in_contact else object()
+        return news or not was_in_contact
+
+    def report(self) -> None:
+        """Tell upstream whatever it has not been told."""
+        if (link := self.link()).ended_at:
+            return self._take_leave(link)
+        if (row := self._row) is None:
+            return None
+        with self._enrolling_again_on_401(row):
+            if self._is_due(link):
+                self._send(row)
+            if time.monotonic() > self._traced_at + _LINEAGE_SECONDS:
+                self._trace(link, row)
+        return None
+
+    def note(self, column: str, trouble: str) -> None:
+        """Keep what is wrong with one of the two jobs, for people to read."""
+        link = self.link()
+        if getattr(link, column) != (trouble := link.fit_to_keep(trouble, 500)):
+            with write(bulk=True):
+                self._own.update(**{column: trouble})
+
+    def _enrol(self, link: Upstream) -> Row:
+        """Every follower starts with this, to learn the row's `seq` even if this database was restored."""
+        fields = {"worker_id": link.worker_id, "instance": link.instance}
+        try:
+            row = self._feed.enrol(link.row_token, **fields)
+        except CallFailed as failure:
+            if failure.status != 401:
+                raise
+            row = self._feed.enrol(link.join_token, **fields)
+        with write(bulk=True):
+            self._own.update(row_token=row.token, seq=max(self.link().seq, row.seq))
+        self._row, self._contact = row, object()
+        return row
+
+    def _is_due(self, link: Upstream) -> bool:
+        if self._sent is None:
+            return True
+        sent, at, contact = self._sent
+        if contact is not self._contact or sent.enforced_epoch != link.ack_epoch:
+            return True
+        halted = link.state != State.RUN
+        if time.monotonic() >= at + _COUNTS_SECONDS[halted]:
+            self._sent = sent, time.monotonic(), contact
+            return report_of(link) != sent
+        return (halted and report_of(link).believes_stopped) != sent.believes_stopped
+
+    def _send(self, row: Row) -> None:
+        """Counted and numbered in one write, so that of two reports the later always has the higher `seq`."""
+        self._sent, contact = None, self._contact
+        with self._changing() as link:
+            report, link.seq = report_of(link), link.seq + 1
+            link.save(update_fields=["seq"])
+        self._acks.acknowledge(row, report.as_ack(link.seq))
+        self._sent = report, time.monotonic(), contact
+
+    def _trace(self, link: Upstream, row: Row) -> None:
+        self._traced_at = time.monotonic()
+        with suppress(CallFailed):
+            lineage = self._acks.lineage(row.token)
+            if closes_a_loop(link, lineage):
+                end_upstream(actor=SYSTEM, upstream_id=link.pk, because=LOOP)
+            elif lineage != link.lineage:
+                with write(bulk=True):
+                    self._own.update(lineage=lineage)
+
+    def _take_leave(self, link: Upstream) -> None:
+        try:
+            if not self._acks.unlink(link.row_token, link.seq + 1):
+                raise CallFailed("upstream has been told, and keeps this installation's row until its halt ends", 0, 2)
+        except CallFailed as failure:
+            if failure.status != 401:
+                raise
+        with write(bulk=True):
+            if self._own.update(left_at=clock.now(), row_token="", trouble="", report_trouble=""):
+                link.actor.audit("upstream.left", link.scope.name, link.source, url=link.url)
+
+    @contextmanager
+    def _changing(self, *, bulk: bool = True) -> Iterator[Upstream]:
+        """A follower that was frozen and replaced, or whose link has ended meanwhile, changes nothing."""
+        with write(bulk=bulk):
+            if (link := self.link()).ended_at:
+                raise CallFailed("")
+            yield link
+
+    @contextmanager
+    def _enrolling_again_on_401(self, row: Row) -> Iterator[None]:
+        try:
+            yield
+        except CallFailed as failure:
+            if failure.status == 401 and self._row is row:
+                self._row = None
+            raise
 
 
 class Followers:

@@ -9,8 +9,8 @@ import re
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.federation.models import Identity, Upstream
-from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.names import chain
+from fleetcontrol.validation.refusals import Conflict
 
 Lineage = dict[str, str]
 MAX_MARKS = 5000

@@ -18,10 +18,10 @@ from fleetcontrol.federation.models import Upstream
 from fleetcontrol.federation.wire import Reading
 from fleetcontrol.guard._answers import RecordState, clean_text
 from fleetcontrol.guard._view import View
-from fleetcontrol.reconciliation.decisions import enact
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.policy import Policy
-from fleetcontrol.text import MAX_NAME, MAX_REASON
+from fleetcontrol.validation.text import MAX_NAME, MAX_REASON
+from fleetcontrol.verdicts.decisions import enact
 
 _TOO_LATE = "the feed's answer took longer than a lease"
 

@@ -6,10 +6,10 @@ from django.db import models
 from django.utils import timezone
 
 from fleetcontrol.epochs.models import State
-from fleetcontrol.outbox.models import Channel
+from fleetcontrol.notifications.models import Channel
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.text import MASK, clean, mask_secrets
+from fleetcontrol.validation.text import MASK, clean, mask_secrets
 
 
 def random_name() -> str:

@@ -1,4 +1,4 @@
-"""Adding and ending links."""
+"""Adding and ending links, at either end."""
 
 from contextlib import closing, suppress
 
@@ -17,12 +17,17 @@ from fleetcontrol.federation.models import Upstream
 from fleetcontrol.federation.wire import Reading, UpstreamWire
 from fleetcontrol.guard._settings import checked_url, is_token
 from fleetcontrol.guard._wire import CallFailed
-from fleetcontrol.refusals import Conflict, Invalid, Refusal
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.text import MAX_NAME, checked_name, mask_secrets
+from fleetcontrol.validation.refusals import Conflict, Invalid, Refusal
+from fleetcontrol.validation.text import MAX_NAME, checked_name, mask_secrets
+from fleetcontrol.workers.acks import Claim, store_acks
+from fleetcontrol.workers.leaving import sign_off
+from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import must_enrol_again
 
 MAX_URL = 500
+ENDED = "Ended its link. It no longer follows this scope."
 
 
 def visible_upstreams(authority: Authority) -> QuerySet[Upstream]:
@@ -152,3 +157,24 @@ def _name(typed: str) -> str:
 def _audit(actor: Actor, action: str, link: Upstream, **details: str) -> None:
     facts = {"url": link.url, "upstream_scope": link.upstream_scope, "worker_id": link.worker_id}
     actor.audit(action, link.scope.name, link.source, **facts, **details)
+
+
+def unlink(*, actor: Worker, seq: int) -> bool:
+    """Withdraw the row's claim, and sign it off unless that would be one. Returns whether it has left.
+
+    It is decided here, in one write, since a halt may begin after the other side last read the feed.
+    """
+    with write(bulk=True):
+        actor.refresh_from_db()
+        if not actor.may_call:
+            raise must_enrol_again()
+        halt = standing_of(actor.scope).halt
+        if not (actor.ack and actor.ack.last_completed_action == ENDED):
+            withdrawal = Claim(actor.worker_id, max(actor.ack_covers, 0), False, ENDED, seq=max(seq, actor.highest_seq))
+            if refusal := store_acks([(actor.pk, withdrawal)])[0]:
+                raise refusal
+            details = {"worker_id": actor.worker_id, "halt_epoch": halt and halt.epoch}
+            actor.actor.audit("worker.unlinked", actor.scope.name, actor.subject, **details)
+        if halt is None:
+            sign_off(actor=actor)
+        return halt is None

@@ -1,4 +1,4 @@
-"""Attaching credentials to workers. Only admins do: a worker that named its own could get another's revoked."""
+"""Attaching credentials to workers, and back ends to scopes. Only admins do: a worker could get another's revoked."""
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 from django.utils import timezone
@@ -6,23 +6,66 @@ from django.utils import timezone
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import standing_of, standings_of
-from fleetcontrol.fencing.aligning import align
-from fleetcontrol.fencing.assignments import usable_backends
-from fleetcontrol.fencing.backends import Backend, BackendError, get_backend
+from fleetcontrol.fencing.backends import Backend, BackendError, backend_names, get_backend
 from fleetcontrol.fencing.coverage import live_credentials, live_fences
-from fleetcontrol.fencing.models import Credential, Reach, Target
-from fleetcontrol.outbox.wording import workers
-from fleetcontrol.refusals import Conflict, Forbidden, Invalid
+from fleetcontrol.fencing.models import Assignment, Credential, Reach, Target
+from fleetcontrol.fencing.sync import align
+from fleetcontrol.notifications.messages import workers
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Fencing, TokenKind
-from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.scopes.names import ROOT, chain
 from fleetcontrol.scopes.tokens import live_tokens
-from fleetcontrol.text import MAX_REF, checked, clean
-from fleetcontrol.workers.lookup import find_worker, is_on_roster
+from fleetcontrol.validation.refusals import Conflict, Forbidden, Invalid, NotFound
+from fleetcontrol.validation.text import MAX_REF, checked, clean
 from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import find_worker, is_on_roster
 
 _NAMED = 10
+
+
+def live_assignments() -> QuerySet[Assignment]:
+    return Assignment.objects.filter(removed_at=None).select_related("scope")
+
+
+def find_assignment(authority: Authority, pk: int) -> Assignment:
+    authority.require(Act.ADMINISTER, ROOT)
+    if (assignment := live_assignments().filter(pk=pk).first()) is None:
+        raise NotFound(f"No assignment {pk}.")
+    return assignment
+
+
+def usable_backends(authority: Authority, scope: str) -> list[str]:
+    if authority.may(Act.ADMINISTER, ROOT):
+        return backend_names()
+    assigned = set(live_assignments().filter(scope__name__in=chain(scope)).values_list("backend", flat=True))
+    return [name for name in backend_names() if name in assigned and authority.may(Act.ADMINISTER, scope)]
+
+
+def assign_backend(*, actor: Actor, backend: str, scope: str) -> Assignment:
+    with write():
+        authority = Authority(actor)
+        authority.require(Act.ADMINISTER, ROOT)
+        found = authority.find(scope, Act.ADMINISTER)
+        if (name := backend.strip().lower()) not in backend_names():
+            raise Invalid(
+                f"No back end has that name. Set up: {', '.join(backend_names()) or 'none'}.", field="backend"
+            )
+        assignment, new = live_assignments().get_or_create(
+            backend=name, scope=found, defaults={"created_by": actor.name}
+        )
+        if new:
+            actor.audit("backend.assigned", found.name, f"backend:{name}")
+        return assignment
+
+
+def unassign_backend(*, actor: Actor, assignment_id: int) -> None:
+    """Credentials that were attached under it stay."""
+    with write():
+        assignment = find_assignment(Authority(actor), assignment_id)
+        assignment.removed_at = timezone.now()
+        assignment.save(update_fields=["removed_at"])
+        actor.audit("backend.unassigned", assignment.scope.name, f"backend:{assignment.backend}")
 
 
 def visible_credentials(authority: Authority) -> QuerySet[Credential]:

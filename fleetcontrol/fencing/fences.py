@@ -6,17 +6,16 @@ from django.db.models import Q, QuerySet
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import Standing, standings_of
-from fleetcontrol.fencing.aligning import align
 from fleetcontrol.fencing.coverage import credentials_of, live_fences, needed_credentials
 from fleetcontrol.fencing.models import Fence, Reach
-from fleetcontrol.fencing.recording import release_fences, request_fences
-from fleetcontrol.refusals import Conflict, NotFound
+from fleetcontrol.fencing.sync import align, release_fences, request_fences
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Token
-from fleetcontrol.text import checked_reason
-from fleetcontrol.workers.lookup import find_worker
+from fleetcontrol.validation.refusals import Conflict, NotFound
+from fleetcontrol.validation.text import checked_reason
 from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import find_worker
 
 
 def visible_fences(authority: Authority) -> QuerySet[Fence]:

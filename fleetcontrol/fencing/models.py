@@ -1,10 +1,10 @@
 from django.db import models
 from django.utils import timezone
 
-from fleetcontrol.outbox.models import Job
+from fleetcontrol.jobs.models import Job
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope, Token
-from fleetcontrol.text import MAX_REF
+from fleetcontrol.validation.text import MAX_REF
 from fleetcontrol.workers.models import Worker
 
 

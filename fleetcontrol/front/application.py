@@ -7,20 +7,16 @@ from contextlib import suppress
 from django.conf import settings
 from django.db import Error
 
-from fleetcontrol.front.alarms import Alarms
-from fleetcontrol.front.allowance import BYTES_PER_CALL, REFUSING_SECONDS, Allowance
-from fleetcontrol.front.bodies import Bodies
+from fleetcontrol.front.batches import DatabaseThread
 from fleetcontrol.front.callers import Callers
-from fleetcontrol.front.handoff import Handoff
-from fleetcontrol.front.http import Answer, Call, Message, Receive, Send
-from fleetcontrol.front.paths import GATE, Paths, Route
-from fleetcontrol.front.pools import pools_by_route
+from fleetcontrol.front.http import GATE, Answer, Call, Message, Paths, Receive, Route, Send
+from fleetcontrol.front.limits import BYTES_PER_CALL, REFUSING_SECONDS, Allowance, Bodies
+from fleetcontrol.front.pools import Handoff, pools_by_route
 from fleetcontrol.front.routes import Routes
-from fleetcontrol.front.threads import DatabaseThread
-from fleetcontrol.front.turns import Turns
-from fleetcontrol.gate.activity import note_backlog
-from fleetcontrol.refusals import Flooding, Refusal
-from fleetcontrol.tasks.embedded import keeping_deadlines
+from fleetcontrol.front.scheduling import Alarms, Turns
+from fleetcontrol.tasks.background import keeping_deadlines
+from fleetcontrol.validation.refusals import Flooding, Refusal
+from fleetcontrol.verdicts.observers import note_backlog
 
 _BACKLOG_SECONDS = 1.0
 

@@ -1,29 +1,53 @@
-"""Doing many requests' database work at once."""
+"""The front's database work: one thread for each kind, and many requests' work at once."""
 
 import asyncio
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from itertools import islice
-from typing import Generic, TypeVar
+from typing import Generic, ParamSpec, TypeVar
 
-from django.db import Error
+from django.db import Error, connection
 
 from fleetcontrol.api.errors import database_unavailable
 from fleetcontrol.audit import clock
-from fleetcontrol.front.threads import DatabaseThread
-from fleetcontrol.front.turns import Turns
-from fleetcontrol.refusals import Refusal
+from fleetcontrol.front.scheduling import Turns
+from fleetcontrol.validation.refusals import Refusal
 from fleetcontrol.workers.feed import note_contact
 
 logger = logging.getLogger(__name__)
+
+P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
 _FILLING_STEPS, _FILLING_STEP_SECONDS = 10, 0.01
 CONTACTS_PER_BATCH = 2000
 CONTACT_SECONDS = 0.5
+
+
+class DatabaseThread:
+    def __init__(self, name: str) -> None:
+        self._executor = ThreadPoolExecutor(1, name)
+
+    async def run(self, work: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+        def attempt() -> T:
+            try:
+                return work(*args, **kwargs)
+            except Error:
+                connection.close()
+                raise
+
+        return await asyncio.get_running_loop().run_in_executor(self._executor, attempt)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        self._executor.submit(lambda: connection.close())
+        self._executor.shutdown(wait=False)
 
 
 class Batches(Generic[T, R]):

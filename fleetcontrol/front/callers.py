@@ -12,12 +12,11 @@ from django.db import Error
 from django.db.models.functions import Coalesce
 from django.http import parse_cookie
 
+from fleetcontrol.front.batches import DatabaseThread
 from fleetcontrol.front.http import Call
-from fleetcontrol.front.threads import DatabaseThread
-from fleetcontrol.gate.asking import TOKEN_HEADER
 from fleetcontrol.guard._settings import pasted_token
-from fleetcontrol.scopes.secrets import hash_secret
-from fleetcontrol.scopes.tokens import working_old_secrets, working_tokens
+from fleetcontrol.scopes.tokens import hash_secret, working_old_secrets, working_tokens
+from fleetcontrol.verdicts.gate import TOKEN_HEADER
 from fleetcontrol.workers.models import Worker
 
 # All who have no token or login, or a wrong one, count as one caller.

@@ -1,28 +1,33 @@
 """The usual cases of the workers' routes. Each returns None for anything else, and DRF answers."""
 
 import time
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import msgspec
+from rest_framework.exceptions import ValidationError
 
+from fleetcontrol.api.authentication import Caller, identify
 from fleetcontrol.api.errors import too_busy
 from fleetcontrol.api.feed import STORED
 from fleetcontrol.api.gate import ALLOWED
+from fleetcontrol.api.workers import NewWorker, show_enrolment
 from fleetcontrol.audit import clock
 from fleetcontrol.front.batches import Batches, Contacts
-from fleetcontrol.front.http import Answer, Call
-from fleetcontrol.front.joining import join_together
-from fleetcontrol.front.polls import read_poll
-from fleetcontrol.front.turns import Turns
+from fleetcontrol.front.http import Answer, Call, read_poll
+from fleetcontrol.front.scheduling import Turns
 from fleetcontrol.front.view import View
-from fleetcontrol.gate.asking import TOKEN_HEADER, Attempt, ask_gate, describe_call, may_act
 from fleetcontrol.guard._settings import pasted_token
-from fleetcontrol.refusals import Forbidden, Refusal, Unavailable
+from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import TokenKind
-from fleetcontrol.scopes.secrets import prefix_of
-from fleetcontrol.sweep.probing import require_storage
-from fleetcontrol.workers.acks import store_acks
-from fleetcontrol.workers.claims import Claim
+from fleetcontrol.scopes.tokens import prefix_of
+from fleetcontrol.sweep.health import require_storage
+from fleetcontrol.validation.refusals import Forbidden, Refusal, Unavailable
+from fleetcontrol.verdicts.gate import TOKEN_HEADER, Attempt, ask_gate, describe_call, may_act
+from fleetcontrol.workers.acks import Claim, store_acks
+from fleetcontrol.workers.enrolment import Application, Enrolled, join_all
 
+_bodies = msgspec.json.Decoder(dict[str, str | None])
 # Cleaning the text of a larger acknowledgement would hold up the event loop.
 _USUAL_BYTES = 16 * 1024
 # More would wait for longer than a guard does, and be served when it had already asked again.
@@ -30,6 +35,29 @@ _JOINERS_WAITING = 2000
 _claims = msgspec.json.Decoder(Claim)
 _STORED = Answer(201, msgspec.json.encode(STORED))
 _ALLOWED = Answer(200, msgspec.json.encode(ALLOWED))
+
+
+def join_together(calls: Sequence[Call]) -> list[Answer | None]:
+    """None for each that is unusual or refused, which DRF then answers."""
+    shape, caller_with = NewWorker(), cache(identify)
+    asked = [_read(call, shape, caller_with) for call in calls]
+    usual = [each for each in asked if each]
+    outcomes = iter(join_all(usual) if usual else ())
+    return [_answer(next(outcomes)) if each else None for each in asked]
+
+
+def _read(call: Call, shape: NewWorker, caller_with: Callable[[str], Caller]) -> tuple[Actor, Application] | None:
+    try:
+        caller, body = caller_with(call.secret), shape.run_validation(_bodies.decode(call.body))
+        if caller.kind != TokenKind.JOIN or body.pop("follower"):
+            return None
+        return caller.actor, Application(caller.secret, **body)
+    except (Refusal, ValidationError, ValueError, msgspec.DecodeError):
+        return None
+
+
+def _answer(outcome: Enrolled | Refusal) -> Answer | None:
+    return Answer(201, msgspec.json.encode(show_enrolment(outcome))) if isinstance(outcome, Enrolled) else None
 
 
 class Routes:

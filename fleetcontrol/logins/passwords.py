@@ -1,20 +1,20 @@
-"""Checking passwords, so that guessing is slow, and neither locks an owner out nor takes the CPU from a stop."""
+"""Checking passwords, so that guessing is slow, and neither locks an owner out nor holds up a stop."""
 
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
-from django.http import HttpRequest
+from allauth.account.adapter import DefaultAccountAdapter
+from django.http import HttpRequest, HttpResponse
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.logins.guesses import Allowance, count_wrong, require_room
-from fleetcontrol.logins.lanes import Lane
-from fleetcontrol.logins.visitors import PASS_LIFETIME, address_of, known_browser, pass_link
-from fleetcontrol.outbox.messages import Message, notify
-from fleetcontrol.outbox.recipients import Directory
-from fleetcontrol.outbox.wording import inert
+from fleetcontrol.logins.throttle import Allowance, Lane, count_wrong, require_room
+from fleetcontrol.logins.visitors import PASS_LIFETIME, address_of, known_browser, pass_link, remember_browser
+from fleetcontrol.notifications.messages import Message, inert, notify
+from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import User
@@ -100,3 +100,14 @@ def _counted(allowance: Allowance, user: User, check: Callable[[], T]) -> T:
     if not (result := check()):
         count_wrong([allowance], user)
     return result
+
+
+class Adapter(DefaultAccountAdapter):  # type: ignore[misc]
+    def authenticate(self, request: HttpRequest, **credentials: Any) -> Any:
+        return try_password(request, credentials["username"], partial(super().authenticate, request, **credentials))
+
+    def post_login(self, request: HttpRequest, user: User, **options: Any) -> HttpResponse:
+        """allauth calls it after the last step, so a password alone earns no cookie where a code is needed too."""
+        response: HttpResponse = super().post_login(request, user, **options)
+        remember_browser(response, user)
+        return response

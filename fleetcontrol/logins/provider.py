@@ -18,9 +18,9 @@ from allauth.socialaccount.providers.oauth2.utils import generate_code_challenge
 from django.conf import settings
 
 from fleetcontrol.guard._outbound import bad_settings
-from fleetcontrol.oidc_settings import Oidc
-from fleetcontrol.refusals import Forbidden, Unavailable
-from fleetcontrol.text import mask_secrets
+from fleetcontrol.settings.oidc import Oidc
+from fleetcontrol.validation.refusals import Forbidden, Unavailable
+from fleetcontrol.validation.text import mask_secrets
 
 logger = logging.getLogger(__name__)
 

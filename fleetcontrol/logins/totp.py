@@ -8,14 +8,14 @@ from allauth.mfa.recovery_codes.internal.auth import RecoveryCodes
 from allauth.mfa.totp.internal.auth import TOTP, validate_totp_code
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.logins.guesses import Allowance, count_wrong, require_room
-from fleetcontrol.refusals import Conflict, Invalid
+from fleetcontrol.logins.throttle import Allowance, count_wrong, require_room
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.grants import find_user
 from fleetcontrol.scopes.models import User
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.people import require_local
+from fleetcontrol.validation.refusals import Conflict, Invalid
 
 _APP, _RECOVERY = Authenticator.Type.TOTP, Authenticator.Type.RECOVERY_CODES
 

@@ -10,7 +10,7 @@ from django.conf import settings
 from django.core.signing import BadSignature, TimestampSigner
 from django.http import HttpRequest, HttpResponseBase
 
-from fleetcontrol.links import board_link
+from fleetcontrol.notifications.messages import board_link
 from fleetcontrol.scopes.models import User
 
 _REMEMBERED = timedelta(days=365)

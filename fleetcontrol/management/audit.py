@@ -6,9 +6,8 @@ from io import TextIOWrapper
 from pathlib import Path
 
 from fleetcontrol.cli import Failure, start_django
-from fleetcontrol.refusals import Refusal
-from fleetcontrol.reports.export_file import verify_export
-from fleetcontrol.reports.findings import Checkpoint, Verification
+from fleetcontrol.reports.verify_chain import Checkpoint, Verification, verify_export
+from fleetcontrol.validation.refusals import Refusal
 
 FILTERS = {
     "scope": "this scope, those below it, and the records above it",

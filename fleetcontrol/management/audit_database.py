@@ -10,13 +10,13 @@ from typing import BinaryIO
 
 from django.db import Error
 
-from fleetcontrol.backups.databases import describe, has_tables
 from fleetcontrol.cli import Failure
 from fleetcontrol.management.database import require_servers_database
+from fleetcontrol.operations.databases import describe, has_tables
 from fleetcontrol.reports.exports import export
-from fleetcontrol.reports.findings import Checkpoint, Verification
-from fleetcontrol.reports.searching import Search, search
-from fleetcontrol.reports.verifying import current_head, verify
+from fleetcontrol.reports.history import Search, search
+from fleetcontrol.reports.verify_chain import Checkpoint, Verification
+from fleetcontrol.reports.verify_database import current_head, verify
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import Authority
 

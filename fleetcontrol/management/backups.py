@@ -9,7 +9,7 @@ from pathlib import Path
 from fleetcontrol.cli import Failure, start_django
 from fleetcontrol.cli.arguments import positive
 from fleetcontrol.management.audit import checkpoint
-from fleetcontrol.refusals import Refusal
+from fleetcontrol.validation.refusals import Refusal
 
 _DESCRIPTIONS = {
     "backup": "Copy the database to one file, while the server runs. The file holds secrets.",

@@ -7,15 +7,15 @@ from pathlib import Path
 from django.conf import settings
 from django.utils import timezone
 
-from fleetcontrol.backups.databases import describe, draft_in
-from fleetcontrol.backups.doubting import STAND_IN
-from fleetcontrol.backups.moving import move
-from fleetcontrol.backups.restoring import Restored, read_backup, restore
-from fleetcontrol.backups.taking import back_up, snapshot
 from fleetcontrol.cli import Failure
 from fleetcontrol.management.database import alone, require_servers_database
-from fleetcontrol.outbox.wording import when
-from fleetcontrol.reports.findings import Checkpoint, Verification
+from fleetcontrol.notifications.messages import when
+from fleetcontrol.operations.after_restore import STAND_IN
+from fleetcontrol.operations.backup import back_up, snapshot
+from fleetcontrol.operations.databases import describe, draft_in
+from fleetcontrol.operations.loading import move
+from fleetcontrol.operations.restore import Restored, read_backup, restore
+from fleetcontrol.reports.verify_chain import Checkpoint, Verification
 
 _BEFORE_RESUMING = f"""
 Start the server. Then, before an owner resumes '*':

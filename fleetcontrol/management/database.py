@@ -12,12 +12,12 @@ from django.core.management import BaseCommand, CommandError, call_command
 from django.db import Error, connection
 from filelock import FileLock
 
-from fleetcontrol.backups.databases import describe, has_tables, make_private, refuse_foreign
-from fleetcontrol.backups.seal import TABLE as BACKUP_TABLE
 from fleetcontrol.guard._outbound import http_client
 from fleetcontrol.guard._settings import server_url, setting
-from fleetcontrol.refusals import Conflict, Refusal
+from fleetcontrol.operations.backup import TABLE as BACKUP_TABLE
+from fleetcontrol.operations.databases import describe, has_tables, make_private, refuse_foreign
 from fleetcontrol.sweep.models import Pulse
+from fleetcontrol.validation.refusals import Conflict, Refusal
 
 _MIGRATION_LOCK = 0x666C656574
 _ASKING_SECONDS = 5

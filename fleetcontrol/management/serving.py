@@ -1,11 +1,14 @@
 """Running the application under Granian."""
 
 import gc
+import logging
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -17,13 +20,31 @@ from granian.constants import HTTPModes, Interfaces
 from granian.http import HTTP1Settings
 from granian.log import LogLevels
 
-from fleetcontrol.logs.setup import GRANIAN, log_the_uncaught
+from fleetcontrol.settings.logs import GRANIAN, log_the_uncaught
 
+logger = logging.getLogger(__name__)
+
+_LOOK_SECONDS = 0.5
 # Granian applies it to idle connections too, which must stay open for a minute.
 _HEADER_TIMEOUT_MS = 75_000
 # What each connection may hold outside Python, and so the limit on a request's line and headers.
 _BUFFER_BYTES = 64 * 1024
 _MAX_CONNECTIONS = 1_000_000
+
+
+def keep_children_running() -> None:
+    """Wake any child that a signal has stopped. Killing it would do too, but loses the polls that it holds."""
+    if hasattr(os, "waitid"):
+        threading.Thread(target=_thaw_forever, name="thaw", daemon=True).start()
+
+
+def _thaw_forever() -> None:
+    while True:
+        time.sleep(_LOOK_SECONDS)
+        with suppress(ChildProcessError, ProcessLookupError):
+            while frozen := os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WNOHANG):
+                os.kill(frozen.si_pid, signal.SIGCONT)
+                logger.warning("Server process %s was frozen by a signal, and has been woken.", frozen.si_pid)
 
 
 def address_of(host: str, port: int) -> str:

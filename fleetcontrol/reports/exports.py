@@ -11,11 +11,11 @@ from typing import Any
 import msgspec
 from django.db.models import QuerySet
 
+from fleetcontrol.audit.bulk import batches
 from fleetcontrol.audit.hashing import HASHED, rfc3339
 from fleetcontrol.audit.models import Entry
-from fleetcontrol.reports.batches import batches
-from fleetcontrol.reports.findings import Checkpoint
-from fleetcontrol.reports.verifying import Progress
+from fleetcontrol.reports.verify_chain import Checkpoint
+from fleetcontrol.reports.verify_database import Progress
 
 _COLUMNS = (*HASHED[:6], "state", "worker_id", "reason", *HASHED[6:], "hash")
 # A spreadsheet that expects semicolons or tabs starts a cell after each of those, and after each line end.

@@ -1,34 +1,141 @@
-"""An epoch's incident report, as far as one reader may see it."""
+"""An epoch's incident report, with its plot and its timeline, as far as one reader may see it."""
 
 from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
-from django.db.models import Prefetch, Q, QuerySet
+from django.db.models import Count, Max, Prefetch, Q, QuerySet, Window
+from django.db.models.functions import RowNumber
 
-from fleetcontrol import bulk
-from fleetcontrol.audit import clock
+from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.history import find_record
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.fencing.coverage import not_stopped_by_fences
 from fleetcontrol.fencing.models import Fence
-from fleetcontrol.outbox.deliveries import visible_deliveries
-from fleetcontrol.outbox.models import Delivery
-from fleetcontrol.reconciliation.tally import Tally
-from fleetcontrol.reports.conduct import Conduct, conduct_in
-from fleetcontrol.reports.plot import Plot, plot
-from fleetcontrol.reports.searching import bearing_on
-from fleetcontrol.reports.spans import entry_of, spans_of
-from fleetcontrol.reports.timeline import Moment, timeline
-from fleetcontrol.reports.verifying import current_head
-from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.scopes.history import visible_entries
-from fleetcontrol.workers.models import Activity, Worker
-from fleetcontrol.workers.verdicts import Verdict
+from fleetcontrol.notifications.deliveries import visible_deliveries
+from fleetcontrol.notifications.models import Delivery
+from fleetcontrol.reports.conduct import Conduct, conduct_in, entry_of, spans_of
+from fleetcontrol.reports.history import PUBLISHED, bearing_on
+from fleetcontrol.reports.verify_database import current_head
+from fleetcontrol.scopes.authority import Act, Authority, visible_entries
+from fleetcontrol.verdicts.tally import Tally
+from fleetcontrol.workers.models import Activity, Verdict, Worker
 
+_COLUMNS = 400
+# Each layer includes those in front of it, which are drawn after it.
+_LAYERS = {
+    Verdict.CLAIMED: {Verdict.CLAIMED, Verdict.ATTESTED, Verdict.FENCED},
+    Verdict.ATTESTED: {Verdict.ATTESTED, Verdict.FENCED},
+    Verdict.FENCED: {Verdict.FENCED},
+}
+_BOOKKEEPING = ("ack.stored", "verdicts.logged", "activity.stored", "delivery.recorded", "delivery.sent")
+_FIRST_FEW = 8
 _CREDENTIAL_STEPS = ("fence.applied", "fence.read_back", "fence.failed", "fence.undone", "fence.lifted")
+
+
+@dataclass(frozen=True)
+class Mark:
+    words: str
+    x: float
+    seconds: float
+    accounted: int | None
+
+
+@dataclass(frozen=True)
+class Plot:
+    seconds: float
+    # Where the halt ended, or has got to. Nothing is drawn beyond it.
+    edge: float
+    layers: dict[str, str]
+    deadlines: list[Mark]
+
+
+def plot(record: Record, rows: Sequence[Conduct], until: datetime) -> Plot:
+    """It runs to the later of the deadlines and the last change, however long the halt then went on."""
+    start = record.effective_at
+    changed = [at for row in rows for at, _ in _steps(row, _LAYERS[Verdict.CLAIMED])]
+    length = max(max(record.escalate_at, record.ack_required_by, *changed) - start, timedelta(seconds=1)) * 1.08
+    edge = min((until - start) / length, 1) * 100
+    layers = {}
+    for name, verdicts in _LAYERS.items():
+        moves = [0] * (_COLUMNS + 1)
+        for at, move in (step for row in rows for step in _steps(row, verdicts)):
+            moves[min(max(int((at - start) / length * _COLUMNS), 0), _COLUMNS)] += move
+        layers[name.value] = _outline(list(accumulate(moves)), len(rows), edge)
+    deadlines = [
+        Mark(words, round((at - start) / length * 100, 2), (at - start).total_seconds(), _accounted(rows, at, until))
+        for words, at in (("Acknowledgements due", record.ack_required_by), ("Escalation due", record.escalate_at))
+    ]
+    return Plot(length.total_seconds(), round(edge, 2), layers, deadlines)
+
+
+def _steps(row: Conduct, verdicts: Collection[str]) -> list[tuple[datetime, int]]:
+    """When it came to have one of these verdicts (1), or ceased to (-1)."""
+    steps, inside = [], False
+    for at, verdict in row.verdicts:
+        if (verdict in verdicts) != inside:
+            inside = not inside
+            steps.append((at, 1 if inside else -1))
+    return steps
+
+
+def _accounted(rows: Sequence[Conduct], moment: datetime, until: datetime) -> int | None:
+    if moment > until:
+        return None
+    return sum(move for row in rows for at, move in _steps(row, _LAYERS[Verdict.CLAIMED]) if at <= moment)
+
+
+def _outline(counts: list[int], total: int, edge: float) -> str:
+    path, before = ["M0 100"], 0
+    for column, count in enumerate(counts):
+        if count != before:
+            path.append(f"H{min(column * 100 / _COLUMNS, edge):.2f}V{100 - count * 100 / total:.2f}")
+            before = count
+    return "".join([*path, f"H{edge:.2f}V100Z"])
+
+
+@dataclass(frozen=True)
+class Moment:
+    """An entry, or something that `words` tell. With `last_at`, it stands for many of a kind."""
+
+    at: datetime
+    words: str = ""
+    entry: Entry | None = None
+    last_at: datetime | None = None
+
+
+def timeline(record: Record, entries: QuerySet[Entry], rows: Sequence[Conduct], until: datetime) -> list[Moment]:
+    moments = [*_from_entries(entries), *_claims(rows)]
+    if record.halts:
+        due = (("Acknowledgements were due", record.ack_required_by), ("Escalation was due", record.escalate_at))
+        moments += [Moment(at, words) for words, at in due if at <= until]
+    return sorted(moments, key=lambda moment: (moment.at, moment.entry.pk if moment.entry else 0))
+
+
+def _from_entries(entries: QuerySet[Entry]) -> Iterator[Moment]:
+    """Every record is told. Of any other kind of entry, the first few are, and the rest are counted."""
+    numbered = entries.exclude(action__in=_BOOKKEEPING).annotate(
+        nth=Window(RowNumber(), "action", "id"),
+        count=Window(Count("id"), "action"),
+        last_at=Window(Max("at"), "action"),
+    )
+    for entry in numbered.filter(Q(nth__lte=_FIRST_FEW) | PUBLISHED):
+        if entry.nth == _FIRST_FEW < entry.count and entry.action != "epoch.published":
+            yield Moment(entry.at, f"{entry.count - entry.nth + 1:,} more of {entry.action}", last_at=entry.last_at)
+        else:
+            yield Moment(entry.at, entry=entry)
+
+
+def _claims(rows: Sequence[Conduct]) -> list[Moment]:
+    said = sorted((row.stopped_at, row.worker_id) for row in rows if row.stopped_at)
+    first = [Moment(at, f"The first worker said that it had stopped: {name}") for at, name in said[:1]]
+    return first + [Moment(at, f"The last of {len(said):,} said so: {name}") for at, name in said[1:][-1:]]
 
 
 class Incident:

@@ -5,10 +5,11 @@ from enum import Enum
 
 from django.db.models import Q, QuerySet
 
-from fleetcontrol.refusals import Forbidden, NotFound
+from fleetcontrol.audit.models import Entry
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import Grant, Role, Scope, Token, TokenKind
 from fleetcontrol.scopes.names import ROOT, at_or_below, chain, covers, is_rehearsal, parse_name, rehearsals
+from fleetcontrol.validation.refusals import Forbidden, NotFound
 
 
 class Act(Enum):
@@ -125,3 +126,10 @@ class Authority:
             f"the {each} role" if each in Role.values else f"a token of kind {each}" for each in _ALLOWED[act]
         )
         return Forbidden(f"{self.actor.name} may not {act.value} {where}. That takes {needs}.")
+
+
+def visible_entries(authority: Authority) -> QuerySet[Entry]:
+    """Those of its scopes, and the records published above them."""
+    return Entry.objects.filter(
+        authority.within(Act.READ, "scope") | Q(action="epoch.published", scope__in=authority.above())
+    )

@@ -4,12 +4,12 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.refusals import Conflict, Invalid, NotFound
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_grants
 from fleetcontrol.scopes.models import Grant, Role, User
 from fleetcontrol.scopes.names import ROOT, chain
-from fleetcontrol.text import clean
+from fleetcontrol.validation.refusals import Conflict, Invalid, NotFound
+from fleetcontrol.validation.text import clean
 
 
 def visible_grants(authority: Authority) -> QuerySet[Grant]:

@@ -9,14 +9,14 @@ from django.utils import timezone
 
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.audit.writing import write
-from fleetcontrol.refusals import NotFound
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.grants import find_user, root_admins
 from fleetcontrol.scopes.models import Invitation, Role, User
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.people import add_user, change_password, hash_password, require_local
-from fleetcontrol.scopes.secrets import hash_secret, new_secret
+from fleetcontrol.scopes.tokens import hash_secret, new_secret
+from fleetcontrol.validation.refusals import NotFound
 
 LIFETIME = timedelta(days=3)
 Purpose = Invitation.Purpose

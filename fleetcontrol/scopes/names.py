@@ -4,7 +4,7 @@ import re
 
 from django.db.models import Q
 
-from fleetcontrol.refusals import Invalid
+from fleetcontrol.validation.refusals import Invalid
 
 ROOT = "*"
 MAX_LENGTH = 200

@@ -8,13 +8,13 @@ from django.core.exceptions import ValidationError
 from django.core.validators import validate_email
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.refusals import Conflict, Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_grants
 from fleetcontrol.scopes.grants import find_user, grant_role, revoke_grant
 from fleetcontrol.scopes.models import Role, User
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.tokens import live_tokens, revoke_token
+from fleetcontrol.validation.refusals import Conflict, Invalid
 
 _USERNAME = re.compile(r"[a-z0-9][a-z0-9@._+-]{0,149}")
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields, replace
 from math import ceil
 from typing import Any
 
-from fleetcontrol.refusals import Invalid
 from fleetcontrol.scopes.models import Fencing, Scope
+from fleetcontrol.validation.refusals import Invalid
 
 MAX_SECONDS = 365 * 24 * 3600
 MIN_SECONDS = {"ack_within_seconds": 1, "escalate_after_seconds": 1, "lease_seconds": 2, "forget_after_seconds": 1}

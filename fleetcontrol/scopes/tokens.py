@@ -1,21 +1,47 @@
-"""Issuing, finding and revoking tokens."""
+"""Tokens: their secrets, and issuing, finding, rotating and revoking them."""
 
+import hashlib
+import secrets
 from datetime import datetime, timedelta
+from types import EllipsisType
 
 from django.db.models import Prefetch, Q, QuerySet
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.refusals import Forbidden, Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import OldSecret, Token, TokenKind, User
 from fleetcontrol.scopes.names import ROOT
-from fleetcontrol.scopes.secrets import fingerprint, hash_secret, new_secret
-from fleetcontrol.text import checked_name, mask_secrets
+from fleetcontrol.validation.refusals import Forbidden, Invalid
+from fleetcontrol.validation.text import checked_name, mask_secrets
 
 # The provider is heard only at a login, so this is how long a token can outlast its user's place in a group.
 SSO_LIFETIME = timedelta(days=30)
+OVERLAP_SECONDS = 86_400
+MAX_OVERLAP_SECONDS = 90 * 86_400
+_LONGEST_RENEWAL = timedelta(days=36_500)
+PRECISION = timedelta(minutes=1)
+_PER_WRITE = 100
+_unsaved: dict[str, datetime] = {}
+
+
+def new_secret(kind: str) -> str:
+    return prefix_of(kind) + secrets.token_urlsafe(32)
+
+
+def prefix_of(kind: str) -> str:
+    """It tells a reader, and a secret scanner, what a secret is."""
+    return f"fc{kind[0]}_"
+
+
+def hash_secret(secret: str) -> str:
+    return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def fingerprint(secret_hash: str) -> str:
+    """What the audit history holds of a secret: enough to show that its stored hash was swapped."""
+    return hash_secret(secret_hash)[:24]
 
 
 def live_tokens() -> QuerySet[Token]:
@@ -128,3 +154,56 @@ def _issue(actor: Actor, token: Token, expires_at: datetime | None) -> tuple[Tok
 
 def _scope_name(token: Token) -> str:
     return token.scope.name if token.scope else ROOT
+
+
+def rotate_token(
+    *,
+    actor: Actor,
+    token_id: int,
+    overlap_seconds: int = OVERLAP_SECONDS,
+    expires_at: datetime | EllipsisType | None = ...,
+) -> tuple[Token, str]:
+    """No earlier secret works past the overlap. Unless told when to expire, it lasts as long as the last one did."""
+    with write():
+        token, now = token_to_change(actor, token_id), timezone.now()
+        if token.user:
+            require_self(actor, token.user)
+        if not 0 <= overlap_seconds <= MAX_OVERLAP_SECONDS:
+            raise Invalid(f"Use at most {MAX_OVERLAP_SECONDS // 86_400} days.", field="overlap_seconds")
+        if isinstance(expires_at, EllipsisType):
+            expires_at = _renewed(token, now)
+        expires_at = allowed_expiry(actor, token, expires_at)
+        until = min(filter(None, [now + timedelta(seconds=overlap_seconds), token.expires_at, expires_at]))
+        token.old_secrets.create(secret_hash=token.secret_hash, expires_at=until)
+        token.old_secrets.filter(expires_at__gt=until).update(expires_at=until)
+        token.old_secrets.filter(expires_at__lte=now).delete()
+        secret = new_secret(token.kind)
+        token.secret_hash, token.last_used_at = hash_secret(secret), None
+        token.rotated_at, token.expires_at = now, expires_at
+        token.save()
+        audit_token(actor, "token.rotated", token, overlap_until=until)
+        return token, secret
+
+
+def _renewed(token: Token, now: datetime) -> datetime | None:
+    if token.expires_at is None:
+        return None
+    return now + min(token.expires_at - (token.rotated_at or token.created_at), _LONGEST_RENEWAL)
+
+
+def note_use(token: Token) -> None:
+    used, now = token.old_secret or token, timezone.now()
+    if used.last_used_at is None or now - used.last_used_at >= PRECISION:
+        _unsaved[used.secret_hash] = now
+
+
+def save_uses() -> None:
+    """Each server process calls this, from one thread."""
+    if not (uses := list(_unsaved.copy().items())[:_PER_WRITE]):
+        return
+    with write(bulk=True):
+        for secret_hash, at in uses:
+            for rows in (Token.objects.all(), OldSecret.objects.all()):
+                rows.filter(secret_hash=secret_hash).exclude(last_used_at__gt=at).update(last_used_at=at)
+    for secret_hash, _ in uses:
+        del _unsaved[secret_hash]

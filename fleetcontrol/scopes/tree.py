@@ -6,12 +6,12 @@ from typing import Any
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.refusals import Conflict, Invalid
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_scopes
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import REHEARSAL, chain, parse_name
 from fleetcontrol.scopes.policy import SETTINGS, check_settings, own_settings
+from fleetcontrol.validation.refusals import Conflict, Invalid
 
 
 def add_scope(*, actor: Actor, name: str, settings: Mapping[str, Any] | None = None, rehearsal: bool = False) -> Scope:

@@ -10,16 +10,15 @@ from django.db.models import Exists, OuterRef, Q, QuerySet
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.escalation.calling import call_people
-from fleetcontrol.fencing.aligning import align, is_anything_fenced, is_out_of_line
 from fleetcontrol.fencing.coverage import live_credentials, live_fences, outlasting
 from fleetcontrol.fencing.models import Fence, Reach
-from fleetcontrol.fencing.recording import audit_fences, release_fences
-from fleetcontrol.gate.activity import judge_again
-from fleetcontrol.reconciliation.fence_policy import Due, dues, grace_is_over, place_fences, short_of_killing
-from fleetcontrol.reconciliation.tally import halted_roster
+from fleetcontrol.fencing.sync import align, audit_fences, is_anything_fenced, is_out_of_line, release_fences
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Token
-from fleetcontrol.sweep.uptime import up_since
+from fleetcontrol.sweep.health import up_since
+from fleetcontrol.verdicts.fence_plan import Due, dues, grace_is_over, place_fences, short_of_killing
+from fleetcontrol.verdicts.observers import judge_again
+from fleetcontrol.verdicts.tally import halted_roster
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 

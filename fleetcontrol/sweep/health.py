@@ -1,17 +1,150 @@
-"""When the sweep last ran, and whether all of it worked."""
+"""How the server is doing: when it has been up, whether it could store a stop, and when the sweep last ran.
 
+A process that could not renews no lease, so that its workers halt by themselves.
+"""
+
+import logging
+import os
+import shutil
+import threading
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from math import inf
+from pathlib import Path
+
+from django.conf import settings
+from django.db import Error, connection
 
 from fleetcontrol.audit import clock
-from fleetcontrol.audit.writing import write
-from fleetcontrol.sweep.models import Pulse
+from fleetcontrol.audit.writing import a_write_failed, write
+from fleetcontrol.sweep.models import Probe, Pulse, Uptime
+from fleetcontrol.validation.refusals import Unavailable
 
+logger = logging.getLogger(__name__)
+
+NOTE_EVERY = timedelta(seconds=1.5)
+# A shorter gap is not told from a busy moment.
+BREAK = timedelta(seconds=5)
+FRESH_SECONDS = 1.0
+# A small write can succeed where a stop, which adds to several tables and their indexes, would find no room.
+_PROBE_BYTES = 128 * 1024
+_PROBE_SECONDS = 30
+_LITTLE_ROOM = 16 * 1024 * 1024
 SERVE, CELERY = "serve", "celery"
 _NOTE_EVERY = timedelta(seconds=0.9)
 # Longer than Celery leaves between notes, and short enough that `serve` takes over within a deadline's 2 seconds.
 _CELERY_QUIET = timedelta(seconds=1.5)
 _STALLED = timedelta(seconds=10)
+
+
+def note_up() -> None:
+    """Every server process calls this, more often than `NOTE_EVERY`. One of them writes."""
+    if not ((latest := Uptime.objects.last()) and abs(clock.now() - latest.last_at) < NOTE_EVERY):
+        write_uptime(bulk=True)
+
+
+def write_uptime(*, bulk: bool) -> None:
+    with write(bulk=bulk):
+        now = clock.now()
+        latest = _unbroken() or Uptime(started_at=now)
+        latest.last_at, latest.address = now, settings.PUBLIC_URL or settings.SERVED_AT
+        latest.save()
+
+
+def up_since() -> datetime | None:
+    """Since when the server has been up without a break. None while it is down, as a Celery worker may find it."""
+    return latest.started_at if (latest := _unbroken()) else None
+
+
+def uptime_ago(seconds: int) -> datetime | None:
+    """The moment since which the server has been up for so long in all, or None if it never has."""
+    left = timedelta(seconds=seconds)
+    for started_at, last_at in Uptime.objects.order_by("-pk").values_list("started_at", "last_at"):
+        if last_at - started_at >= left:
+            return last_at - left
+        left -= last_at - started_at
+    return None
+
+
+def served_address() -> str | None:
+    return Uptime.objects.values_list("address", flat=True).last()
+
+
+def _unbroken() -> Uptime | None:
+    latest = Uptime.objects.last()
+    return latest if latest and clock.now() - latest.last_at <= BREAK else None
+
+
+class WriteProbe:
+    def __init__(self) -> None:
+        self.can_write = True
+        self._probing = threading.Lock()
+        self._checked_at, self._probed_at = -inf, time.monotonic()
+
+    def watch(self) -> None:
+        """Try a write of a stop's size now and then, and whenever there is cause for doubt."""
+        is_due = time.monotonic() > self._probed_at + _PROBE_SECONDS
+        if is_due or a_write_failed.is_set() or not self.can_write or _disk_is_nearly_full():
+            a_write_failed.clear()
+            self._probed_at = time.monotonic()
+            self._try(_write_as_much_as_a_stop)
+            if not self.can_write:
+                connection.close()  # The next try may find the database back, or no longer read-only.
+
+    def check(self) -> None:
+        """Anyone may ask, so it writes once a second at most, and only one caller at a time waits for that."""
+        if self._probing.acquire(blocking=self._checked_at == -inf):
+            try:
+                if time.monotonic() - self._checked_at >= FRESH_SECONDS:
+                    self._try(_write_a_little if self.can_write else _write_as_much_as_a_stop)
+                    self._checked_at = time.monotonic()
+            finally:
+                self._probing.release()
+
+    def _try(self, writing: Callable[[], None]) -> None:
+        try:
+            writing()
+        except Error as error:
+            if self.can_write:
+                logger.error("Cannot write to the database, so no lease is renewed: %s", error)
+            self.can_write = False
+        else:
+            self.can_write = True
+
+
+_probe = WriteProbe()
+
+
+def watch_storage() -> None:
+    """Each server process calls this, at every tick."""
+    _probe.watch()
+
+
+def require_storage(*, afresh: bool = False) -> None:
+    """Before a worker is told that it may act, or a load balancer that this server is well."""
+    if afresh:
+        _probe.check()
+    if not _probe.can_write:
+        raise Unavailable("The server cannot write to its database, so it cannot publish. See its log.")
+
+
+def _write_a_little() -> None:
+    write_uptime(bulk=False)
+
+
+def _write_as_much_as_a_stop() -> None:
+    with write():
+        Probe.objects.create(padding=os.urandom(_PROBE_BYTES))
+    with write():
+        Probe.objects.all().delete()
+
+
+def _disk_is_nearly_full() -> bool:
+    if connection.vendor != "sqlite":
+        return False
+    return shutil.disk_usage(Path(connection.settings_dict["NAME"]).parent).free < _LITTLE_ROOM
 
 
 @dataclass(frozen=True)

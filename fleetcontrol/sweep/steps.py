@@ -10,23 +10,20 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.announcing import announce_again
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.schedules import publish_schedules
-from fleetcontrol.escalation.calling import call_people
-from fleetcontrol.escalation.fence_alarms import sound_fence_alarms
-from fleetcontrol.escalation.hindsight import Hindsight
+from fleetcontrol.escalation.calling import call_people, sound_fence_alarms
+from fleetcontrol.escalation.overdue import Hindsight
+from fleetcontrol.federation.botnet import post_to_topics
 from fleetcontrol.federation.mirroring import pause_unheard
-from fleetcontrol.federation.topics import post_to_topics
-from fleetcontrol.fencing.carrying import FENCES, keep_backends_ready
-from fleetcontrol.outbox.carrying import start_carrying
-from fleetcontrol.outbox.deliveries import DELIVERIES
-from fleetcontrol.outbox.errands import Errand
-from fleetcontrol.reconciliation.endings import endings
+from fleetcontrol.fencing.applying import FENCES, keep_backends_ready
+from fleetcontrol.jobs.runner import Errand, start_carrying
+from fleetcontrol.notifications.deliveries import DELIVERIES
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.sweep.fences import keep_fences
-from fleetcontrol.sweep.health import SERVE, note_sweep, pulse
+from fleetcontrol.sweep.health import SERVE, note_sweep, pulse, uptime_ago
 from fleetcontrol.sweep.models import Pulse
-from fleetcontrol.sweep.uptime import uptime_ago
 from fleetcontrol.sweep.verdict_log import log_verdicts
-from fleetcontrol.workers.forgetting import forget_silent
+from fleetcontrol.verdicts.decisions import endings
+from fleetcontrol.workers.leaving import forget_silent
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from datetime import timedelta
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import standings_of
-from fleetcontrol.reconciliation.changes import log_changes, unlogged
-from fleetcontrol.reconciliation.tally import halted_roster
+from fleetcontrol.verdicts.log import log_changes, unlogged
+from fleetcontrol.verdicts.tally import halted_roster
 from fleetcontrol.workers.roster import Roster
 
 BATCH = 1000

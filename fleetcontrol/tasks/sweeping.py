@@ -8,8 +8,7 @@ from django.db import close_old_connections
 
 from fleetcontrol.celery import app
 from fleetcontrol.sweep import steps
-from fleetcontrol.sweep.health import CELERY
-from fleetcontrol.sweep.uptime import served_address
+from fleetcontrol.sweep.health import CELERY, served_address
 
 _sweeping = threading.Lock()
 

@@ -9,7 +9,7 @@ import msgspec
 from django.db.models import Value
 from django.db.models.functions import Coalesce, Greatest
 
-from fleetcontrol import bulk
+from fleetcontrol.audit import bulk
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import Standing

@@ -1,12 +1,27 @@
-"""Signing off."""
+"""How a worker leaves the roster by itself: it signs off, or is forgotten after a long silence."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from datetime import datetime
+
+from django.db.models import Q, QuerySet
+from django.db.models.functions import Coalesce
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.epochs.models import Ahead
-from fleetcontrol.epochs.standing import standings_of
+from fleetcontrol.epochs.standing import Standing, standings_of, standings_under
+from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
+
+# The moment since which the server has been up for so many seconds, or None if it has not been up for so long.
+Ago = Callable[[int], datetime | None]
+
+_PER_WRITE = 25
+_PER_CALL = 250
 
 
 def sign_off(*, actor: Worker) -> None:
@@ -29,3 +44,31 @@ def mark_if_late(row: Worker, roster: Roster) -> None:
     halt = roster.standings[row.scope_id].halt
     if halt and Worker.objects.filter(roster.missed("ack_required_by"), pk=row.pk).exists():
         row.late_halt = halt.epoch
+
+
+def forget_silent(*, actor: Actor, ago: Ago) -> None:
+    """A few hundred at most; the next call goes on."""
+    silent = list(_silent(standings_under(ROOT).values(), ago).values_list("pk", "scope__name")[:_PER_CALL])
+    for start in range(0, len(silent), _PER_WRITE):
+        batch = dict(silent[start : start + _PER_WRITE])
+        with write(bulk=True):
+            # Asked again, since a halt may have begun or the worker have called.
+            rows = list(_silent(standings_of(batch.values()).values(), ago).filter(pk__in=batch))
+            Worker.objects.filter(pk__in=[r.pk for r in rows]).update(left_at=clock.now(), left_epoch=last_epoch())
+            for row in rows:
+                actor.audit("worker.forgotten", batch[row.pk], row.subject, worker_id=row.worker_id, seen=row.last_seen)
+
+
+def _silent(standings: Iterable[Standing], ago: Ago) -> QuerySet[Worker]:
+    running = defaultdict(list)
+    for standing in standings:
+        if not standing.halt:
+            running[standing.policy.forgotten_after_seconds].append(standing.scope.pk)
+    long_enough = [Q(scope_id__in=pks, heard__lte=then) for seconds, pks in running.items() if (then := ago(seconds))]
+    return (
+        Worker.objects.alias(heard=Coalesce("last_seen", "enrolled_at"))
+        .filter(Q(Q(pk__in=[]), *long_enough, _connector=Q.OR))
+        .filter(left_epoch=None, declared=False, has_own_credentials=False)
+        .exclude(lease_ends_at__gt=clock.now())
+        .exclude(pk__in=Ahead.objects.values("worker"))
+    )

@@ -8,6 +8,22 @@ from fleetcontrol.scopes.models import Scope, Token
 MAY_CALL = models.Q(signed_off_at=None, left_at=None)
 
 
+class Verdict(models.TextChoices):
+    """Worst first."""
+
+    CONTRADICTED = "contradicted", "acted after the halt"
+    OVERDUE = "overdue", "overdue"
+    WAITING = "waiting", "no answer yet"
+    DRAINING = "draining", "finishing work"
+    CLAIMED = "claimed", "says it stopped"
+    ATTESTED = "attested", "vouched for"
+    FENCED = "fenced", "fenced"
+    RUNNING = "running", "running"
+
+
+UNACCOUNTED = (Verdict.CONTRADICTED, Verdict.OVERDUE, Verdict.WAITING, Verdict.DRAINING)
+
+
 class Worker(models.Model):
     """One process's row on the roster, with a summary of its history from which its verdict follows.
 

@@ -1,7 +1,7 @@
-"""Who is on the roster, and whose deadlines have passed, as expressions for the database."""
+"""Who is on the roster, and when their deadlines fall."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
 from typing import Any, Literal
@@ -15,15 +15,20 @@ from django.db.models import (
     Field,
     Func,
     Max,
+    Min,
     OuterRef,
     Q,
     QuerySet,
     Value,
     When,
 )
+from django.db.models.functions import Greatest
 
 from fleetcontrol.epochs.models import MAX_EPOCH, Deadlines, Record, State
 from fleetcontrol.epochs.standing import Halt, Standing
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.tokens import hash_secret
+from fleetcontrol.validation.refusals import Unauthenticated
 from fleetcontrol.workers.models import PastStay, Worker
 
 Deadline = Literal["ack_required_by", "escalate_at"]
@@ -152,3 +157,64 @@ def present_during(first: int, end: int | None) -> Q:
     """Rows that were on the roster at some time in the halt that began with epoch `first` and ended with `end`."""
     stay = Q(Q(left_epoch__isnull=True) | Q(left_epoch__gte=first), enrolled_epoch__lt=end or NO_HALT)
     return stay | Q(Exists(PastStay.objects.filter(stay, worker=OuterRef("pk"))))
+
+
+def earliest_deadlines(roster: Roster, workers: QuerySet[Worker]) -> Deadlines | None:
+    """The earliest of each deadline that any of these workers has yet to meet, in two queries."""
+    entered = Q(entry_owed__gte=roster.halt_epoch, deadlines_met__lt=F("entry_owed"))
+    by_scope = (
+        workers.order_by()
+        .values_list("scope_id")
+        .annotate(
+            after=Min(Greatest("deadlines_met", "enrolled_epoch")),
+            ack=Min("entry_ack_required_by", filter=entered),
+            escalate=Min("entry_escalate_at", filter=entered),
+        )
+    )
+    unmet = []
+    for scope_id, after, ack, escalate in by_scope:
+        unmet += roster.deadlines_after(roster.standings[scope_id], after)
+        unmet += [Deadlines(ack, escalate)] if ack else []
+    return _earliest(unmet)
+
+
+def deadlines_of(row: Worker, roster: Roster, *, met: int) -> Deadlines | None:
+    """The same for one row, at a time when it had met the deadlines of the records up to `met`."""
+    standing = roster.standings[row.scope_id]
+    unmet = roster.deadlines_after(standing, max(met, row.enrolled_epoch))
+    if standing.halt and row.entry_owed >= max(standing.halt.epoch, met + 1):
+        assert row.entry_ack_required_by
+        assert row.entry_escalate_at
+        unmet.append(Deadlines(row.entry_ack_required_by, row.entry_escalate_at))
+    return _earliest(unmet)
+
+
+def _earliest(unmet: Sequence[Deadlines]) -> Deadlines | None:
+    if not unmet:
+        return None
+    return Deadlines(min(each.ack_required_by for each in unmet), min(each.escalate_at for each in unmet))
+
+
+def _rows() -> QuerySet[Worker]:
+    return Worker.objects.select_related("scope")
+
+
+def worker_with_token(secret: str) -> Worker | None:
+    """Its row, even if that has left the roster."""
+    return _rows().filter(secret_hash=hash_secret(secret)).first()
+
+
+def find_worker(authority: Authority, pk: int, act: Act = Act.READ) -> Worker:
+    worker = _rows().filter(pk=pk).first()
+    authority.require_on_row(act, worker.scope.name if worker else None, f"worker {pk}")
+    assert worker
+    return worker
+
+
+def is_on_roster(worker: Worker, standing: Standing) -> bool:
+    """`Roster.workers`, for one row."""
+    return worker.left_epoch is None or (standing.halt is not None and worker.left_epoch >= standing.halt.epoch)
+
+
+def must_enrol_again() -> Unauthenticated:
+    return Unauthenticated("This worker signed off, was forgotten or was retired. Enrol again.")

@@ -3,8 +3,7 @@ from django.core.management import call_command
 from django.utils import timezone
 
 from fleetcontrol.models import Worker
-from fleetcontrol.workers.acks import store_acks
-from fleetcontrol.workers.claims import Claim
+from fleetcontrol.workers.acks import Claim, store_acks
 
 
 @pytest.fixture

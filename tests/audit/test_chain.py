@@ -12,12 +12,12 @@ from fleetcontrol.audit.models import GENESIS, Entry, Head
 from fleetcontrol.audit.triggers import history_tables, missing_triggers
 from fleetcontrol.epochs.counter import move_counter
 from fleetcontrol.models import Ack, Record
-from fleetcontrol.reconciliation.vouching import attest, retire
-from fleetcontrol.retiring import retire_scope
+from fleetcontrol.operations.retiring import retire_scope
 from fleetcontrol.scopes.grants import grant_role, revoke_grant
 from fleetcontrol.scopes.people import add_user, remove_user
 from fleetcontrol.scopes.tokens import add_scope_token, revoke_token
 from fleetcontrol.scopes.tree import change_settings
+from fleetcontrol.verdicts.vouching import attest, retire
 from fleetcontrol.workers.acks import batch_digest
 from fleetcontrol.workers.enrolment import declare
 from fleetcontrol.workers.leaving import sign_off

@@ -12,7 +12,7 @@ from django.db import connection
 
 from fleetcontrol.audit import writing
 from fleetcontrol.audit.writing import HeldUp, write
-from fleetcontrol.sweep import probing
+from fleetcontrol.sweep import health
 from tests.needs import eventually
 
 
@@ -88,7 +88,7 @@ def test_bulk_work_does_not_queue_for_good_behind_other_bulk_work(committed_flee
 
 
 def test_a_server_whose_database_is_read_only_is_not_healthy(committed_fleet, healthz, monkeypatch):
-    monkeypatch.setattr(probing, "FRESH_SECONDS", 0)
+    monkeypatch.setattr(health, "FRESH_SECONDS", 0)
     read_only = "PRAGMA query_only = %s" if connection.vendor == "sqlite" else "SET default_transaction_read_only = %s"
     seen = []
     for switch in ("off", "on", "off"):
@@ -99,8 +99,8 @@ def test_a_server_whose_database_is_read_only_is_not_healthy(committed_fleet, he
 
 def test_asking_for_health_in_a_loop_writes_once_a_second(db, healthz, monkeypatch):
     writes = []
-    monkeypatch.setattr(probing, "FRESH_SECONDS", 3600)
-    monkeypatch.setattr(probing, "write_uptime", lambda **_: writes.append(1))
+    monkeypatch.setattr(health, "FRESH_SECONDS", 3600)
+    monkeypatch.setattr(health, "write_uptime", lambda **_: writes.append(1))
     assert ([healthz() for _ in range(3)], len(writes)) == ([200] * 3, 1)
 
 
@@ -125,6 +125,6 @@ def test_after_a_stop_finds_no_room_no_lease_is_renewed_though_small_writes_stil
     for statement in (fill, clear):
         connection.cursor().execute(statement)
         writing.a_write_failed.set()
-        probing.watch_storage()
+        health.watch_storage()
         seen.append(api("GET", "/feed", worker.secret).status_code)
     assert seen == [503, 200]

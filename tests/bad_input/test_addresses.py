@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from fleetcontrol.federation.upstreams import _url
 from fleetcontrol.federation.wire import UpstreamWire
-from fleetcontrol.outbox.channels import _draft
-from fleetcontrol.refusals import Invalid
+from fleetcontrol.notifications.channels import _draft
+from fleetcontrol.validation.refusals import Invalid
 from tests.bad_input import values
 from tests.bad_input.depth import TALLY, examples
 

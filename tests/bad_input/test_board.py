@@ -9,8 +9,9 @@ from urllib.parse import quote, urlencode
 import httpx
 import pytest
 
-from fleetcontrol import board, urls
+from fleetcontrol import board
 from fleetcontrol.board.urls import urlpatterns
+from fleetcontrol.front import urls
 from tests.bad_input import values
 from tests.bad_input.depth import ALL, TALLY, some
 from tests.bad_input.patch import described, is_the_tests_own

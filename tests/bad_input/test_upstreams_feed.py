@@ -7,10 +7,10 @@ from django.db import transaction
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fleetcontrol.federation.follower import Follower
+from fleetcontrol.federation.following import Follower
 from fleetcontrol.federation.mirroring import pause_unheard
 from fleetcontrol.guard._wire import CallFailed
-from fleetcontrol.refusals import Refusal
+from fleetcontrol.validation.refusals import Refusal
 from tests.bad_input import values
 from tests.bad_input.answers import Answer, answers, feeds, good_feed, written
 from tests.bad_input.depth import TALLY, examples

@@ -4,13 +4,12 @@ from django.db import connection
 from django.test import Client
 from django.test.utils import CaptureQueriesContext
 
-from fleetcontrol.reconciliation.decisions import publish
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import User
 from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.scopes.tree import add_scope
-from fleetcontrol.workers.acks import store_acks
-from fleetcontrol.workers.claims import Claim
+from fleetcontrol.verdicts.decisions import publish
+from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.enrolment import Application, join_all
 
 ACKS_EACH = 100

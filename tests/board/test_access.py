@@ -7,13 +7,12 @@ from django.db import transaction
 from django.test import Client
 
 from fleetcontrol.board.urls import urlpatterns
-from fleetcontrol.drills.attending import attend_drills
+from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.drills.schedules import schedule_drill
 from fleetcontrol.drills.spares import set_spare
 from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.escalation.paging import page_again
-from fleetcontrol.fencing.assignments import assign_backend
-from fleetcontrol.fencing.credentials import attach_credential
+from fleetcontrol.fencing.credentials import assign_backend, attach_credential
 from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.models import Entry, Grant
 from fleetcontrol.scopes.actors import Actor

@@ -132,7 +132,7 @@ def test_a_failed_pause_says_that_it_may_not_have_happened(board, monkeypatch, e
     def fail(**_):
         raise error
 
-    monkeypatch.setattr("fleetcontrol.reconciliation.decisions.publish", fail)
+    monkeypatch.setattr("fleetcontrol.verdicts.decisions.publish", fail)
     response = board(raise_request_exception=False).post(url("pause-everything"), {"reason": "why"})
     assert response.status_code == status
     assert "may not have happened" in words(response)

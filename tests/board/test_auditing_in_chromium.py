@@ -1,6 +1,6 @@
 from playwright.sync_api import expect
 
-from fleetcontrol.reports.export_file import verify_export
+from fleetcontrol.reports.verify_chain import verify_export
 from tests.browser import PHONE, overflows
 from tests.installation import PASSWORD
 

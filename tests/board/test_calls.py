@@ -4,7 +4,7 @@ import pytest
 
 from fleetcontrol.audit.chain import rfc3339
 from fleetcontrol.models import Channel, Escalation, Schedule
-from fleetcontrol.outbox.channels import send_test
+from fleetcontrol.notifications.channels import send_test
 from tests.board.reading import url, words
 
 ORDER = {"scope": "fleet", "state": "pause", "reason": "end of day", "zone": "Europe/Paris", "key": "k"}

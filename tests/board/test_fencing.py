@@ -3,17 +3,16 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from fleetcontrol.fencing.assignments import assign_backend
-from fleetcontrol.fencing.credentials import attach_credential
+from fleetcontrol.fencing.credentials import assign_backend, attach_credential
 from fleetcontrol.fencing.fences import fence_workers
-from fleetcontrol.gate.activity import report_activity
-from fleetcontrol.gate.asking import Attempt, ask_gate
-from fleetcontrol.gate.events import Event
 from fleetcontrol.models import Credential, Fence, Worker
-from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.scopes.tree import change_settings
+from fleetcontrol.validation.refusals import Conflict
+from fleetcontrol.verdicts.events import Event
+from fleetcontrol.verdicts.gate import Attempt, ask_gate
+from fleetcontrol.verdicts.observers import report_activity
 from fleetcontrol.workers.leaving import sign_off
 from tests.board.reading import errors_beside, hidden_fields, rows, url, words
 

@@ -1,5 +1,5 @@
 from fleetcontrol.board.forms import Form
-from fleetcontrol.logins.guesses import Throttled
+from fleetcontrol.logins.throttle import Throttled
 
 
 def test_a_form_that_is_throttled_says_when_to_try_again(rf):

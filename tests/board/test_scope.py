@@ -4,9 +4,9 @@ from django.test.utils import CaptureQueriesContext
 
 from fleetcontrol.board.summary import summaries
 from fleetcontrol.models import Attestation, Worker
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.reconciliation.vouching import attest
-from fleetcontrol.workers.claims import Outcome
+from fleetcontrol.verdicts.tally import roster_under
+from fleetcontrol.verdicts.vouching import attest
+from fleetcontrol.workers.acks import Outcome
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
 from tests.board.reading import errors_beside, hidden_fields, rows, url, words

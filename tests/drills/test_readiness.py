@@ -6,17 +6,17 @@ import pytest
 from django.db import IntegrityError
 from django.utils import timezone
 
-from fleetcontrol.drills import backend_check, readiness, server_checks
-from fleetcontrol.drills.attending import attend_drills
+from fleetcontrol.drills import checks, readiness
 from fleetcontrol.drills.readiness import check_readiness
+from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.models import Credential, Entry, Grant, Readiness, Target, Token
-from fleetcontrol.outbox.channels import remove_channel, send_test
-from fleetcontrol.refusals import Unavailable
+from fleetcontrol.notifications.channels import remove_channel, send_test
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.sweep import steps
+from fleetcontrol.validation.refusals import Unavailable
 from fleetcontrol.workers.enrolment import declare
 from fleetcontrol.workers.feed import note_contact
 from tests.board.reading import url, words
@@ -147,7 +147,7 @@ def test_a_back_end_that_hangs_is_given_up_on_however_many_credentials_it_has(re
     targets = Target.objects.bulk_create(Target(backend="vault", ref=f"r{n}", due_at=None) for n in range(500))
     Credential.objects.bulk_create(Credential(target=t, worker=ready.worker, scope=ready.worker.scope) for t in targets)
     released, asked = threading.Event(), []
-    monkeypatch.setattr(backend_check, "PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr(checks, "PATIENCE_SECONDS", 0.2)
     monkeypatch.setattr(vault, "check", lambda ref: (asked.append(ref), released.wait(30)))
     found = faults()
     released.set()
@@ -156,7 +156,7 @@ def test_a_back_end_that_hangs_is_given_up_on_however_many_credentials_it_has(re
 
 
 def test_a_check_that_breaks_is_no_pass_and_spoils_no_other(ready, monkeypatch):
-    monkeypatch.setattr(server_checks, "sweep_health", None)
+    monkeypatch.setattr(checks, "sweep_health", None)
     assert faults() == {"sweep": "unknown: The check itself failed, with TypeError."}
 
 

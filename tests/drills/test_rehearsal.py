@@ -5,18 +5,18 @@ from contextlib import nullcontext
 import pytest
 from django.db import connections
 
-from fleetcontrol.drills import stage
-from fleetcontrol.drills.attending import attend_drills
+from fleetcontrol.drills import rehearsal
+from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.drills.spares import set_spare
 from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.fencing.credentials import attach_credential
-from fleetcontrol.gate import asking
 from fleetcontrol.guard import Guard
+from fleetcontrol.jobs import runner
+from fleetcontrol.jobs.runner import carry_out
 from fleetcontrol.models import Drill, InForce, Scope, Token, Worker
-from fleetcontrol.outbox import errands
-from fleetcontrol.outbox.carrying import carry_out
-from fleetcontrol.outbox.channels import remove_channel
+from fleetcontrol.notifications.channels import remove_channel
 from fleetcontrol.sweep.steps import sweep
+from fleetcontrol.verdicts import gate
 from tests.needs import eventually
 
 
@@ -24,9 +24,9 @@ from tests.needs import eventually
 def fleet(committed_fleet, live_server, settings, monkeypatch):
     settings.SERVED_AT = live_server.url
     # Short, so that a poll that is still held ends soon after the test.
-    monkeypatch.setitem(stage.SETTINGS, "lease_seconds", 3)
-    monkeypatch.setitem(stage.SETTINGS, "ack_within_seconds", 1)
-    monkeypatch.setattr(errands, "FIRST_RETRY_SECONDS", 0.1)
+    monkeypatch.setitem(rehearsal.SETTINGS, "lease_seconds", 3)
+    monkeypatch.setitem(rehearsal.SETTINGS, "ack_within_seconds", 1)
+    monkeypatch.setattr(runner, "FIRST_RETRY_SECONDS", 0.1)
     yield committed_fleet
     connections.close_all()
 
@@ -64,7 +64,7 @@ def test_a_dead_channel_beside_one_that_works(fleet, receiver):
 
 def test_a_channel_that_is_removed_before_it_has_delivered(fleet, receiver, monkeypatch):
     # So that it is removed before it has failed often enough to count as dead.
-    monkeypatch.setattr(errands, "FIRST_RETRY_SECONDS", 60)
+    monkeypatch.setattr(runner, "FIRST_RETRY_SECONDS", 60)
     receiver.answers["hook"] = 500
     channel = fleet.channel(receiver.url(), name="pager")
 
@@ -86,7 +86,7 @@ def test_a_guard_that_does_not_check(fleet, monkeypatch):
 
 
 def test_a_gate_that_lets_a_paused_worker_through(fleet, monkeypatch):
-    monkeypatch.setattr(asking, "_refusal", lambda *_: None)
+    monkeypatch.setattr(gate, "_refusal", lambda *_: None)
     assert rehearse(fleet) == ("caught", "The gate did not refuse a paused worker.")
 
 

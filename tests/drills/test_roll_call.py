@@ -1,13 +1,13 @@
 import pytest
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.drills.attending import attend_drills
+from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.epochs.counter import note_ahead
 from fleetcontrol.epochs.publishing import draft, put_in_force
 from fleetcontrol.models import Delivery, Drill, Record
-from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.validation.refusals import Conflict
 from fleetcontrol.workers.leaving import sign_off
 from tests.board.reading import url, words
 

@@ -3,11 +3,11 @@ from datetime import datetime, timedelta
 import pytest
 from django.utils import timezone
 
-from fleetcontrol.drills.attending import attend_drills
+from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.drills.schedules import live_schedules, schedule_drill, start_scheduled_drills, unschedule_drill
 from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.models import Drill, Entry, Uptime
-from fleetcontrol.refusals import Invalid
+from fleetcontrol.validation.refusals import Invalid
 from tests.board.reading import url
 
 DAY = 86_400

@@ -5,19 +5,19 @@ from datetime import timedelta
 import pytest
 from django.utils import timezone
 
-from fleetcontrol.drills import stage
-from fleetcontrol.drills.attending import attend_drills
-from fleetcontrol.drills.recording import Ended
+from fleetcontrol.drills.rehearsal import pause, set_up, take_down
+from fleetcontrol.drills.results import Ended
+from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.drills.spares import set_spare, spare_for
 from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.escalation.calling import call_people
 from fleetcontrol.fencing.credentials import attach_credential
-from fleetcontrol.gate.asking import Attempt, ask_gate
 from fleetcontrol.models import Delivery, Drill, Escalation, Scope
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.refusals import Conflict, Forbidden, Invalid
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.sweep import steps
+from fleetcontrol.validation.refusals import Conflict, Forbidden, Invalid
+from fleetcontrol.verdicts.gate import Attempt, ask_gate
+from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from tests.board.reading import url, words
 from tests.fencing.switchboard import run_server
@@ -30,8 +30,8 @@ def rehearsal(clock, fleet):
     """One that some other process conducts, just after its pause. `worker` is its one test worker."""
     drill = start_drill(actor=fleet.owner, scope="fleet/a", kind="rehearsal")
     Drill.objects.update(conducted_at=drill.started_at)
-    drill.worker = stage.set_up(drill, ["drill-ignores"])[0].worker
-    stage.pause(drill, drill.worker.scope)
+    drill.worker = set_up(drill, ["drill-ignores"])[0].worker
+    pause(drill, drill.worker.scope)
     return drill
 
 
@@ -58,7 +58,7 @@ def test_real_scopes_look_neither_halted_nor_accounted_for(rehearsal, fleet, boa
 def test_a_real_halt_does_not_count_test_workers_and_outlasts_the_rehearsal(rehearsal, fleet, board, clock):
     fleet.ack(rehearsal.worker, fleet.stop("fleet").stop_epoch)
     assert "No halted workers are known" in words(board().get(url("scope", "fleet")))
-    stage.take_down(rehearsal)
+    take_down(rehearsal)
     clock.shift(700)
     fleet.sweep()
     assert (fleet.standing("fleet/a").state, Escalation.objects.count()) == ("stop", 0)
@@ -103,7 +103,7 @@ def test_when_its_process_dies_another_puts_everything_back(rehearsal, fleet, va
     assert (len(receiver.pages()), receiver.pages("dead")) == (1, [])
     # Had it only been frozen, it could not touch the next rehearsal's scope.
     with pytest.raises(Ended):
-        stage.take_down(rehearsal)
+        take_down(rehearsal)
 
 
 def test_its_escalation_is_marked_and_only_calling_it_off_is_retried_afterwards(
@@ -115,7 +115,7 @@ def test_its_escalation_is_marked_and_only_calling_it_off_is_retried_afterwards(
     call_people()
     assert "Drill. Escalated" in words(board().get("/"))
     Delivery.objects.update(claimed_until=timezone.now() + timedelta(seconds=1))
-    stage.take_down(rehearsal)
+    take_down(rehearsal)
     clock.shift(2)
     fleet.sweep()
     assert list(Delivery.objects.exclude(due_at=None).values_list("event", flat=True)) == ["escalation.closed"]

@@ -6,8 +6,8 @@ from fleetcontrol.epochs.counter import last_epoch, move_counter, note_ahead
 from fleetcontrol.epochs.models import MAX_EPOCH
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.models import Entry, Scope
-from fleetcontrol.reconciliation.decisions import publish
-from fleetcontrol.refusals import Conflict, Forbidden, Invalid, KeyReused, NotFound
+from fleetcontrol.validation.refusals import Conflict, Forbidden, Invalid, KeyReused, NotFound
+from fleetcontrol.verdicts.decisions import publish
 
 
 def test_the_server_fills_in_owner_authority_and_times(fleet, clock):

@@ -2,9 +2,9 @@
 
 import pytest
 
-from fleetcontrol.escalation.taking import take
+from fleetcontrol.escalation.escalations import take
 from fleetcontrol.models import Delivery, Escalation, User
-from fleetcontrol.outbox.channels import remove_channel
+from fleetcontrol.notifications.channels import remove_channel
 from tests.services.mailbox import Mailbox
 
 

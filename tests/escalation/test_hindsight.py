@@ -1,7 +1,7 @@
 import pytest
 
 from fleetcontrol.models import Entry
-from fleetcontrol.reconciliation.vouching import attest
+from fleetcontrol.verdicts.vouching import attest
 
 
 def about_halts(receiver, name="hook"):

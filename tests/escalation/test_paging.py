@@ -1,7 +1,7 @@
 import pytest
 
+from fleetcontrol.escalation.escalations import take
 from fleetcontrol.escalation.paging import page_again
-from fleetcontrol.escalation.taking import take
 from fleetcontrol.models import Delivery, Entry, Escalation
 from fleetcontrol.scopes.actors import SYSTEM
 

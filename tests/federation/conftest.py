@@ -2,7 +2,7 @@ from contextlib import suppress
 
 import pytest
 
-from fleetcontrol.federation.follower import Follower
+from fleetcontrol.federation.following import Follower
 from fleetcontrol.guard._wire import CallFailed
 from fleetcontrol.models import Record
 from tests.board.conftest import board  # noqa: F401

@@ -6,10 +6,10 @@ import pytest
 
 from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.models import Delivery
-from fleetcontrol.outbox.channels import send_test
-from fleetcontrol.outbox.kinds.botnet import TEST_POST, Address
-from fleetcontrol.refusals import Invalid
-from fleetcontrol.workers.claims import Outcome
+from fleetcontrol.notifications.channels import send_test
+from fleetcontrol.notifications.kinds.botnet import TEST_POST, Address
+from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.workers.acks import Outcome
 from tests.services.stand_in import StandIn
 
 

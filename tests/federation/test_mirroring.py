@@ -1,8 +1,7 @@
 import pytest
 
 from fleetcontrol.federation import mirroring
-from fleetcontrol.federation.follower import Follower, Replaced
-from fleetcontrol.federation.following import hold_links
+from fleetcontrol.federation.following import Follower, Replaced, hold_links
 from fleetcontrol.models import Entry
 from tests.board.reading import url, words
 

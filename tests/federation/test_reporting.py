@@ -1,7 +1,7 @@
 import json
 
-from fleetcontrol.federation import follower
-from fleetcontrol.federation.follower import Follower
+from fleetcontrol.federation import following
+from fleetcontrol.federation.following import Follower
 from fleetcontrol.models import Upstream
 
 
@@ -52,12 +52,12 @@ def test_a_report_is_repeated_only_after_a_break_in_contact(upstream, link):
 
 
 def test_while_running_counts_go_up_only_now_and_then(fleet, upstream, link, monkeypatch):
-    monkeypatch.setitem(follower._COUNTS_SECONDS, False, 3600)
+    monkeypatch.setitem(following._COUNTS_SECONDS, False, 3600)
     link.said()
     fleet.enrol()
     link.said()
     assert len(upstream.acks) == 1
-    monkeypatch.setitem(follower._COUNTS_SECONDS, False, 0)
+    monkeypatch.setitem(following._COUNTS_SECONDS, False, 0)
     link.said()
     link.said()
     assert [ack["counts"]["running"] for ack in upstream.acks] == [0, 1]

@@ -5,9 +5,9 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
 from fleetcontrol.fencing.fences import fence_workers
-from fleetcontrol.reconciliation.fence_policy import proposed
-from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.scopes.tree import change_settings
+from fleetcontrol.verdicts.fence_plan import proposed
+from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
 from tests.board.reading import rows, url, words

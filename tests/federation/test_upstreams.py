@@ -5,8 +5,8 @@ from fleetcontrol.federation.lineage import lineage_of, mark_of
 from fleetcontrol.federation.upstreams import end_upstream
 from fleetcontrol.guard._wire import CallFailed
 from fleetcontrol.models import Entry, Upstream
-from fleetcontrol.refusals import Conflict, Invalid
-from fleetcontrol.retiring import retire_scope
+from fleetcontrol.operations.retiring import retire_scope
+from fleetcontrol.validation.refusals import Conflict, Invalid
 from tests.board.reading import errors_beside, url
 from tests.needs import free_port
 

@@ -3,10 +3,9 @@
 from collections import Counter
 
 from fleetcontrol.fencing.backends import Backend, BackendError, ReadBack, UnknownReference, _registry
-from fleetcontrol.outbox.claims import claim, release
-from fleetcontrol.outbox.errands import Failed, Outcome
+from fleetcontrol.jobs.runner import Failed, Outcome, claim, release
+from fleetcontrol.sweep.health import note_up
 from fleetcontrol.sweep.steps import sweep
-from fleetcontrol.sweep.uptime import note_up
 
 
 class Switchboard(Backend):

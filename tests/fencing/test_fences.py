@@ -3,17 +3,16 @@ from collections import Counter
 
 import pytest
 
-from fleetcontrol.escalation.fence_alarms import sound_fence_alarms
-from fleetcontrol.fencing.assignments import assign_backend
+from fleetcontrol.escalation.calling import sound_fence_alarms
+from fleetcontrol.fencing.applying import FENCES
 from fleetcontrol.fencing.backends import Refused
-from fleetcontrol.fencing.carrying import FENCES
-from fleetcontrol.fencing.credentials import attach_credential, detach_credential
+from fleetcontrol.fencing.credentials import assign_backend, attach_credential, detach_credential
 from fleetcontrol.fencing.fences import fence_workers, lift_worker
+from fleetcontrol.jobs.runner import claim
 from fleetcontrol.models import Credential, Delivery, Entry, Escalation, Target
-from fleetcontrol.outbox.claims import claim
-from fleetcontrol.refusals import Conflict, Forbidden, Invalid
 from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.sweep.fences import keep_fences
+from fleetcontrol.validation.refusals import Conflict, Forbidden, Invalid
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
 from tests.fencing.switchboard import carry_here

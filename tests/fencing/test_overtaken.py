@@ -2,9 +2,8 @@
 
 from collections import Counter
 
-from fleetcontrol.fencing.carrying import FENCES
-from fleetcontrol.outbox.claims import claim, release
-from fleetcontrol.outbox.errands import Outcome
+from fleetcontrol.fencing.applying import FENCES
+from fleetcontrol.jobs.runner import Outcome, claim, release
 from fleetcontrol.sweep.fences import keep_fences
 
 

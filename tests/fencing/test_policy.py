@@ -1,10 +1,10 @@
 import pytest
 
-from fleetcontrol.escalation.fences import what_will_be_fenced
+from fleetcontrol.escalation.messages import what_will_be_fenced
 from fleetcontrol.fencing.fences import fence_workers, lift_worker
-from fleetcontrol.reconciliation.fence_policy import proposed
-from fleetcontrol.reconciliation.tally import roster_under
 from fleetcontrol.scopes.tree import change_settings
+from fleetcontrol.verdicts.fence_plan import proposed
+from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.workers.enrolment import Application, enrol_from
 
 SOON = {"ack_within_seconds": 4, "escalate_after_seconds": 12}

@@ -3,8 +3,8 @@
 import pytest
 
 from fleetcontrol.fencing.fences import fence_workers, lift_worker
-from fleetcontrol.reconciliation.vouching import retire
 from fleetcontrol.scopes.tokens import add_scope_token
+from fleetcontrol.verdicts.vouching import retire
 
 
 def fence(fleet, worker):

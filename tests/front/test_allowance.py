@@ -4,15 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetcontrol.front import allowance
-from fleetcontrol.refusals import Flooding
+from fleetcontrol.front import limits
+from fleetcontrol.validation.refusals import Flooding
 from tests.benchmarks.light_http import HttpConnection
 
 
 @pytest.fixture
 def now(monkeypatch):
     clock = SimpleNamespace(seconds=1000.0, monotonic=lambda: clock.seconds)
-    monkeypatch.setattr(allowance, "time", clock)
+    monkeypatch.setattr(limits, "time", clock)
     return clock
 
 
@@ -26,7 +26,7 @@ def allowed(rate, secret, size=0):
 
 
 def test_a_worker_gets_a_burst_and_then_a_steady_rate_whatever_others_do(now):
-    rate = allowance.Rate()
+    rate = limits.Rate()
     assert allowed(rate, "a") in (500, 501)
     now.seconds += 6
     assert allowed(rate, "b") in (500, 501)
@@ -36,7 +36,7 @@ def test_a_worker_gets_a_burst_and_then_a_steady_rate_whatever_others_do(now):
 
 
 def test_the_largest_body_gets_through_but_counts_for_much(now):
-    assert allowed(allowance.Rate(), "a", 2**20) == 1
+    assert allowed(limits.Rate(), "a", 2**20) == 1
 
 
 def test_a_worker_that_floods_acknowledgements_gets_429_and_still_hears_a_stop_like_any_other(either):

@@ -4,8 +4,8 @@ import httpx
 import pytest
 
 from fleetcontrol.front.application import Application
-from fleetcontrol.front.handoff import Handoff
 from fleetcontrol.front.http import Answer
+from fleetcontrol.front.pools import Handoff
 
 
 @pytest.fixture

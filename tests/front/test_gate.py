@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from fleetcontrol.front.http import Call
 from fleetcontrol.front.routes import Routes
-from fleetcontrol.front.turns import Turns
+from fleetcontrol.front.scheduling import Turns
 from tests.needs import eventually
 
 

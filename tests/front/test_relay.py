@@ -5,7 +5,7 @@ import threading
 import pytest
 from django.http import StreamingHttpResponse
 
-from fleetcontrol.front import handoff, relay
+from fleetcontrol.front import pools
 from fleetcontrol.front.callers import Callers
 from fleetcontrol.front.http import Call
 
@@ -31,7 +31,7 @@ def test_a_download_gives_its_thread_back_when_its_reader(monkeypatch, reader):
         await asyncio.sleep(0 if reader == "leaves" else 60)
         return {"type": "http.disconnect"}
 
-    monkeypatch.setattr(handoff, "WSGIHandler", lambda: endless)
-    monkeypatch.setattr(relay, "STALL_SECONDS", 0.1)
-    asyncio.run(asyncio.wait_for(handoff.Handoff(Callers(), threads=1)(Call(SCOPE, receive), send), 30))
+    monkeypatch.setattr(pools, "WSGIHandler", lambda: endless)
+    monkeypatch.setattr(pools, "STALL_SECONDS", 0.1)
+    asyncio.run(asyncio.wait_for(pools.Handoff(Callers(), threads=1)(Call(SCOPE, receive), send), 30))
     assert closed.is_set()

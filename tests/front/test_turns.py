@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from fleetcontrol.api.long_reads import deciding
-from fleetcontrol.front import turns as module
-from fleetcontrol.front.turns import AT_ONCE, Turns
+from fleetcontrol.front import scheduling as module
+from fleetcontrol.front.scheduling import AT_ONCE, Turns
 
 
 @pytest.fixture(autouse=True)

@@ -10,11 +10,11 @@ from django.utils import timezone
 
 from fleetcontrol.audit import clock as installation_time
 from fleetcontrol.fencing.credentials import attach_credential
-from fleetcontrol.gate.activity import note_backlog
 from fleetcontrol.models import Activity, Attempts, Entry, Evidence, Worker
-from fleetcontrol.reconciliation.vouching import attest, retire
 from fleetcontrol.scopes.tokens import add_scope_token
-from fleetcontrol.sweep.uptime import note_up
+from fleetcontrol.sweep.health import note_up
+from fleetcontrol.verdicts.observers import note_backlog
+from fleetcontrol.verdicts.vouching import attest, retire
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.feed import note_contact
 from fleetcontrol.workers.leaving import sign_off

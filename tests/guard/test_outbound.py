@@ -6,8 +6,8 @@ import requests
 
 from fleetcontrol.cli.remote import Remote
 from fleetcontrol.guard._outbound import BadSetting, bad_settings, http_client, spare_loopback
-from fleetcontrol.outbox.errands import Failed
-from fleetcontrol.outbox.kinds.webhook import post_to
+from fleetcontrol.jobs.runner import Failed
+from fleetcontrol.notifications.kinds.webhook import post_to
 from tests.guard.scripted_server import JOIN_TOKEN, Reply
 from tests.needs import free_port
 

@@ -11,16 +11,16 @@ from django.core.exceptions import ImproperlyConfigured
 from django.test import Client
 from django.utils import timezone
 
-from fleetcontrol.drills.server_checks import check_owner
+from fleetcontrol.drills.checks import check_owner
 from fleetcontrol.models import Delivery, Entry, Scope, User
-from fleetcontrol.oidc_settings import read_oidc
-from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import live_grants
 from fleetcontrol.scopes.grants import grant_role, revoke_grant
 from fleetcontrol.scopes.invitations import invite
 from fleetcontrol.scopes.models import Role
 from fleetcontrol.scopes.people import change_email, change_password, remove_user
+from fleetcontrol.settings.oidc import read_oidc
+from fleetcontrol.validation.refusals import Conflict
 from tests.board.reading import secret_on, url, words
 from tests.needs import free_port
 

@@ -8,7 +8,7 @@ from django.test.utils import CaptureQueriesContext
 from fleetcontrol.logins import passwords
 from fleetcontrol.logins.visitors import address_of
 from fleetcontrol.models import Delivery, Entry, Guesses
-from fleetcontrol.outbox.channels import add_channel
+from fleetcontrol.notifications.channels import add_channel
 from fleetcontrol.scopes.invitations import Purpose, invite
 from fleetcontrol.scopes.people import change_password, hash_password
 from tests.board.reading import url, words

@@ -7,9 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
-from fleetcontrol.logs.formats import Json, Plain
-from fleetcontrol.logs.setup import logging_config
-from fleetcontrol.logs.stream import Stream
+from fleetcontrol.settings.logs import Json, Plain, Stream, logging_config
 from tests.needs import eventually
 
 FORGERY = 'x\n2026-11-03 10:00:00,000 INFO forged\r\x1b[2K\x85\u2028\ud800"}\n{"message": "forged'
@@ -59,7 +57,7 @@ def test_text_cannot_start_a_line():
 
 
 def test_a_reader_that_has_stalled_holds_nobody_up_and_learns_what_it_missed(monkeypatch):
-    monkeypatch.setattr("fleetcontrol.logs.stream._BACKLOG", 5)
+    monkeypatch.setattr("fleetcontrol.settings.logs._BACKLOG", 5)
     reading, writing = os.pipe()
     stream = Stream(writing)
     for _ in range(200):

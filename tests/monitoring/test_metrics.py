@@ -97,7 +97,7 @@ def test_the_time_to_account_is_of_the_latest_halt_even_once_it_has_ended(clock,
 
 
 def test_many_scopes_take_no_more_queries_or_series_and_hide_no_worker(fleet, get, monkeypatch):
-    monkeypatch.setattr("fleetcontrol.monitoring.scopes.MAX_SCOPES", 4)
+    monkeypatch.setattr("fleetcontrol.operations.metrics.MAX_SCOPES", 4)
 
     def add_and_scrape(*names):
         for name in names:

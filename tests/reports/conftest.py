@@ -3,15 +3,15 @@ from types import SimpleNamespace
 import pytest
 from django.utils import timezone
 
-from fleetcontrol.escalation.taking import take
+from fleetcontrol.escalation.escalations import take
 from fleetcontrol.fencing.credentials import attach_credential
-from fleetcontrol.gate.activity import report_activity
-from fleetcontrol.gate.events import Event
 from fleetcontrol.models import Escalation, Scope
-from fleetcontrol.reconciliation.vouching import attest, retire
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.tokens import add_scope_token
-from fleetcontrol.workers.claims import Outcome
+from fleetcontrol.verdicts.events import Event
+from fleetcontrol.verdicts.observers import report_activity
+from fleetcontrol.verdicts.vouching import attest, retire
+from fleetcontrol.workers.acks import Outcome
 from tests.board.conftest import board  # noqa: F401
 from tests.fencing.switchboard import run_server
 

@@ -8,9 +8,9 @@ import pytest
 from django.test import Client
 
 from fleetcontrol.api.long_reads import AT_ONCE, deciding
-from fleetcontrol.refusals import Invalid
-from fleetcontrol.reports.export_file import verify_export
-from fleetcontrol.reports.verifying import current_head
+from fleetcontrol.reports.verify_chain import verify_export
+from fleetcontrol.reports.verify_database import current_head
+from fleetcontrol.validation.refusals import Invalid
 
 
 @pytest.fixture

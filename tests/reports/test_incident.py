@@ -3,16 +3,16 @@ import re
 import pytest
 from django.utils import timezone
 
-from fleetcontrol.gate.activity import report_activity
-from fleetcontrol.gate.events import Event
 from fleetcontrol.models import Grant
-from fleetcontrol.reconciliation.vouching import retire
 from fleetcontrol.reports.incident import Incident
-from fleetcontrol.reports.verifying import current_head
+from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.grants import revoke_grant
 from fleetcontrol.scopes.tokens import add_scope_token
+from fleetcontrol.verdicts.events import Event
+from fleetcontrol.verdicts.observers import report_activity
+from fleetcontrol.verdicts.vouching import retire
 from fleetcontrol.workers.leaving import sign_off
 from tests.board.reading import url, words
 

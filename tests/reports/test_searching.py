@@ -5,8 +5,8 @@ import pytest
 from django.utils.http import urlencode
 
 from fleetcontrol.fencing.fences import fence_workers
-from fleetcontrol.refusals import Invalid
-from fleetcontrol.reports.moments import parse_span
+from fleetcontrol.reports.history import parse_span
+from fleetcontrol.validation.refusals import Invalid
 
 BERLIN = ZoneInfo("Europe/Berlin")
 

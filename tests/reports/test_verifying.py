@@ -9,10 +9,11 @@ from django.utils import timezone
 
 from fleetcontrol.audit.chain import digest, hashed_fields
 from fleetcontrol.audit.triggers import install_triggers
-from fleetcontrol.drills.attending import attend_drills
 from fleetcontrol.drills.readiness import check_readiness
+from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.fencing.fences import fence_workers
+from fleetcontrol.jobs.runner import carry_out
 from fleetcontrol.models import (
     Ack,
     Activity,
@@ -35,15 +36,13 @@ from fleetcontrol.models import (
     VerdictChange,
     Worker,
 )
-from fleetcontrol.outbox.carrying import carry_out
-from fleetcontrol.outbox.deliveries import DELIVERIES
-from fleetcontrol.reconciliation.vouching import attest
-from fleetcontrol.reports.verifying import current_head, verify
+from fleetcontrol.notifications.deliveries import DELIVERIES
+from fleetcontrol.reports.verify_database import current_head, verify
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.grants import revoke_grant
-from fleetcontrol.scopes.rotation import rotate_token
-from fleetcontrol.scopes.tokens import revoke_token
+from fleetcontrol.scopes.tokens import revoke_token, rotate_token
+from fleetcontrol.verdicts.vouching import attest
 from fleetcontrol.workers.leaving import sign_off
 from tests.fencing.switchboard import run_server
 

@@ -1,12 +1,12 @@
 import pytest
 
-from fleetcontrol.refusals import Conflict, Forbidden, Invalid, NotFound
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.authority import live_grants
 from fleetcontrol.scopes.grants import grant_role, revoke_grant
 from fleetcontrol.scopes.invitations import LIFETIME, accept_invitation, invite, invite_first_owner
 from fleetcontrol.scopes.people import add_user, remove_user
 from fleetcontrol.scopes.tokens import add_user_token, find_token
+from fleetcontrol.validation.refusals import Conflict, Forbidden, Invalid, NotFound
 
 PASSWORD = "correct horse battery"
 

@@ -6,12 +6,12 @@ from django.db import OperationalError, connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from fleetcontrol.drills.server_checks import check_tokens
+from fleetcontrol.drills.checks import check_tokens
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.models import Entry, Token
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.scopes import token_use
-from fleetcontrol.scopes.token_use import save_uses
+from fleetcontrol.scopes import tokens as scope_tokens
+from fleetcontrol.scopes.tokens import save_uses
+from fleetcontrol.verdicts.tally import roster_under
 from tests.board.reading import secret_on, url, words
 from tests.fencing.switchboard import run_server
 
@@ -50,7 +50,7 @@ class Tokens:
 
 @pytest.fixture
 def tokens(clock, fleet, api, monkeypatch):
-    monkeypatch.setattr(token_use, "_unsaved", {})
+    monkeypatch.setattr(scope_tokens, "_unsaved", {})
     return Tokens(api, fleet.secret_of(fleet.owner))
 
 
@@ -182,7 +182,7 @@ def test_a_use_that_cannot_be_saved_fails_no_pause_and_is_saved_later(tokens, ap
 
     token = tokens.add("user")
     with monkeypatch.context() as broken:
-        broken.setattr(token_use, "write", fail)
+        broken.setattr(scope_tokens, "write", fail)
         assert api("POST", "/epochs", token["token"], PAUSE).status_code == 201
         with pytest.raises(OperationalError):
             save_uses()

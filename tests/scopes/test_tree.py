@@ -2,18 +2,17 @@ import pytest
 
 from fleetcontrol.drills.schedules import live_schedules, schedule_drill
 from fleetcontrol.drills.spares import live_spares, set_spare
-from fleetcontrol.fencing.assignments import assign_backend, live_assignments
-from fleetcontrol.fencing.credentials import attach_credential
+from fleetcontrol.fencing.credentials import assign_backend, attach_credential, live_assignments
 from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.models import Delivery, Scope
-from fleetcontrol.reconciliation.vouching import retire
-from fleetcontrol.refusals import Conflict, Invalid, NotFound
-from fleetcontrol.retiring import retire_scope
+from fleetcontrol.operations.retiring import retire_scope
 from fleetcontrol.scopes.authority import live_grants
 from fleetcontrol.scopes.names import chain, parse_name
 from fleetcontrol.scopes.policy import Policy
 from fleetcontrol.scopes.tokens import find_token
 from fleetcontrol.scopes.tree import change_settings
+from fleetcontrol.validation.refusals import Conflict, Invalid, NotFound
+from fleetcontrol.verdicts.vouching import retire
 from fleetcontrol.workers.leaving import sign_off
 from tests.fencing.switchboard import run_server
 

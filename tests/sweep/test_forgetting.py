@@ -7,7 +7,7 @@ from fleetcontrol.epochs.counter import note_ahead
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.models import Entry
 from fleetcontrol.scopes.tree import change_settings
-from fleetcontrol.sweep.uptime import note_up, up_since
+from fleetcontrol.sweep.health import note_up, up_since
 from fleetcontrol.workers.enrolment import declare
 from fleetcontrol.workers.feed import note_contact
 from fleetcontrol.workers.leaving import sign_off

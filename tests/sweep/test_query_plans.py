@@ -2,9 +2,9 @@
 
 from django.db import connection
 
-from fleetcontrol import bulk
+from fleetcontrol.audit import bulk
 from fleetcontrol.models import Worker
-from fleetcontrol.reconciliation.changes import last_logged
+from fleetcontrol.verdicts.log import last_logged
 from fleetcontrol.workers.models import MAY_CALL
 
 

@@ -4,8 +4,8 @@ import pytest
 
 from fleetcontrol.epochs.schedules import cancel_schedule
 from fleetcontrol.models import Record, Schedule
-from fleetcontrol.refusals import Conflict
 from fleetcontrol.scopes.grants import revoke_grant
+from fleetcontrol.validation.refusals import Conflict
 
 ORDER = {"scope": " Fleet ", "state": "Pause", "reason": "end of day", "effective_at": "2026-11-03T19:00:00+01:00"}
 

@@ -3,8 +3,8 @@ import re
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
+from fleetcontrol.jobs.runner import carry_out
 from fleetcontrol.models import Escalation
-from fleetcontrol.outbox.carrying import carry_out
 from fleetcontrol.sweep import steps
 from fleetcontrol.sweep.health import CELERY, celery_is_sweeping
 

@@ -6,10 +6,10 @@ from django.db import IntegrityError, transaction
 
 from fleetcontrol.fencing.fences import lift_worker
 from fleetcontrol.models import Entry, VerdictChange
-from fleetcontrol.reconciliation.changes import changes_digest
-from fleetcontrol.reconciliation.vouching import attest
-from fleetcontrol.refusals import Refusal
 from fleetcontrol.sweep import verdict_log
+from fleetcontrol.validation.refusals import Refusal
+from fleetcontrol.verdicts.log import changes_digest
+from fleetcontrol.verdicts.vouching import attest
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
 from tests.needs import eventually

@@ -1,10 +1,10 @@
 import pytest
 
 from fleetcontrol.models import Worker
-from fleetcontrol.reconciliation.vouching import attest, retire
-from fleetcontrol.refusals import Forbidden, Invalid, NotFound, Unauthenticated
 from fleetcontrol.scopes.grants import grant_role
 from fleetcontrol.scopes.tokens import revoke_token
+from fleetcontrol.validation.refusals import Forbidden, Invalid, NotFound, Unauthenticated
+from fleetcontrol.verdicts.vouching import attest, retire
 from fleetcontrol.workers.enrolment import MAX_DEPTH, Application, declare, enrol_from
 from fleetcontrol.workers.leaving import sign_off
 from fleetcontrol.workers.roster import present_during
@@ -120,7 +120,7 @@ def test_an_admin_declares_in_their_own_scope_unless_that_is_ambiguous(fleet):
 
 
 def test_a_worker_and_its_children_can_enrol_only_so_many_descendants(fleet, api, monkeypatch):
-    monkeypatch.setattr("fleetcontrol.workers.intake.MAX_DESCENDANTS", 3)
+    monkeypatch.setattr("fleetcontrol.workers.enrolment.MAX_DESCENDANTS", 3)
     tokens = [fleet.enrol().secret]
     for _ in range(3):
         tokens.append(api("POST", "/workers", tokens[-1], {"worker_id": "child"}).json()["token"])

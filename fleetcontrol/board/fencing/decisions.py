@@ -5,30 +5,38 @@ import re
 from django.contrib import messages
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import redirect
+from django.shortcuts import redirect, render
 from django.template.defaultfilters import pluralize
 from django.urls import reverse
 
-from fleetcontrol.board.attesting import warn_if_masked
 from fleetcontrol.board.fencing.credentials import toll_of, toll_of_fencing
 from fleetcontrol.board.forms import Form, reason_field
-from fleetcontrol.board.pages import form_page
+from fleetcontrol.board.pages import form_page, page, paged
+from fleetcontrol.board.vouching import warn_if_masked
 from fleetcontrol.fencing import fences
-from fleetcontrol.fencing.coverage import fenceable, live_fences, needed_credentials
-from fleetcontrol.fencing.models import Fence
-from fleetcontrol.fencing.recording import with_followers
-from fleetcontrol.reconciliation.fence_policy import proposed
-from fleetcontrol.reconciliation.tally import roster_under
-from fleetcontrol.refusals import Invalid
+from fleetcontrol.fencing.coverage import failing_for, fenceable, live_fences, needed_credentials
+from fleetcontrol.fencing.models import Credential, Fence
+from fleetcontrol.fencing.sync import with_followers
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import at_or_below
-from fleetcontrol.workers.lookup import find_worker
+from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.verdicts.fence_plan import proposed
+from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import find_worker
 
 # In one transaction, which a stop would have to wait for.
 _AT_ONCE = 250
 _AS_PROPOSED = {"reason": "Confirmed the proposed fence."}
 _IDS = re.compile("[0-9]{1,18}(,[0-9]{1,18})*")
+
+
+@page
+def failures(request: HttpRequest, authority: Authority) -> HttpResponse:
+    authority.require_somewhere(Act.READ)
+    listed = paged(request, failing_for(authority))
+    held = toll_of(authority, Credential.objects.filter(target__in=listed.rows), Worker.objects.none()).held
+    return render(request, "board/fencing/failing_page.html", {"page": listed, "held": held})
 
 
 class ReasonForm(Form):

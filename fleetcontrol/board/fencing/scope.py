@@ -1,4 +1,4 @@
-"""What a scope's page says about fences and observed activity."""
+"""What a scope's page, and the confirmation of a stop or a resume, say about fences and observed activity."""
 
 from datetime import datetime
 from typing import Any
@@ -7,8 +7,8 @@ from django.db.models import Count, Exists, Max, OuterRef, Q, QuerySet
 from django.http import HttpRequest
 
 from fleetcontrol.board.fencing.credentials import toll_of
-from fleetcontrol.board.paging import paged
-from fleetcontrol.epochs.models import State
+from fleetcontrol.board.pages import paged
+from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.fencing.coverage import (
     caught,
     failing,
@@ -17,18 +17,19 @@ from fleetcontrol.fencing.coverage import (
     holding,
     live_credentials,
     live_fences,
+    needed_credentials,
     outlasting,
 )
 from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
-from fleetcontrol.gate.activity import unresolved
-from fleetcontrol.reconciliation.fence_policy import grace_ends, proposed, short_of_killing
-from fleetcontrol.reconciliation.verdicts import unaccounted
+from fleetcontrol.fencing.sync import with_followers
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.models import Fencing
-from fleetcontrol.sweep.uptime import up_since
-from fleetcontrol.workers.deadlines import earliest_deadlines
+from fleetcontrol.sweep.health import up_since
+from fleetcontrol.verdicts.fence_plan import grace_ends, proposed, short_of_killing
+from fleetcontrol.verdicts.observers import unresolved
+from fleetcontrol.verdicts.verdict import unaccounted
 from fleetcontrol.workers.models import Worker
-from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.roster import Roster, earliest_deadlines
 
 _SHOWN = 10
 
@@ -104,4 +105,30 @@ def _at_the_escalation(roster: Roster) -> dict[str, Any]:
         "escalate_at": deadlines.escalate_at,
         "to_fence": rows.filter(automatic, fenceable(Reach.OWN)).count(),
         "to_propose": rows.filter(manual | holding(target__reach__gt=Reach.OWN, target__wanted=False)).count(),
+    }
+
+
+def fenced_by_stop(authority: Authority, roster: Roster) -> dict[str, Any]:
+    automatic, workers = Q(scope_id__in=scopes_where(roster, Fencing.AUTO)), roster.workers()
+    idle_tokens = Q(automatic, ~Q(token__in=workers.exclude(join_token=None).values("join_token")), worker=None)
+    credentials = live_credentials().filter(held_by(workers.filter(automatic)) | idle_tokens, target__wanted=False)
+    return {
+        "toll": toll_of(authority, credentials, workers),
+        "only_proposed": workers.filter(~automatic, fenceable()).count(),
+        "bare": workers.filter(~fenceable()).count(),
+    }
+
+
+def fenced_after_resume(authority: Authority, roster: Roster, lifted: Record) -> dict[str, Any]:
+    held = [pk for pk, each in roster.standings.items() if any(r.halts and r != lifted for r in each.records)]
+    fences = fences_in(roster)
+    staying = fences.filter(Q(stays=True) | Q(scope_id__in=held))
+    all_staying = with_followers(staying)
+    return {
+        "lifted": fences.exclude(pk__in=staying.values("pk")).count(),
+        "staying": staying.count(),
+        "named": staying[:10],
+        "toll": toll_of(
+            authority, needed_credentials(all_staying), Worker.objects.filter(pk__in=all_staying.values("worker"))
+        ),
     }

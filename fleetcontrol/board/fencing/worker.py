@@ -7,7 +7,7 @@ from django.http import HttpRequest
 
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.board.fencing.credentials import toll_of
-from fleetcontrol.board.paging import paged
+from fleetcontrol.board.pages import paged
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.fencing.coverage import (
     GATE_DOES_NOT_STOP,
@@ -19,9 +19,9 @@ from fleetcontrol.fencing.coverage import (
 )
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import chain
-from fleetcontrol.workers.evidence import OBSERVER_SKEW
-from fleetcontrol.workers.lookup import is_on_roster
+from fleetcontrol.verdicts.evidence import OBSERVER_SKEW
 from fleetcontrol.workers.models import Activity, Worker
+from fleetcontrol.workers.roster import is_on_roster
 
 
 def fencing_of(request: HttpRequest, authority: Authority, worker: Worker, standing: Standing) -> dict[str, Any]:

@@ -7,17 +7,25 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from fleetcontrol.board.forms import Form, name_field, scope_field
-from fleetcontrol.board.pages import form_page, page
-from fleetcontrol.board.paging import paged
-from fleetcontrol.fencing import assignments
+from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.fencing.backends import BackendError, backend_names, get_backend
-from fleetcontrol.fencing.credentials import attach_credential, detach_credential, find_credential, visible_credentials
+from fleetcontrol.fencing.credentials import (
+    assign_backend,
+    attach_credential,
+    detach_credential,
+    find_assignment,
+    find_credential,
+    live_assignments,
+    unassign_backend,
+    usable_backends,
+    visible_credentials,
+)
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import TokenKind
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.tokens import visible_tokens
-from fleetcontrol.text import MAX_REF, clean
-from fleetcontrol.workers.lookup import find_worker
+from fleetcontrol.validation.text import MAX_REF, clean
+from fleetcontrol.workers.roster import find_worker
 
 
 class BackendForm(Form):
@@ -55,7 +63,7 @@ def credentials(request: HttpRequest, authority: Authority) -> HttpResponse:
         "page": paged(request, rows.select_related("worker", "token").order_by("-pk")),
         "search": search,
         "backends": _described(_usable_somewhere(authority)),
-        "assignments": assignments.live_assignments().order_by("backend", "scope__name"),
+        "assignments": live_assignments().order_by("backend", "scope__name"),
     }
     return render(request, "board/manage/credentials.html", context)
 
@@ -76,7 +84,7 @@ def attach_to_token(request: HttpRequest, authority: Authority) -> HttpResponse:
 @form_page
 def attach_to_worker(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     found, form = find_worker(authority, id, Act.ADMINISTER), CredentialForm.of(request)
-    form.offer_backends(usable := assignments.usable_backends(authority, found.scope.name))
+    form.offer_backends(usable := usable_backends(authority, found.scope.name))
     if form.is_valid() and _attached(request, authority, form, worker=id):
         return redirect("board:worker", id)
     return form.page(request, "board/manage/attach.html", worker=found, backends=_described(usable))
@@ -101,7 +109,7 @@ def assign(request: HttpRequest, authority: Authority) -> HttpResponse:
     form.offer_scopes(authority, Act.ADMINISTER)
     if form.is_valid():
         with form.catching_refusals():
-            made = assignments.assign_backend(actor=authority.actor, **form.cleaned_data)
+            made = assign_backend(actor=authority.actor, **form.cleaned_data)
             messages.info(request, f"The admins of '{made.scope.name}' can now use {made.backend}.")
             return redirect("board:credentials")
     return form.page(request, "board/manage/assign.html")
@@ -109,10 +117,10 @@ def assign(request: HttpRequest, authority: Authority) -> HttpResponse:
 
 @form_page
 def unassign(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
-    found, form = assignments.find_assignment(authority, id), Form.of(request)
+    found, form = find_assignment(authority, id), Form.of(request)
     if form.is_valid():
         with form.catching_refusals():
-            assignments.unassign_backend(actor=authority.actor, assignment_id=id)
+            unassign_backend(actor=authority.actor, assignment_id=id)
             messages.info(request, f"{found.backend} is no longer assigned to '{found.scope.name}'.")
             return redirect("board:credentials")
     return form.page(request, "board/manage/unassign.html", assignment=found)
@@ -127,9 +135,9 @@ def _attached(request: HttpRequest, authority: Authority, form: Form, worker: in
 
 def _usable_somewhere(authority: Authority) -> list[str]:
     tops = authority.tops(Act.ADMINISTER)
-    below = assignments.live_assignments().filter(authority.within(Act.ADMINISTER, "scope__name"))
+    below = live_assignments().filter(authority.within(Act.ADMINISTER, "scope__name"))
     assigned_below = set(below.values_list("backend", flat=True)).intersection(backend_names())
-    return sorted(assigned_below.union(*(assignments.usable_backends(authority, top) for top in tops)))
+    return sorted(assigned_below.union(*(usable_backends(authority, top) for top in tops)))
 
 
 def _described(names: list[str]) -> list[dict[str, object]]:

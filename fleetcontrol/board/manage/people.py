@@ -14,8 +14,7 @@ from django.urls import reverse
 from fleetcontrol.audit.writing import write
 from fleetcontrol.board.forms import Form, name_field, scope_field
 from fleetcontrol.board.manage.roles import ROLES, LastOwnerForm
-from fleetcontrol.board.pages import form_page, page
-from fleetcontrol.board.paging import paged
+from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.scopes.authority import Act, Authority, live_grants
 from fleetcontrol.scopes.grants import find_user, grant_role
 from fleetcontrol.scopes.invitations import LIFETIME, invite, open_invitations

@@ -6,12 +6,11 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from fleetcontrol.board.forms import Form, name_field, scope_field
-from fleetcontrol.board.pages import form_page, page
-from fleetcontrol.board.paging import paged
-from fleetcontrol.refusals import NotFound
+from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.grants import grant_role, ownerless_scopes, revoke_grant, visible_grants
 from fleetcontrol.scopes.models import Role
+from fleetcontrol.validation.refusals import NotFound
 
 ROLES = [
     (Role.AUDITOR, "Auditor: reads the board and the history"),

@@ -9,10 +9,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from fleetcontrol.board.forms import Form, name_field, number_field
-from fleetcontrol.board.pages import form_page, page
-from fleetcontrol.board.paging import paged
+from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.epochs.standing import standing_of, standings_under
-from fleetcontrol.retiring import retire_scope
+from fleetcontrol.operations.retiring import retire_scope
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import ROOT

@@ -1,4 +1,4 @@
-"""Tokens. A secret is shown in the answer that makes it, and is kept nowhere, not even in the session."""
+"""Tokens, and the ways to a first worker. A secret is shown in the answer that makes it, and is kept nowhere."""
 
 import shlex
 from datetime import datetime, timedelta
@@ -11,14 +11,22 @@ from django.shortcuts import redirect, render
 from django.urls import reverse
 from django.utils import timezone
 
+from fleetcontrol.audit.writing import write
 from fleetcontrol.board.forms import Form, name_field, scope_field
-from fleetcontrol.board.pages import form_page, page
-from fleetcontrol.board.paging import paged
-from fleetcontrol.refusals import NotFound
+from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Token, TokenKind
-from fleetcontrol.scopes.rotation import OVERLAP_SECONDS, rotate_token
-from fleetcontrol.scopes.tokens import add_scope_token, require_self, revoke_token, visible_tokens
+from fleetcontrol.scopes.tokens import (
+    OVERLAP_SECONDS,
+    add_scope_token,
+    require_self,
+    revoke_token,
+    rotate_token,
+    visible_tokens,
+)
+from fleetcontrol.scopes.tree import add_scope
+from fleetcontrol.validation.refusals import NotFound
+from fleetcontrol.workers import enrolment
 
 _LIFETIMES = [(1, "In a day"), (7, "In a week"), (30, "In 30 days"), (90, "In 90 days"), (365, "In a year")]
 
@@ -128,3 +136,38 @@ def _find(authority: Authority, id: int) -> Token:
     if found := visible_tokens(authority).filter(pk=id).first():
         return found
     raise NotFound(f"No token {id}. It may have been revoked.")
+
+
+class FirstScopeForm(Form):
+    name = name_field("Name of the scope", "Such as fleet:research. A slash nests one: fleet:research/crawlers.")
+
+
+@form_page
+def start(request: HttpRequest, authority: Authority) -> HttpResponse:
+    authority.require_somewhere(Act.ADMINISTER)
+    form = FirstScopeForm.of(request)
+    if form.is_valid():
+        with form.catching_refusals():
+            with write():
+                scope = add_scope(actor=authority.actor, **form.cleaned_data)
+                issued = add_scope_token(actor=authority.actor, kind=TokenKind.JOIN, scope=scope.name)
+            return show_token(request, *issued)
+    return form.page(request, "board/manage/start.html")
+
+
+class WorkerForm(Form):
+    worker_id = name_field("Worker id", "Its name on the board.")
+    scope = scope_field()
+
+
+@form_page
+def declare(request: HttpRequest, authority: Authority) -> HttpResponse:
+    authority.require_somewhere(Act.ADMINISTER)
+    form = WorkerForm.of(request, initial={"scope": request.GET.get("scope")})
+    form.offer_scopes(authority, Act.ADMINISTER)
+    if form.is_valid():
+        with form.catching_refusals():
+            declared = enrolment.declare(actor=authority.actor, **form.cleaned_data)
+            context = {"worker": declared.worker, "secret": declared.secret, "url": server_url(request)}
+            return render(request, "board/manage/declared.html", context)
+    return form.page(request, "board/manage/declare.html")

@@ -1,7 +1,7 @@
 """The systems in which a worker's credentials can be disabled. Imports neither Django nor the rest of fleetcontrol."""
 
-from ._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
-from ._registry import backend_names, get_backend
+from fleetcontrol.fencing.backends._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
+from fleetcontrol.fencing.backends._registry import backend_names, get_backend
 
 __all__ = [
     "Backend",

@@ -5,10 +5,23 @@ import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from ._address import Address
-from ._interface import Backend, Prior, ReadBack, Refused, UnknownReference, unless_remaining
-from ._kubernetes_api import Namespace, Resource
-from ._kubernetes_pods import controller, live_pods, replica_sets, unfinished_jobs
+from fleetcontrol.fencing.backends._address import Address
+from fleetcontrol.fencing.backends._interface import (
+    Backend,
+    Prior,
+    ReadBack,
+    Refused,
+    UnknownReference,
+    unless_remaining,
+)
+from fleetcontrol.fencing.backends._kubernetes_api import (
+    Namespace,
+    Resource,
+    controller,
+    live_pods,
+    replica_sets,
+    unfinished_jobs,
+)
 
 MARK = "fleetcontrol/revocation-ref"
 # The field of `spec` that a fence sets, and its value.

@@ -4,9 +4,8 @@ import hashlib
 import re
 from typing import Any
 
-from ._address import Address
-from ._http import exchange
-from ._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
+from fleetcontrol.fencing.backends._address import Address, exchange
+from fleetcontrol.fencing.backends._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
 
 # Each of LiteLLM's processes caches a key for so long, unless its `user_api_key_cache_ttl` is set.
 CACHE_SECONDS = 60

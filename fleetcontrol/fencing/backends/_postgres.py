@@ -16,7 +16,8 @@ from psycopg.conninfo import conninfo_to_dict
 from psycopg.errors import LockNotAvailable
 from psycopg.rows import namedtuple_row
 
-from ._interface import (
+from fleetcontrol.fencing.backends._address import logins_in, surely_apart
+from fleetcontrol.fencing.backends._interface import (
     TIMEOUT_SECONDS,
     Backend,
     BackendError,
@@ -26,7 +27,6 @@ from ._interface import (
     UnknownReference,
     unless_remaining,
 )
-from ._own_login import logins_in, surely_apart
 
 Connection = psycopg.Connection[Any]
 

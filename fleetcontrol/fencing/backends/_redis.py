@@ -8,8 +8,16 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from ._interface import TIMEOUT_SECONDS, Backend, Prior, ReadBack, Refused, UnknownReference, unless_remaining
-from ._own_login import logins_in, surely_apart
+from fleetcontrol.fencing.backends._address import logins_in, surely_apart
+from fleetcontrol.fencing.backends._interface import (
+    TIMEOUT_SECONDS,
+    Backend,
+    Prior,
+    ReadBack,
+    Refused,
+    UnknownReference,
+    unless_remaining,
+)
 
 
 class Redis(Backend):

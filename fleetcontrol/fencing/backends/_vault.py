@@ -6,8 +6,16 @@ from contextlib import closing, contextmanager
 
 import hvac
 
-from ._address import Address
-from ._interface import TIMEOUT_SECONDS, Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
+from fleetcontrol.fencing.backends._address import Address
+from fleetcontrol.fencing.backends._interface import (
+    TIMEOUT_SECONDS,
+    Backend,
+    BackendError,
+    Prior,
+    ReadBack,
+    Refused,
+    UnknownReference,
+)
 
 
 class Vault(Backend):

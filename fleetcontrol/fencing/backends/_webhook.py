@@ -8,9 +8,8 @@ from typing import Any
 
 import standardwebhooks
 
-from ._address import Address
-from ._http import exchange
-from ._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
+from fleetcontrol.fencing.backends._address import Address, exchange
+from fleetcontrol.fencing.backends._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
 
 
 class Webhook(Backend):

@@ -8,10 +8,9 @@ from django.conf import settings
 from fleetcontrol.cli.arguments import port, positive
 from fleetcontrol.epochs.schedules import publish_schedules
 from fleetcontrol.federation.mirroring import pause_unheard
-from fleetcontrol.links import board_link
 from fleetcontrol.management.database import DatabaseCommand
-from fleetcontrol.management.serving import address_of, serve
-from fleetcontrol.management.thawing import keep_children_running
+from fleetcontrol.management.serving import address_of, keep_children_running, serve
+from fleetcontrol.notifications.messages import board_link
 from fleetcontrol.scopes.invitations import invite_first_owner
 
 

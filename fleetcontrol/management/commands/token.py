@@ -11,8 +11,14 @@ from fleetcontrol.cli.arguments import positive
 from fleetcontrol.management.database import DatabaseCommand
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.grants import find_user
-from fleetcontrol.scopes.rotation import OVERLAP_SECONDS, rotate_token
-from fleetcontrol.scopes.tokens import add_scope_token, add_user_token, live_tokens, revoke_token
+from fleetcontrol.scopes.tokens import (
+    OVERLAP_SECONDS,
+    add_scope_token,
+    add_user_token,
+    live_tokens,
+    revoke_token,
+    rotate_token,
+)
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from django.core.management import CommandError
 
-from fleetcontrol.links import board_link
 from fleetcontrol.logins.totp import disable_totp
 from fleetcontrol.management.database import DatabaseCommand
+from fleetcontrol.notifications.messages import board_link
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.invitations import Purpose, invite
 from fleetcontrol.scopes.people import add_user, change_password, hash_password

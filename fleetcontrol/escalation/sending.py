@@ -1,0 +1,61 @@
+"""Whom a halt's messages go to, and what has been sent about it so far."""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from functools import cache
+
+from django.db.models import Count
+
+from fleetcontrol.escalation.situation import Situation
+from fleetcontrol.notifications.messages import Message, post
+from fleetcontrol.notifications.models import Delivery, Tone
+from fleetcontrol.notifications.recipients import Recipient
+from fleetcontrol.scopes.models import Scope
+
+Ladder = dict[int, list[Recipient]]
+
+
+def steps_to_call(ladder: Ladder, start: int, failing: Collection[str]) -> list[int]:
+    """The first step from `start`, or else the last. If it is failing, also the next, and so on until one is not.
+
+    Past the last step that goes back down, so that a dead last step does not leave everyone in peace.
+    """
+    upward = [step for step in ladder if step >= start]
+    called = []
+    for step in [*upward, *(step for step in reversed(ladder) if step not in upward)]:
+        called.append(step)
+        if any(recipient.lane not in failing for recipient in ladder[step]):
+            break
+    return called
+
+
+@dataclass(frozen=True)
+class Letter:
+    recipient: Recipient
+    cause: str
+
+
+def unsent(letters: Iterable[Letter]) -> list[Letter]:
+    wanted = {(letter.cause, letter.recipient.lane): letter for letter in letters}
+    sent = set(Delivery.objects.filter(cause__in={cause for cause, _ in wanted}).values_list("cause", "lane"))
+    return [letter for key, letter in wanted.items() if key not in sent]
+
+
+def send(letters: Iterable[Letter], situation: Situation, compose: Callable[[Scope], Message]) -> None:
+    """Each recipient's message is composed for as much of the halt as it may see."""
+    composed = cache(compose)
+    for letter in letters:
+        view = letter.recipient.view(situation.scope)
+        post(letter.recipient, scope=view, cause=letter.cause, message=composed(view))
+
+
+def failing_lanes(situation: Situation) -> set[str]:
+    """The recipients whose alarms about this halt are failing."""
+    stuck = Delivery.objects.filter(thread=situation.thread, due_at__isnull=False, failures__gt=0)
+    return set(stuck.filter(tone=Tone.ALARM).values_list("lane", flat=True))
+
+
+def all_clears(situation: Situation) -> dict[str, int]:
+    """By lane, how often an alarm about this halt was called off. An alarm after that is news, whatever came before."""
+    called_off = Delivery.objects.filter(thread=situation.thread, tone=Tone.RESOLVED)
+    return dict(called_off.values_list("lane").annotate(Count("pk")))

@@ -1,0 +1,19 @@
+from django.db import models
+from django.utils import timezone
+
+
+class Job(models.Model):
+    """A row that is recorded first and carried out afterwards, by an `Errand`."""
+
+    # Null when there is nothing to do. Setting it during an attempt asks for another, and is not overwritten.
+    due_at = models.DateTimeField(null=True, default=timezone.now, db_index=True)
+    # Its destination. Rows in different lanes never wait for each other.
+    lane = models.CharField(max_length=250)
+    claimed_until = models.DateTimeField(null=True)
+    tries = models.PositiveIntegerField(default=0)
+    # How many attempts in a row have failed, and why the last one did.
+    failures = models.PositiveIntegerField(default=0)
+    error = models.TextField(blank=True)
+
+    class Meta:
+        abstract = True

@@ -1,0 +1,81 @@
+from django.db import models
+from django.utils import timezone
+
+from fleetcontrol.jobs.models import Job
+from fleetcontrol.scopes.models import Scope
+
+
+class Channel(models.Model):
+    """Where the messages of a scope, and of all below it, go. `url` and `secret` never leave the server."""
+
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="channels")
+    kind = models.CharField(max_length=20)
+    service = models.CharField(max_length=100)
+    name = models.CharField(max_length=200, blank=True)
+    step = models.PositiveSmallIntegerField(default=1)
+    url = models.TextField()
+    secret = models.TextField(blank=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    created_by = models.TextField()
+    removed_at = models.DateTimeField(null=True)
+
+    @property
+    def label(self) -> str:
+        return self.name or f"{self.service} channel {self.pk}"
+
+
+class Tone(models.TextChoices):
+    NEWS = "news"
+    ALARM = "alarm"
+    RESOLVED = "resolved"
+
+
+class Delivery(Job):
+    """One message for one channel, or for one owner's `address`. Its id and text never change."""
+
+    channel = models.ForeignKey(Channel, models.PROTECT, null=True, related_name="deliveries")
+    address = models.EmailField(blank=True)
+    recipient = models.TextField()
+    # It speaks only of this scope and those below it, so whoever can read this scope can read it.
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="+")
+    cause = models.CharField(max_length=250)
+    thread = models.CharField(max_length=250, db_index=True)
+    message_id = models.CharField(max_length=40)
+    event = models.CharField(max_length=50)
+    tone = models.CharField(max_length=10, choices=Tone)
+    title = models.TextField()
+    body = models.TextField()
+    data = models.JSONField()
+    checkpoint = models.CharField(max_length=90)
+    created_at = models.DateTimeField(default=timezone.now)
+    delivered_at = models.DateTimeField(null=True)
+    # An alarm that no later message in its thread has called off.
+    ringing = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["cause", "lane"], name="one_delivery_for_each_cause")]
+        indexes = [models.Index(fields=["thread"], condition=models.Q(ringing=True), name="ringing_deliveries")]
+
+    @property
+    def subject(self) -> str:
+        return f"delivery:{self.pk}"
+
+    @property
+    def status(self) -> str:
+        if self.delivered_at:
+            return "delivered"
+        if self.due_at is None:
+            return "dropped"
+        return "failing" if self.failures else "pending"
+
+
+class Attempt(models.Model):
+    """One try at a delivery. It has no end while it is under way."""
+
+    delivery = models.ForeignKey(Delivery, models.PROTECT, related_name="attempts")
+    started_at = models.DateTimeField(default=timezone.now)
+    ended_at = models.DateTimeField(null=True)
+    error = models.TextField(blank=True)
+
+    class Meta:
+        ordering = ["pk"]

@@ -1,0 +1,41 @@
+"""Text from people and workers, made fit to keep for good."""
+
+import re
+
+from fleetcontrol.guard._masking import MASK as MASK
+from fleetcontrol.guard._masking import mask_secrets as mask_secrets
+from fleetcontrol.validation.refusals import Invalid
+
+MAX_REASON = 2000
+MAX_NAME = 200
+MAX_REF = 500
+
+# Control characters, lone surrogates, and the marks that reverse the direction of the text around them.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+_LINE_END = re.compile("\r\n?|[\u2028\u2029]")
+
+
+def clean(text: str) -> str:
+    """Trim it, give it one kind of line end, and drop what cannot be printed or stored."""
+    return _UNPRINTABLE.sub("", _LINE_END.sub("\n", text)).strip()
+
+
+def checked(text: str, *, field: str, limit: int, required: bool = True) -> str:
+    """Clean it, and refuse it if that leaves it empty or too long."""
+    text = clean(text)
+    if required and not text:
+        raise Invalid("This field may not be blank.", field=field)
+    if len(text) > limit:
+        raise Invalid(f"Use at most {limit:,} characters; this has {len(text):,}.", field=field)
+    return text
+
+
+def checked_name(text: str, *, field: str, required: bool = True) -> str:
+    """A name on one line. It is refused rather than cleaned, since that could make two names one."""
+    if not (name := text.strip()).isprintable():
+        raise Invalid("Use one line of printable characters.", field=field)
+    return checked(name, field=field, limit=MAX_NAME, required=required)
+
+
+def checked_reason(text: str) -> str:
+    return mask_secrets(checked(text, field="reason", limit=MAX_REASON))

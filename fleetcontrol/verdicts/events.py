@@ -1,0 +1,162 @@
+"""An observer's events: the rows that each one fits, and which of those it counts against."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from typing import Any
+
+from django.db.models import Q
+
+from fleetcontrol.audit import bulk
+from fleetcontrol.epochs.models import Record
+from fleetcontrol.epochs.standing import Standing, epoch_at, standings_under
+from fleetcontrol.fencing.coverage import live_credentials
+from fleetcontrol.scopes.models import Scope
+from fleetcontrol.verdicts.evidence import OBSERVER_SKEW, Obligations, Period
+from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import NO_HALT, Roster, is_on_roster
+
+
+@dataclass(frozen=True)
+class Event:
+    """Has a `worker_id`, a `ref`, or both, which narrows it to rows with both."""
+
+    id: str
+    at: datetime
+    action: str
+    worker_id: str = ""
+    ref: str = ""
+    # The observer's own time for it, if `at` has been moved to allow for a clock.
+    dated: datetime | None = None
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether it was dated after its own arrival."""
+        return self.dated is not None and self.dated > self.at
+
+    @property
+    def name(self) -> str:
+        return (self.worker_id or self.ref)[:200]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The rows that an event `fits`, those of them that it counts `against`, and the halt that each was in, or 0."""
+
+    fits: list[Worker]
+    against: list[Worker]
+    halts: dict[int, int]
+    # The lowest scope that holds them all.
+    scope: Scope
+    # The halt that it is shown in, even if it is too near an end of that to be evidence.
+    halt_epoch: int | None
+
+
+class Past:
+    """How a scope and its workers stood around the times of some events. Its queries do not grow with the events."""
+
+    def __init__(self, top: Scope, events: Sequence[Event]) -> None:
+        self.top = top
+        first, last = min(e.at for e in events) - OBSERVER_SKEW, max(e.at for e in events) + OBSERVER_SKEW
+        self._before = epoch_at(first)
+        between = Record.objects.filter(effective_at__gt=first, effective_at__lte=last).order_by("effective_at", "pk")
+        self._records = list(between.values_list("effective_at", "stop_epoch"))
+        self._present = standings_under(top.name)
+        self._standings: dict[int, dict[int, Standing]] = {}
+        self._obligations: dict[tuple[int, int], tuple[Roster, Obligations]] = {}
+        self._turning_points: dict[Any, list[datetime]] = {}
+        self._findings: dict[Any, Finding] = {}
+        self._load_rows(events, first)
+
+    def epoch(self, at: datetime) -> int:
+        index = bisect_right(self._records, at, key=lambda record: record[0])
+        return self._records[index - 1][1] if index else self._before
+
+    def standings(self, at: datetime) -> dict[int, Standing]:
+        if (epoch := self.epoch(at)) not in self._standings:
+            self._standings[epoch] = standings_under(self.top.name, as_of=epoch)
+        return self._standings[epoch]
+
+    def finding(self, event: Event) -> Finding:
+        """Worked out once for all events of a name between which nothing changed: thousands may share a credential."""
+        epochs = (self.epoch(event.at + shift * OBSERVER_SKEW) for shift in (-1, 0, 1))
+        if (key := (event.worker_id, event.ref, event.is_ahead, *epochs)) not in self._turning_points:
+            self._turning_points[key] = sorted(self._changes(event))
+        points, earliest = self._turning_points[key], event.at - OBSERVER_SKEW
+        if (place := (key, bisect_left(points, earliest), bisect_right(points, earliest))) not in self._findings:
+            self._findings[place] = self._judge(event)
+        return self._findings[place]
+
+    def _judge(self, event: Event) -> Finding:
+        fits = next(filter(None, (self._on_roster(event, rows) for rows in self._candidates(event))), [])
+        standings = self._surely_halted(event.at)[0].standings
+        halts = {row.pk: halt.epoch if (halt := standings[row.scope_id].halt) else 0 for row in fits}
+        earliest = event.at - OBSERVER_SKEW
+        against = [row for row in fits if any(period.holds(earliest) for period in self._periods(event, row))]
+        # One that is dated ahead may have happened at any time up to now.
+        then = self._present if event.is_ahead else self.standings(event.at)
+        shown_in = (halt.epoch for row in against or fits if (halt := then[row.scope_id].halt))
+        scope = self._lowest_holding({row.scope_id for row in fits})
+        return Finding(fits, against, halts, scope, min(shown_in, default=None))
+
+    def _candidates(self, event: Event) -> list[list[Worker]]:
+        """The rows that it may be of. Each list is tried only if none in those before it fits."""
+        named = [row for row in self._named[event.worker_id] if not row.unknown]
+        holders = self._holding[event.ref]
+        closest = [row for row in holders if row.worker_id == event.worker_id] if event.worker_id else holders
+        return [closest, named, [row for row in self._named[event.name] if row.unknown]]
+
+    def _on_roster(self, event: Event, rows: list[Worker]) -> list[Worker]:
+        """Those that were on it at the event's time, or else those that are on it now."""
+        then, earliest, latest = self.standings(event.at), event.at - OBSERVER_SKEW, event.at + OBSERVER_SKEW
+        at_its_time = [
+            row
+            for row in rows
+            if (row.unknown or row.enrolled_at <= latest)
+            and (is_on_roster(row, then[row.scope_id]) or (row.left_at and row.left_at >= earliest))
+        ]
+        return at_its_time or [row for row in rows if is_on_roster(row, self._present[row.scope_id])]
+
+    def _changes(self, event: Event) -> set[datetime]:
+        """The values of its earliest time at which the finding on such an event can change."""
+        rows = [row for rows in self._candidates(event) for row in rows]
+        stays = {moment for row in rows for moment in (row.enrolled_at - 2 * OBSERVER_SKEW, row.left_at) if moment}
+        return stays | {moment for row in rows for period in self._periods(event, row) for moment in period}
+
+    def _periods(self, event: Event, row: Worker) -> list[Period]:
+        return self._surely_halted(event.at)[1].should_have_stopped(row)
+
+    def _surely_halted(self, at: datetime) -> tuple[Roster, Obligations]:
+        """A scope counts as halted only if it was so however the observer's clock is off."""
+        if (key := (self.epoch(at - OBSERVER_SKEW), self.epoch(at + OBSERVER_SKEW))) not in self._obligations:
+            early, late = self.standings(at - OBSERVER_SKEW), self.standings(at + OBSERVER_SKEW)
+            sure = {
+                pk: each if pk in late and late[pk].halt == each.halt else replace(each, halt=None)
+                for pk, each in early.items()
+            }
+            self._obligations[key] = (roster := Roster(sure, at)), Obligations(self._rows, roster)
+        return self._obligations[key]
+
+    def _lowest_holding(self, scopes: Iterable[int]) -> Scope:
+        chains = [self._present[pk].chain for pk in scopes]
+        shared = [scope for scope in next(iter(chains), ()) if all(scope in chain for chain in chains)]
+        return shared[-1] if shared else self.top
+
+    def _load_rows(self, events: Sequence[Event], first: datetime) -> None:
+        credentials = live_credentials().filter(target__ref__in={event.ref for event in events})
+        refs = defaultdict[tuple[int | None, int | None], set[str]](set)
+        for ref, worker, token in credentials.values_list("target__ref", "worker", "token"):
+            refs[worker, token].add(ref)
+        holds = Q(pk__in=credentials.values("worker")) | Q(join_token__in=credentials.values("token"))
+        halts = (each.halt.epoch for each in (*self.standings(first).values(), *self._present.values()) if each.halt)
+        recent = Q(left_epoch=None) | Q(left_at__gte=first) | Q(left_epoch__gte=min(halts, default=NO_HALT))
+        rows = Worker.objects.filter(recent, scope_id__in=bulk.among(self._present))
+        self._rows = list(rows.filter(Q(worker_id__in={event.name for event in events}) | holds).order_by("pk"))
+        self._named: defaultdict[str, list[Worker]] = defaultdict(list)
+        self._holding: defaultdict[str, list[Worker]] = defaultdict(list)
+        for row in self._rows:
+            self._named[row.worker_id].append(row)
+            for ref in refs[row.pk, None] | refs[None, row.join_token_id]:
+                self._holding[ref].append(row)

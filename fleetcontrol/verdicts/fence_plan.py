@@ -1,0 +1,138 @@
+"""Which workers are due to be fenced, and which of those fences are only proposed to an owner."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from typing import Any
+
+from django.db.models import Exists, OuterRef, Q, QuerySet
+
+from fleetcontrol.epochs.models import State
+from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.fencing.coverage import above_fenceable, fenceable, gated, holding, live_credentials, live_fences
+from fleetcontrol.fencing.fences import draft_fence
+from fleetcontrol.fencing.models import Fence, Reach
+from fleetcontrol.fencing.sync import request_fences
+from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.scopes.models import Fencing, Token
+from fleetcontrol.verdicts.verdict import Judged, having, judged
+from fleetcontrol.workers.models import UNACCOUNTED, Verdict, Worker
+from fleetcontrol.workers.roster import Roster
+
+# How long a stop lets processes report before a fence kills them.
+GRACE = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class Due:
+    """Workers that one cause calls to be fenced. A pause must not become an outage, so it reaches less far."""
+
+    reason: str
+    reach: Reach
+    roster: Roster
+    workers: QuerySet[Judged]
+    outlasts_the_halt: bool = False
+
+    @property
+    def standing(self) -> Standing:
+        return next(iter(self.roster.standings.values()))
+
+    @property
+    def is_automatic(self) -> bool:
+        return self.standing.policy.fencing == Fencing.AUTO
+
+    def unfenced(self) -> QuerySet[Judged]:
+        """Those that the sweep has yet to fence, if fencing is automatic."""
+        fenced = live_fences().filter(worker=OuterRef("pk"), reach__gte=self.reach)
+        takes = (
+            fenceable(Reach.KILLING) if self.reach > Reach.OWN else fenceable(Reach.OWN) | above_fenceable(Reach.OWN)
+        )
+        return self.workers.filter(takes, ~Exists(fenced))
+
+    def proposed(self) -> QuerySet[Judged]:
+        """Those with something left that only an owner's click will take."""
+        if not self.is_automatic:
+            return self.workers.filter(
+                holding(target__wanted=False) | Q(gated() | above_fenceable(Reach.KILLING), gate_closed_at=None)
+            )
+        if self.standing.state == State.STOP:
+            return self.workers.none()
+        return self.workers.filter(holding(target__wanted=False, target__reach__gt=self.reach))
+
+
+def dues(roster: Roster, *, up_since: datetime | None) -> Iterator[Due]:
+    """`up_since` is when the server last came up: workers get a lease from then to answer."""
+    if not (live_credentials().exists() or Token.objects.filter(gated=True).exists()):
+        return
+    for part in _alike(roster):
+        standing, rows = next(iter(part.standings.values())), judged(part)
+        assert standing.ruling
+        assert standing.halt
+        if standing.state == State.STOP:
+            stopped = rows.filter(_not_lifted_since(standing.ruling.effective_at))
+            yield Due("Its scope is stopped.", Reach.SHARED, part, stopped)
+        contradicted = rows.filter(having(Verdict.CONTRADICTED), _not_lifted_since(OuterRef("contradicted_at")))
+        yield Due("It acted after the halt.", Reach.OWN, part, contradicted, outlasts_the_halt=True)
+        if up_since and up_since + timedelta(seconds=standing.policy.lease_seconds) <= roster.now:
+            late = rows.filter(
+                having(*UNACCOUNTED), part.missed("escalate_at"), _not_lifted_since(standing.halt.started_at)
+            )
+            yield Due("It was still unaccounted for when the halt escalated.", Reach.OWN, part, late)
+
+
+def place_fences(due: Due, holders: Iterable[Worker | Token]) -> None:
+    """Inside a `write()`. Which of them stay is settled once their halt has ended."""
+    fences = [draft_fence(holder, due.standing, due.reach, due.reason) for holder in holders]
+    request_fences(SYSTEM, fences, ends_with_halt=True)
+
+
+def proposed(roster: Roster) -> QuerySet[Worker]:
+    """The workers that the board offers to fence. An owner decides, so the server's downtime changes nothing."""
+    found: set[int] = set()
+    for due in dues(roster, up_since=roster.now - timedelta(days=400)):
+        found.update(due.proposed().values_list("pk", flat=True))
+    return Worker.objects.filter(pk__in=found)
+
+
+def short_of_killing(scopes: Iterable[int]) -> QuerySet[Fence]:
+    """A stop's fences in these scopes that hold back a credential which kills processes."""
+    killing = live_credentials().filter(target__reach=Reach.KILLING)
+    return live_fences().filter(
+        Exists(killing.filter(worker=OuterRef("worker"))) | Exists(killing.filter(token=OuterRef("token"))),
+        reach=Reach.SHARED,
+        scope_id__in=list(scopes),
+    )
+
+
+def grace_ends(stopped: Standing, up_since: datetime) -> datetime:
+    assert stopped.ruling
+    return max(stopped.ruling.effective_at, up_since) + GRACE
+
+
+def grace_is_over(due: Due, halted: Roster, *, up_since: datetime | None) -> bool:
+    """For a stop: whether those that a fence would kill have all reported, or have had their time to."""
+    if up_since and grace_ends(due.standing, up_since) <= due.roster.now:
+        return True
+    yet_to_report = having(Verdict.WAITING, Verdict.DRAINING, Verdict.OVERDUE)
+    # A workload's other workers may be in any stopped scope, and not only in those of this `due`.
+    stopped = [pk for pk, each in halted.standings.items() if each.state == State.STOP]
+    waiting = short_of_killing(due.roster.standings)
+    theirs = Q(worker__in=waiting.values("worker")) | Q(token__in=waiting.values("token"))
+    workloads = live_credentials().filter(theirs, target__reach=Reach.KILLING).values("target")
+    return not judged(halted).filter(yet_to_report, holding(target__in=workloads), scope_id__in=stopped).exists()
+
+
+def _alike(roster: Roster) -> list[Roster]:
+    """The halted scopes, grouped by all that fencing depends on."""
+    groups: defaultdict[Any, dict[int, Standing]] = defaultdict(dict)
+    for pk, each in roster.standings.items():
+        if each.halt:
+            groups[each.halt, each.ruling, each.policy.fencing, each.policy.lease_seconds][pk] = each
+    return [Roster(standings, roster.now) for standings in groups.values()]
+
+
+def _not_lifted_since(cause: datetime | OuterRef) -> Q:
+    """An owner's lift stands until there is a newer cause."""
+    lifted = Fence.objects.filter(worker=OuterRef("pk"), lifted_at__gte=cause).exclude(lifted_by=SYSTEM.name)
+    return ~Q(Exists(lifted))

@@ -1,0 +1,90 @@
+"""Counting verdicts, and what a count leaves out."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from django.db.models import Count, QuerySet
+
+from fleetcontrol.audit import clock
+from fleetcontrol.epochs.models import LOCAL, InForce, State
+from fleetcontrol.epochs.standing import Standing, standings_under
+from fleetcontrol.fencing.coverage import not_stopped_by_fences
+from fleetcontrol.scopes.names import ROOT, is_rehearsal
+from fleetcontrol.verdicts.evidence import FENCE_HOLDS
+from fleetcontrol.verdicts.observers import unresolved, with_backlog
+from fleetcontrol.verdicts.verdict import BY_RANK, judged
+from fleetcontrol.workers.models import UNACCOUNTED, Verdict, Worker
+from fleetcontrol.workers.roster import Roster
+
+
+@dataclass
+class Tally:
+    counts: Counter[Verdict] = field(default_factory=Counter)
+
+    @property
+    def total(self) -> int:
+        return self.counts.total()
+
+    @property
+    def expected(self) -> int:
+        """Those that must be accounted for. Zero is not an all-clear: it means that nobody is known."""
+        return self.total - self.counts[Verdict.RUNNING]
+
+    @property
+    def unaccounted(self) -> int:
+        return sum(self.counts[verdict] for verdict in UNACCOUNTED)
+
+    def by_name(self) -> dict[str, int]:
+        return {verdict.value: self.counts[verdict] for verdict in Verdict}
+
+
+def roster_under(*tops: str) -> Roster:
+    """The roster of these scopes and all below, now."""
+    return Roster(standings_under(*tops), clock.now())
+
+
+def tallies(roster: Roster) -> defaultdict[int, Tally]:
+    """By scope id, for each scope together with all of the roster below it, in one query."""
+    found: defaultdict[int, Tally] = defaultdict(Tally)
+    for scope_id, rank, count in judged(roster).values_list("scope_id", "rank").annotate(Count("pk")):
+        for scope in roster.standings[scope_id].chain:
+            found[scope.pk].counts[BY_RANK[rank]] += count
+    return found
+
+
+def halted_roster() -> Roster:
+    """The roster of every scope that is halted, now. With none, it costs one small query."""
+    halting = InForce.objects.exclude(record__state=State.RUN).exists()
+    standings = standings_under(ROOT, rehearsals=True) if halting else {}
+    return Roster({pk: standing for pk, standing in standings.items() if _is_swept(standing)}, clock.now())
+
+
+def _is_swept(standing: Standing) -> bool:
+    """A rehearsal's test workers answer for its own pause, and never for a real halt above them."""
+    if is_rehearsal(standing.scope.name):
+        return (own := standing.own_record(LOCAL)) is not None and own.halts
+    return standing.halt is not None
+
+
+@dataclass
+class Caveats:
+    roster: Roster
+    tally: Tally
+
+    @cached_property
+    def presumed_gone(self) -> QuerySet[Worker]:
+        return self.roster.presumed_gone().select_related("scope").order_by("-left_at", "pk")
+
+    @cached_property
+    def backlog(self) -> bool:
+        return bool(with_backlog(self.roster))
+
+    @cached_property
+    def unresolved_actions(self) -> int:
+        return unresolved(self.roster).count()
+
+    @cached_property
+    def fences_do_not_stop(self) -> list[str]:
+        fenced = self.roster.workers().filter(FENCE_HOLDS)
+        return not_stopped_by_fences(fenced) if self.tally.counts[Verdict.FENCED] else []

@@ -1,0 +1,116 @@
+"""An owner's word on a worker: vouching for it, taking that back, and retiring it."""
+
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.counter import last_epoch
+from fleetcontrol.epochs.models import Ahead
+from fleetcontrol.epochs.standing import Halt, standing_of
+from fleetcontrol.scopes.actors import SYSTEM, Actor
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.validation.refusals import Conflict, Forbidden
+from fleetcontrol.validation.text import checked_reason
+from fleetcontrol.verdicts.evidence import open_contradiction
+from fleetcontrol.verdicts.observers import judge_again
+from fleetcontrol.workers.leaving import mark_if_late
+from fleetcontrol.workers.models import Attestation, Worker
+from fleetcontrol.workers.roster import Roster, find_worker, is_on_roster
+
+
+def attest(*, actor: Actor, worker: int, reason: str, seen_halt: int | None = None) -> Worker:
+    """Vouch that it has stopped, for this halt. With `seen_halt`, only if that is still the halt."""
+    with write():
+        row = find_worker(Authority(actor), worker, Act.DECIDE)
+        reason = checked_reason(reason)
+        standing = standing_of(row.scope)
+        if standing.halt is None:
+            raise Conflict(f"'{row.scope.name}' is running, so there is nothing to vouch for.")
+        if seen_halt not in (None, standing.halt.epoch):
+            raise Conflict(f"'{row.scope.name}' was resumed and halted again since you looked. Check the worker again.")
+        if not is_on_roster(row, standing):
+            raise Conflict(f"Worker {row.worker_id!r} left the roster before this halt.")
+        _vouch(actor, row, standing.halt, reason, retired=False)
+        actor.audit(
+            "worker.attested",
+            row.scope.name,
+            row.subject,
+            worker_id=row.worker_id,
+            reason=reason,
+            halt_epoch=standing.halt.epoch,
+        )
+        return row
+
+
+def take_back(*, actor: Actor, worker: int, reason: str = "") -> Worker:
+    """Take back whoever's word vouches for it, if anyone's does. Evidence which that had settled counts again."""
+    with write():
+        row = find_worker(Authority(actor), worker, Act.DECIDE)
+        halt = standing_of(row.scope).halt
+        if halt is None or row.attested_halt != halt.epoch:
+            return row
+        row.attested_halt = 0
+        row.save(update_fields=["attested_halt"])
+        facts = {"worker_id": row.worker_id, "reason": reason and checked_reason(reason), "halt_epoch": halt.epoch}
+        actor.audit("worker.unattested", row.scope.name, row.subject, **facts)
+        return row
+
+
+def retire(*, actor: Actor, worker: int, reason: str) -> Worker:
+    """Take it off the roster for good. During a halt this vouches for it, and it leaves when the halt ends."""
+    with write():
+        authority = Authority(actor)
+        row = find_worker(authority, worker, Act.RETIRE)
+        standing = standing_of(row.scope)
+        halt = standing.halt if is_on_roster(row, standing) else None
+        if (halt or _is_ahead(row)) and not authority.may(Act.DECIDE, row.scope.name):
+            raise Forbidden("This worker is halted or ahead of the counter, so only an owner can retire it.")
+        _retire(actor, row, halt, checked_reason(reason))
+        return row
+
+
+def withdraw(*, actor: Actor, worker: int) -> None:
+    """Retire it outside a halt, where that vouches for nothing. So an admin may too, for a row that was declared."""
+    with write():
+        authority = Authority(actor)
+        row = find_worker(authority, worker)
+        if not (row.declared and authority.may(Act.ADMINISTER, row.scope.name)):
+            authority.require(Act.DECIDE, row.scope.name)
+        if standing_of(row.scope).halt or _is_ahead(row):
+            raise Conflict("This worker is halted or ahead of the counter, so an owner must retire it with a reason.")
+        _retire(actor, row, None, "")
+
+
+def _retire(actor: Actor, row: Worker, halt: Halt | None, reason: str) -> None:
+    if row.retired_at and (halt is None or _is_vouched_for(row, halt)):
+        return
+    row.retired_at = clock.now()
+    if row.left_at is None:
+        row.left_at, row.left_epoch = row.retired_at, last_epoch()
+    row.save()
+    if halt:
+        _vouch(actor, row, halt, reason, retired=True)
+    Ahead.objects.filter(worker=row.pk).delete()
+    actor.audit(
+        "worker.retired",
+        row.scope.name,
+        row.subject,
+        worker_id=row.worker_id,
+        reason=reason,
+        halt_epoch=halt and halt.epoch,
+    )
+
+
+def _vouch(actor: Actor, row: Worker, halt: Halt, reason: str, *, retired: bool) -> None:
+    now = clock.now()
+    mark_if_late(row, Roster({row.scope_id: standing_of(row.scope)}, now))
+    Attestation.objects.create(row=row, halt_epoch=halt.epoch, at=now, by=actor.name, reason=reason, retired=retired)
+    row.attested_halt, row.attested_at = halt.epoch, now
+    row.save(update_fields=["attested_halt", "attested_at", "late_halt"])
+    judge_again(actor=SYSTEM, fitting=row)
+
+
+def _is_vouched_for(row: Worker, halt: Halt) -> bool:
+    return Worker.objects.filter(~open_contradiction(halt.epoch), pk=row.pk, attested_halt=halt.epoch).exists()
+
+
+def _is_ahead(row: Worker) -> bool:
+    return Ahead.objects.filter(worker=row.pk).exists()
