@@ -18,7 +18,8 @@ from fleetcontrol.api.fields import Choice, Number, Shape
 from fleetcontrol.api.schema import struct_body
 from fleetcontrol.api.workers import WorkerEndpoint
 from fleetcontrol.audit import clock
-from fleetcontrol.audit.listeners import ROUTINE, listening
+from fleetcontrol.audit.actions import ROUTINE
+from fleetcontrol.audit.listeners import listening
 from fleetcontrol.epochs.counter import note_ahead
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import standing_of

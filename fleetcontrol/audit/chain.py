@@ -9,6 +9,7 @@ from typing import Any
 from django.db import transaction
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.hashing import HASHED, canonical, digest, rfc3339
 from fleetcontrol.audit.listeners import wake_listeners
 from fleetcontrol.audit.models import Entry, Head
@@ -16,21 +17,11 @@ from fleetcontrol.audit.models import Entry, Head
 logger = logging.getLogger("fleetcontrol.events")
 
 _LISTED = 20
-_LEVELS = {
-    # These come with each batch of acknowledgements or events.
-    **dict.fromkeys(("ack.stored", "activity.stored", "verdicts.logged"), logging.NOTSET),
-    # The log has its own lines for notifications.
-    **dict.fromkeys(("delivery.recorded", "delivery.sent"), logging.NOTSET),
-    **dict.fromkeys(("worker.enrolled", "worker.took_up", "worker.signed_off", "worker.forgotten"), logging.DEBUG),
-    **dict.fromkeys(("deadline.missed", "escalation.paged", "upstream.unreachable"), logging.WARNING),
-    **dict.fromkeys(("worker.contradicted", "worker.unknown", "worker.ahead"), logging.WARNING),
-    **dict.fromkeys(("fence.failed", "fence.undone"), logging.ERROR),
-}
 __all__ = ["append_all", "digest", "hashed_fields", "rfc3339"]
 
 
 def log_entry(entry: Entry) -> None:
-    if not logger.isEnabledFor(level := _LEVELS.get(entry.action, logging.INFO)):
+    if not logger.isEnabledFor(level := Action(entry.action).log_level):
         return
     facts = {"entry": entry.pk, "actor": entry.actor, "scope": entry.scope, "subject": entry.subject}
     details = {name: _shortened(value) for name, value in entry.details.items()}

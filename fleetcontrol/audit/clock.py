@@ -2,6 +2,7 @@
 
 Whether an action came after a claim, and whether a deadline has passed, are decided by comparing stored times. So when
 the server's clock is set back, this time goes on from where it was, a little slowly, until that clock has caught up.
+Times that people or other systems give or check (schedules, expiries, signatures) go by the server's clock itself.
 """
 
 import logging

@@ -3,9 +3,6 @@
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 
-# What a fleet adds by the thousand. None of it changes a feed, or what a worker that is already known may do.
-ROUTINE = frozenset({"ack.stored", "verdicts.logged", "worker.enrolled"})
-
 _listeners: dict[Callable[[], object], Set[str]] = {}
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from django import template
 from django.template import RequestContext
 from django.urls import reverse
-from django.utils import timezone
 from django.utils.html import format_html
 
+from fleetcontrol.audit import clock
 from fleetcontrol.board.pages import authority_of, entries_for
 from fleetcontrol.drills.models import Drill, Kind
 from fleetcontrol.drills.starting import visible_drills
@@ -91,13 +91,13 @@ def local(moment: datetime) -> str:
 
 @register.filter
 def ago(moment: datetime) -> str:
-    return _time(moment, "ago", f"{duration((timezone.now() - moment).total_seconds())} ago")
+    return _time(moment, "ago", f"{duration((clock.now() - moment).total_seconds())} ago")
 
 
 @register.filter
 def countdown(moment: datetime) -> str:
     """Reads "in 2:10", and then "40 s ago", by the server's clock."""
-    left = int((moment - timezone.now()).total_seconds())
+    left = int((moment - clock.now()).total_seconds())
     ahead = f"in {left // 60}:{left % 60:02}" if left < 3600 else f"in {duration(left)}"
     return _time(moment, "countdown", ahead if left > 0 else f"{duration(-left)} ago")
 

@@ -7,8 +7,8 @@ from datetime import timedelta
 
 from django.conf import settings
 from django.db.models import Max, Q, QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.drills.models import Drill
 from fleetcontrol.drills.results import NAMED, Check, Finding, some_of
 from fleetcontrol.fencing.backends import Backend, BackendError, get_backend
@@ -192,7 +192,7 @@ def check_tokens(roster: Roster) -> Finding:
     """Only ever a warning: a worker that cannot enrol admits nothing, so a stop still holds."""
     in_use = Q(pk__in=roster.workers().values("join_token"))
     tokens = live_tokens().filter(in_use | Q(scope_id__in=list(roster.standings)), kind=TokenKind.JOIN)
-    ending = tokens.filter(in_use | Q(expires_at__gt=timezone.now()), expires_at__lt=timezone.now() + SOON)
+    ending = tokens.filter(in_use | Q(expires_at__gt=clock.now()), expires_at__lt=clock.now() + SOON)
     troubles = [
         f"Join token {each.pk} {'expired' if each.has_expired else 'expires'} at {when(each.expires_at)}."
         for each in ending.order_by("expires_at")
@@ -252,7 +252,7 @@ def _trouble(recipient: Recipient) -> str:
 
 
 def check_drill(scope: Scope) -> Finding:
-    last = last_drills([scope.pk]).filter(ended_at__gte=max(timezone.now() - LATELY, scope.created_at))
+    last = last_drills([scope.pk]).filter(ended_at__gte=max(clock.now() - LATELY, scope.created_at))
     again = f"Run one from the board, or with: fleetcontrol drill '{scope.name}'"
     if not last:
         return DRILL.failed(f"No drill of this scope has ended in the last {LATELY.days} days.", again)

@@ -1,6 +1,6 @@
 from django.db import models
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.models import History
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.scopes.models import Scope
@@ -18,7 +18,7 @@ class Readiness(History):
     """One result of checking a scope."""
 
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="+")
-    at = models.DateTimeField(default=timezone.now)
+    at = models.DateTimeField(default=clock.now)
     by = models.TextField()
     ready = models.BooleanField()
     checks = models.JSONField()
@@ -29,7 +29,7 @@ class Drill(models.Model):
 
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="drills")
     kind = models.CharField(max_length=10, choices=Kind)
-    started_at = models.DateTimeField(default=timezone.now)
+    started_at = models.DateTimeField(default=clock.now)
     started_by = models.TextField()
     authority_ref = models.TextField()
     record = models.ForeignKey(Record, models.PROTECT, null=True, related_name="+")
@@ -65,7 +65,7 @@ class DrillSchedule(models.Model):
     kind = models.CharField(max_length=10, choices=Kind)
     every_days = models.PositiveSmallIntegerField()
     next_at = models.DateTimeField()
-    created_at = models.DateTimeField(default=timezone.now)
+    created_at = models.DateTimeField(default=clock.now)
     created_by = models.TextField()
     removed_at = models.DateTimeField(null=True)
 
@@ -80,7 +80,7 @@ class Spare(models.Model):
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="+")
     backend = models.CharField(max_length=100)
     ref = models.CharField(max_length=MAX_REF)
-    created_at = models.DateTimeField(default=timezone.now)
+    created_at = models.DateTimeField(default=clock.now)
     created_by = models.TextField()
     removed_at = models.DateTimeField(null=True)
 

@@ -8,6 +8,7 @@ from datetime import datetime
 
 from django.db.models import F, Max
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.checks import (
     BACKENDS,
@@ -57,7 +58,7 @@ def check_readiness(*, actor: Actor, scope: str) -> Readiness:
     with write():
         found = Authority(actor).find(scope, Act.CHECK)
         result = Readiness.objects.create(scope=found, by=actor.name, ready=all_passed(checks), checks=checks)
-        actor.audit("readiness.checked", found.name, f"readiness:{result.pk}", ready=result.ready, checks=checks)
+        actor.audit(Action.READINESS_CHECKED, found.name, f"readiness:{result.pk}", ready=result.ready, checks=checks)
         return result
 
 

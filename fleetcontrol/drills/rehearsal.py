@@ -7,8 +7,9 @@ from http import HTTPStatus
 
 import httpx
 from django.db.models import QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.drills.checks import ADD_A_CHANNEL, MEND_CHANNEL, MEND_SWEEP, check_sweep
 from fleetcontrol.drills.models import Drill, Spare
 from fleetcontrol.drills.results import (
@@ -32,7 +33,7 @@ from fleetcontrol.fencing.backends import BackendError, get_backend
 from fleetcontrol.fencing.coverage import live_credentials, live_fences
 from fleetcontrol.fencing.credentials import attach_credential, detach_credential
 from fleetcontrol.fencing.models import Step, Target
-from fleetcontrol.fencing.sync import align, release_fences
+from fleetcontrol.fencing.sync import release_fences, sync_fences
 from fleetcontrol.guard import Guard, Halted
 from fleetcontrol.guard._outbound import http_client
 from fleetcontrol.notifications.models import Delivery, Tone
@@ -107,7 +108,7 @@ class Player:
             return client.get(f"{self._url}/api/v1/gate").status_code
 
     def verdict(self) -> Verdict | None:
-        judged = judge(self.row, timezone.now())
+        judged = judge(self.row, clock.now())
         return verdict_of(judged) if judged else None
 
 
@@ -146,13 +147,13 @@ def take_down(drill: Drill) -> None:
         for token in live_tokens().filter(scope=scope):
             revoke_token(actor=SYSTEM, token_id=token.pk)
         # Not by `retire_scope`, which would refuse if a real halt has begun above.
-        Scope.objects.filter(pk=scope.pk).update(retired_at=timezone.now())
-        SYSTEM.audit("scope.retired", scope.name, f"scope:{scope.name}")
+        Scope.objects.filter(pk=scope.pk).update(retired_at=clock.now())
+        SYSTEM.audit(Action.SCOPE_RETIRED, scope.name, f"scope:{scope.name}")
 
 
 def _take_back_credentials(scope: Scope) -> None:
     release_fences(SYSTEM, live_fences().filter(scope=scope), _OVER)
-    align(SYSTEM)
+    sync_fences(SYSTEM)
     for pk in live_credentials().filter(scope=scope, target__wanted=False).values_list("pk", flat=True):
         detach_credential(actor=SYSTEM, credential_id=pk)
 
@@ -161,7 +162,7 @@ def _quieten(scope: Scope) -> None:
     """A channel that comes back next week must not wake anyone for this."""
     Escalation.objects.filter(scope=scope, closed_at=None).update(concerns={})
     unsent = Delivery.objects.filter(scope=scope, due_at__isnull=False).exclude(tone=Tone.RESOLVED)
-    unsent.exclude(claimed_until__gt=timezone.now()).update(due_at=None)
+    unsent.exclude(claimed_until__gt=clock.now()).update(due_at=None)
 
 
 def _publish(drill: Drill, scope: Scope, state: State, reason: str) -> Record:

@@ -7,8 +7,9 @@ from typing import TypedDict
 
 from django.db import models
 from django.db.models import QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.models import Drill
 from fleetcontrol.epochs.models import InForce, Record, State
@@ -118,10 +119,10 @@ def end(drill: Drill) -> None:
     with acting_for(drill):
         unreached = {"result": Result.UNKNOWN.value, "detail": "The drill ended before this."}
         drill.checks = [each | unreached if each["result"] == Result.WAITING else each for each in drill.checks]
-        drill.ended_at, drill.passed = timezone.now(), all_passed(drill.checks)
+        drill.ended_at, drill.passed = clock.now(), all_passed(drill.checks)
         drill.save(update_fields=["checks", "answers", "ended_at", "passed"])
         facts = {"kind": drill.kind, "passed": drill.passed, "checks": drill.checks, "answers": drill.answers}
-        SYSTEM.audit("drill.ended", drill.scope.name, drill.subject, epoch=drill.record_id, **facts)
+        SYSTEM.audit(Action.DRILL_ENDED, drill.scope.name, drill.subject, epoch=drill.record_id, **facts)
         _announce(drill)
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.drills.checks import NOBODY
 from fleetcontrol.drills.models import Drill
 from fleetcontrol.drills.results import AFTER_THE_HALT, Check, Finding, end, note, real_halt, some_of
@@ -28,7 +28,7 @@ def follow_roll_call(drill: Drill) -> None:
         return _end(drill, ANSWERED.failed(f"A halt began meanwhile: {halt}", AFTER_THE_HALT))
     called = _called(record)
     spoke = Q(Exists(_acks(record))) | Q(signed_off_epoch__gte=record.stop_epoch)
-    if timezone.now() < record.ack_required_by and (silent := called.exclude(spoke).count()):
+    if clock.now() < record.ack_required_by and (silent := called.exclude(spoke).count()):
         return note(drill, ANSWERED.waiting(f"Waiting for {silent:,} of {workers(called.count())}."))
     drill.answers = _answers(record)
     return _end(drill, _finding(drill.answers))

@@ -6,8 +6,8 @@ from datetime import timedelta
 
 from django.conf import settings
 from django.db import connections
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.drills.models import Drill, Kind
 from fleetcontrol.drills.rehearsal import RESTORED, Rehearsal, take_down
 from fleetcontrol.drills.results import Check, Ended, Result, acting_for, end, note, under_way
@@ -37,7 +37,7 @@ def attend_drills() -> None:
 
 
 def _attend_rehearsal(drill: Drill) -> None:
-    now = timezone.now()
+    now = clock.now()
     silence = now - (drill.conducted_at or drill.started_at)
     if now - drill.started_at > _LONGEST or (
         drill.conducted_at and drill.pk not in _conductors and silence > ABANDONED
@@ -54,7 +54,7 @@ def _claim(drill: Drill) -> bool:
     """False if another process has got there first."""
     with acting_for(drill):
         unchanged = Drill.objects.filter(pk=drill.pk, conducted_at=drill.conducted_at)
-        return bool(unchanged.update(conducted_at=timezone.now()))
+        return bool(unchanged.update(conducted_at=clock.now()))
 
 
 def _conduct(drill: Drill) -> None:

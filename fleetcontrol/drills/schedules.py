@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.models import DrillSchedule
 from fleetcontrol.drills.starting import Busy, check_kind, start_drill
@@ -40,7 +41,9 @@ def schedule_drill(
         schedule = DrillSchedule.objects.create(
             scope=found, kind=kind, every_days=every_days, next_at=next_at, created_by=actor.name
         )
-        actor.audit("drill.scheduled", found.name, schedule.subject, kind=kind, every_days=every_days, first_at=next_at)
+        actor.audit(
+            Action.DRILL_SCHEDULED, found.name, schedule.subject, kind=kind, every_days=every_days, first_at=next_at
+        )
         return schedule
 
 
@@ -57,7 +60,7 @@ def unschedule_drill(*, actor: Actor, schedule_id: int) -> None:
         schedule = find_schedule(Authority(actor), schedule_id)
         schedule.removed_at = timezone.now()
         schedule.save(update_fields=["removed_at"])
-        actor.audit("drill.unscheduled", schedule.scope.name, schedule.subject, kind=schedule.kind)
+        actor.audit(Action.DRILL_UNSCHEDULED, schedule.scope.name, schedule.subject, kind=schedule.kind)
 
 
 def start_scheduled_drills() -> None:
@@ -84,6 +87,8 @@ def _start_or_skip(schedule: DrillSchedule) -> None:
     except Busy:
         return
     except Refusal as refusal:
-        actor.audit("drill.skipped", schedule.scope.name, schedule.subject, kind=schedule.kind, reason=refusal.message)
+        actor.audit(
+            Action.DRILL_SKIPPED, schedule.scope.name, schedule.subject, kind=schedule.kind, reason=refusal.message
+        )
     schedule.next_at += every * (turns + 1)
     schedule.save(update_fields=["next_at"])

@@ -1,8 +1,9 @@
 """The credential that a rehearsal fences for real."""
 
 from django.db.models import QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.models import Spare
 from fleetcontrol.fencing.backends import BackendError, get_backend
@@ -36,9 +37,9 @@ def set_spare(*, actor: Actor, scope: str, backend: str, ref: str) -> Spare:
         found = _scope_that_may_use(Authority(actor), scope, name)
         spare = Spare(scope=found, backend=name, ref=ref, created_by=actor.name)
         check_unheld(spare)
-        live_spares().filter(scope=found).update(removed_at=timezone.now())
+        live_spares().filter(scope=found).update(removed_at=clock.now())
         spare.save()
-        _audit(actor, "spare.set", spare)
+        _audit(actor, Action.SPARE_SET, spare)
         return spare
 
 
@@ -53,9 +54,9 @@ def find_spare(authority: Authority, pk: int) -> Spare:
 def remove_spare(*, actor: Actor, spare_id: int) -> None:
     with write():
         spare = find_spare(Authority(actor), spare_id)
-        spare.removed_at = timezone.now()
+        spare.removed_at = clock.now()
         spare.save(update_fields=["removed_at"])
-        _audit(actor, "spare.removed", spare)
+        _audit(actor, Action.SPARE_REMOVED, spare)
 
 
 def check_unheld(spare: Spare) -> None:
@@ -85,5 +86,5 @@ def _accepted_by_backend(name: str, ref: str) -> str:
     return checked(ref, field="ref", limit=MAX_REF)
 
 
-def _audit(actor: Actor, action: str, spare: Spare) -> None:
+def _audit(actor: Actor, action: Action, spare: Spare) -> None:
     actor.audit(action, spare.scope.name, f"spare:{spare.pk}", backend=spare.backend, ref=spare.ref)

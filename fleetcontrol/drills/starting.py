@@ -2,6 +2,7 @@
 
 from django.db.models import QuerySet
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.models import Drill, Kind
 from fleetcontrol.drills.rehearsal import STEPS
@@ -57,7 +58,7 @@ def start_drill(*, actor: Actor, scope: str, kind: str, ack_within_seconds: int 
             _call_the_roll(actor, drill, grant, ack_within_seconds)
         else:
             _book_rehearsal(drill)
-        actor.audit("drill.started", found.name, drill.subject, kind=kind, authority_ref=authority_ref)
+        actor.audit(Action.DRILL_STARTED, found.name, drill.subject, kind=kind, authority_ref=authority_ref)
         return drill
 
 

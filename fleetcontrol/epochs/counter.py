@@ -3,6 +3,7 @@
 from django.db.models import Max, QuerySet
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, Ahead, Counter, Record, State
 from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
@@ -35,7 +36,7 @@ def note_ahead(*, actor: Actor, worker: int, worker_id: str, scope: Scope, epoch
             defaults={"worker_id": worker_id, "scope": scope, "epoch": epoch, "noticed_at": clock.now()},
         )
         if new:
-            actor.audit("worker.ahead", scope.name, f"worker:{worker}", worker_id=worker_id, epoch=epoch)
+            actor.audit(Action.WORKER_AHEAD, scope.name, f"worker:{worker}", worker_id=worker_id, epoch=epoch)
 
 
 def move_counter(*, actor: Actor, reason: str, past: int | None = None) -> Record:
@@ -53,7 +54,7 @@ def move_counter(*, actor: Actor, reason: str, past: int | None = None) -> Recor
         before = last_epoch()
         Counter.objects.update(value=max(before, past))
         Ahead.objects.filter(epoch__lte=max(before, past)).delete()
-        actor.audit("counter.moved", ROOT, before=before, past=past)
+        actor.audit(Action.COUNTER_MOVED, ROOT, before=before, past=past)
         record.grant = authority.grant_for(Act.ADMINISTER, ROOT)
         record.stop_owner = actor.name
         record.authority_ref = record.grant.authority_ref if record.grant else actor.name

@@ -5,6 +5,7 @@ from itertools import pairwise
 from django.db.models import CharField, Max, Q, QuerySet, Value
 from django.db.models.functions import Cast, Concat
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.scopes.actors import Actor
@@ -44,7 +45,7 @@ def was_overruled(actor: Actor, record: Record) -> bool:
     same_line = Record.objects.filter(scope=record.scope_id, source=record.source, pk__lte=record.pk)
     last_run = same_line.filter(state=State.RUN).aggregate(epoch=Max("pk", default=0))["epoch"]
     subjects = same_line.filter(pk__gt=last_run).values(name=Concat(Value("epoch:"), Cast("pk", CharField())))
-    entries = Entry.objects.filter(action="epoch.published", subject__in=subjects).order_by("pk")
+    entries = Entry.objects.filter(action=Action.EPOCH_PUBLISHED, subject__in=subjects).order_by("pk")
     via = f"token:{actor.token.pk}" if actor.token else None
     # How nearly each is the actor's own: not at all, by the same user, or with this very token.
     own = [

@@ -6,6 +6,7 @@ from datetime import datetime, timedelta
 from django.db.models import F
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.epochs.announcing import announce
 from fleetcontrol.epochs.models import LOCAL, Ahead, Counter, InForce, Record, strictness
@@ -67,7 +68,7 @@ def put_in_force(
     record.save(force_insert=True)
     InForce.objects.update_or_create(scope=record.scope, source=record.source, defaults={"record": record})
     actor.audit(
-        "epoch.published",
+        Action.EPOCH_PUBLISHED,
         record.scope.name,
         f"epoch:{record.stop_epoch}",
         record=record.as_published(),

@@ -6,6 +6,7 @@ from typing import Any
 from django.db.models import QuerySet
 from django.utils import timezone
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.history import bearing_on
@@ -62,7 +63,7 @@ def add_schedule(
         order.grant, order.stop_owner = authority.grant_for(Act.DECIDE, found.name), actor.name
         order.authority_ref = order.grant.authority_ref if order.grant else actor.name
         order.save()
-        actor.audit("schedule.added", found.name, f"schedule:{order.pk}", **_terms(order))
+        actor.audit(Action.SCHEDULE_ADDED, found.name, f"schedule:{order.pk}", **_terms(order))
         return order
 
 
@@ -100,7 +101,9 @@ def _publish(order: Schedule) -> None:
 def _end(actor: Actor, order: Schedule, status: Schedule.Status, note: str = "") -> None:
     order.status, order.note = status, note
     order.save()
-    actor.audit(f"schedule.{status}", order.scope.name, f"schedule:{order.pk}", epoch=order.record_id, note=note)
+    actor.audit(
+        Action(f"schedule.{status}"), order.scope.name, f"schedule:{order.pk}", epoch=order.record_id, note=note
+    )
 
 
 def _terms(order: Schedule) -> dict[str, Any]:

@@ -6,9 +6,10 @@ from functools import partial
 from django.conf import settings
 from django.db.models import Max, Min, QuerySet
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.escalation import messages
 from fleetcontrol.escalation.models import Escalation
-from fleetcontrol.escalation.sending import Letter, all_clears, send
+from fleetcontrol.escalation.sending import Notice, all_clears, send
 from fleetcontrol.escalation.situation import Situation
 from fleetcontrol.notifications.models import Delivery
 from fleetcontrol.notifications.recipients import Directory
@@ -31,16 +32,16 @@ class Closing:
         self._situation = situation
         self._escalation = Escalation.objects.filter(halt_epoch=situation.halt_epoch, closed_at=None).first()
         self._closes = self._escalation is not None and self._in_order(situation.scope)
-        self._letters, self._gone = [], []
+        self._notices, self._gone = [], []
         alarms = _ringing().filter(thread=situation.thread).values_list("lane")
         for lane, last, since in alarms.annotate(Max("pk"), Min("created_at")):
             if (recipient := directory.find(lane)) is None:
                 self._gone.append(lane)
             elif self._in_order(view := recipient.view(situation.scope)) and not self._flickers(lane, view, since):
-                self._letters.append(Letter(recipient, f"closed:{last}"))
+                self._notices.append(Notice(recipient, f"closed:{last}"))
 
     def is_due(self) -> bool:
-        return bool(self._closes or self._letters or self._gone)
+        return bool(self._closes or self._notices or self._gone)
 
     def carry_out(self) -> None:
         escalation, situation = self._escalation, self._situation
@@ -49,9 +50,9 @@ class Closing:
             because = escalation.closed_because = "accounted_for" if still_halted else "resumed"
             escalation.closed_at, escalation.next_page_at, escalation.concerns = situation.whole.now, None, {}
             escalation.save()
-            SYSTEM.audit("escalation.closed", escalation.scope.name, escalation.subject, because=because)
+            SYSTEM.audit(Action.ESCALATION_CLOSED, escalation.scope.name, escalation.subject, because=because)
         _ringing().filter(thread=situation.thread, lane__in=self._gone).update(ringing=False)
-        send(self._letters, situation, partial(messages.closed, situation, paged=escalation is not None))
+        send(self._notices, situation, partial(messages.closed, situation, paged=escalation is not None))
 
     def _in_order(self, view: Scope) -> bool:
         parts, escalation = self._situation.under(view), self._escalation

@@ -9,10 +9,11 @@ from django.conf import settings
 from django.db.models import QuerySet
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.escalation import messages
 from fleetcontrol.escalation.models import Escalation, Take
-from fleetcontrol.escalation.sending import Letter, send, steps_to_call
+from fleetcontrol.escalation.sending import Notice, send, steps_to_call
 from fleetcontrol.escalation.situation import situation_now
 from fleetcontrol.notifications.models import Delivery, Tone
 from fleetcontrol.notifications.recipients import Directory
@@ -72,20 +73,20 @@ def _take(actor: Actor, escalation: Escalation, scope: Scope, now: datetime) -> 
     if not escalation.steps:
         escalation.next_page_at = None
     escalation.save()
-    actor.audit("escalation.taken", scope.name, escalation.subject, halt_epoch=escalation.halt_epoch, until=until)
+    actor.audit(Action.ESCALATION_TAKEN, scope.name, escalation.subject, halt_epoch=escalation.halt_epoch, until=until)
     _tell_those_paged(taken)
 
 
 def _tell_those_paged(taken: Take) -> None:
     situation, directory = situation_now(taken.escalation.halt_epoch, taken.escalation.scope), Directory()
     lanes = Delivery.objects.filter(thread=situation.thread, ringing=True).values_list("lane", flat=True)
-    letters = [
-        Letter(recipient, f"taken:{taken.pk}")
+    notices = [
+        Notice(recipient, f"taken:{taken.pk}")
         for recipient in filter(None, map(directory.find, set(lanes)))
         if recipient.takes(Tone.NEWS)
         and (covers(recipient.scope.name, taken.scope.name) or covers(taken.scope.name, recipient.scope.name))
     ]
-    send(letters, situation, partial(messages.taken, situation, taken))
+    send(notices, situation, partial(messages.taken, situation, taken))
 
 
 @dataclass(frozen=True)

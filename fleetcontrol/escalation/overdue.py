@@ -5,6 +5,7 @@ from functools import cached_property, partial
 
 from django.db.models import Q
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.epochs.announcing import decision
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import Standing
@@ -12,7 +13,7 @@ from fleetcontrol.escalation import messages
 from fleetcontrol.escalation.escalations import live_takes
 from fleetcontrol.escalation.messages import NAMED_IN_DATA, name_workers
 from fleetcontrol.escalation.models import Escalation
-from fleetcontrol.escalation.sending import Letter, all_clears, failing_lanes, send, steps_to_call, unsent
+from fleetcontrol.escalation.sending import Notice, all_clears, failing_lanes, send, steps_to_call, unsent
 from fleetcontrol.escalation.situation import Part, Situation
 from fleetcontrol.notifications.messages import Message, board_link, post, workers
 from fleetcontrol.notifications.models import Delivery, Tone
@@ -36,7 +37,7 @@ class Overdue:
         overdue = [part for part in situation.parts if part.tally.counts[Verdict.OVERDUE]]
         late = [part for part in situation.parts if part.late]
         self._failing = failing_lanes(situation) if overdue or late else set()
-        self._overdue = unsent(self._letters(self._not_in_hand(overdue)))
+        self._overdue = unsent(self._notices(self._not_in_hand(overdue)))
         self._overdue += self._again([part for part in overdue if not part.alarming])
         self._late = self._untold(late)
 
@@ -45,8 +46,8 @@ class Overdue:
 
     def carry_out(self) -> None:
         situation = self._situation
-        told = sorted(letter.recipient.lane for letter in (*self._overdue, *self._late))
-        SYSTEM.audit("deadline.missed", situation.scope.name, f"epoch:{situation.halt_epoch}", told=told)
+        told = sorted(notice.recipient.lane for notice in (*self._overdue, *self._late))
+        SYSTEM.audit(Action.DEADLINE_MISSED, situation.scope.name, f"epoch:{situation.halt_epoch}", told=told)
         send(self._overdue, situation, partial(messages.overdue, situation))
         send(self._late, situation, partial(messages.late, situation))
 
@@ -57,38 +58,38 @@ class Overdue:
         tops = [take.scope.name for take in live_takes(escalation, self._situation.whole.now)]
         return [part for part in parts if not (part.alarming and any(covers(top, part.name) for top in tops))]
 
-    def _letters(self, parts: list[Part]) -> list[Letter]:
-        """A recipient's letter is known by the newest record that is past its deadline in any of its scopes."""
+    def _notices(self, parts: list[Part]) -> list[Notice]:
+        """A recipient's notice is known by the newest record that is past its deadline in any of its scopes."""
         newest: dict[Recipient, int] = {}
         for part in parts:
             passed = self._situation.whole.newest_due(part.standing, "ack_required_by")
             for recipient in self._first(part):
                 newest[recipient] = max(newest.get(recipient, self._situation.halt_epoch), passed)
-        return [Letter(recipient, f"{self._cause}{epoch}") for recipient, epoch in newest.items()]
+        return [Notice(recipient, f"{self._cause}{epoch}") for recipient, epoch in newest.items()]
 
-    def _again(self, parts: list[Part]) -> list[Letter]:
+    def _again(self, parts: list[Part]) -> list[Notice]:
         """For those whose last word was an all-clear. Past the second deadline, they get a page instead."""
         if not (parts and (cleared := all_clears(self._situation))):
             return []
         ringing = Delivery.objects.filter(thread=self._situation.thread, ringing=True).values_list("lane", flat=True)
-        at_ease = cleared.keys() - {*ringing, *(letter.recipient.lane for letter in self._overdue)}
+        at_ease = cleared.keys() - {*ringing, *(notice.recipient.lane for notice in self._overdue)}
         first = {each for part in parts for each in self._first(part) if each.lane in at_ease}
-        return [Letter(recipient, f"{self._cause}again:{cleared[recipient.lane]}") for recipient in first]
+        return [Notice(recipient, f"{self._cause}again:{cleared[recipient.lane]}") for recipient in first]
 
-    def _untold(self, parts: list[Part]) -> list[Letter]:
+    def _untold(self, parts: list[Part]) -> list[Notice]:
         if not parts:
             return []
         told = set(Delivery.objects.filter(thread=self._situation.thread).values_list("lane", flat=True))
-        told |= {letter.recipient.lane for letter in self._overdue}
+        told |= {notice.recipient.lane for notice in self._overdue}
         first = {each for part in parts for each in self._first(part) if each.takes(Tone.NEWS)}
-        return [Letter(recipient, f"{self._cause}late") for recipient in first if recipient.lane not in told]
+        return [Notice(recipient, f"{self._cause}late") for recipient in first if recipient.lane not in told]
 
     def _first(self, part: Part) -> list[Recipient]:
         ladder = self._directory.ladder(part.name)
         return [recipient for step in steps_to_call(ladder, 1, self._failing) for recipient in ladder[step]]
 
 
-class Hindsight:
+class MissedInEndedHalt:
     """Who missed a deadline in a halt that has ended. `tell` it in the write that notes the halt as reviewed."""
 
     def __init__(self, ending: Ending) -> None:
@@ -112,7 +113,7 @@ class Hindsight:
                     tones[recipient] = Tone.ALARM if tones.get(recipient) == Tone.ALARM else tone
         if tones:
             told = sorted(recipient.lane for recipient in tones)
-            SYSTEM.audit("deadline.missed", self._first.scope.name, f"epoch:{ending.halt_epoch}", told=told)
+            SYSTEM.audit(Action.DEADLINE_MISSED, self._first.scope.name, f"epoch:{ending.halt_epoch}", told=told)
         for recipient, tone in tones.items():
             view = recipient.view(ending.resume.scope)
             cause = f"overdue:{ending.halt_epoch}:ended:{ending.resume.stop_epoch}"

@@ -6,13 +6,14 @@ from functools import partial
 from django.conf import settings
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.escalation import messages
 from fleetcontrol.escalation.escalations import live_takes
 from fleetcontrol.escalation.models import Escalation
-from fleetcontrol.escalation.sending import Letter, all_clears, failing_lanes, send, steps_to_call, unsent
+from fleetcontrol.escalation.sending import Notice, all_clears, failing_lanes, send, steps_to_call, unsent
 from fleetcontrol.escalation.situation import Situation
 from fleetcontrol.notifications.models import Delivery
 from fleetcontrol.notifications.recipients import Directory
@@ -52,12 +53,12 @@ class Paging:
         self._opens = bool(self._about) and (was_at_rest or self._has_news_for_its_taker())
         if self._opens:
             _raise(escalation, situation.whole.now)
-        self._letters = self._climb() if self._about else []
+        self._notices = self._climb() if self._about else []
         known = set() if self._opens or not self._about else set(escalation.about.all())
         self._widens = not known.issuperset(self._about)
 
     def is_due(self) -> bool:
-        return bool(self._letters) or self._widens or self._progress() != self._before
+        return bool(self._notices) or self._widens or self._progress() != self._before
 
     def carry_out(self) -> None:
         escalation, situation = self._escalation, self._situation
@@ -65,10 +66,10 @@ class Paging:
             _save_raised(SYSTEM, escalation, unaccounted=situation.tally(situation.scope).unaccounted)
         escalation.save()
         escalation.about.add(*self._about)
-        if self._letters:
-            paged = sorted(letter.recipient.lane for letter in self._letters)
-            SYSTEM.audit("escalation.paged", escalation.scope.name, escalation.subject, paged=paged)
-            send(self._letters, situation, partial(messages.page, situation, escalation))
+        if self._notices:
+            paged = sorted(notice.recipient.lane for notice in self._notices)
+            SYSTEM.audit(Action.ESCALATION_PAGED, escalation.scope.name, escalation.subject, paged=paged)
+            send(self._notices, situation, partial(messages.page, situation, escalation))
 
     def _has_news_for_its_taker(self) -> bool:
         """Whether a worker has been contradicted since a person took it, who answered only for what they then knew."""
@@ -81,7 +82,7 @@ class Paging:
                 return True
         return False
 
-    def _climb(self) -> list[Letter]:
+    def _climb(self) -> list[Notice]:
         escalation, now = self._escalation, self._situation.whole.now
         in_hand = [take.scope.name for take in live_takes(escalation, now)]
         escalation.steps = {name: step for name, step in escalation.steps.items() if not _under(in_hand, name)}
@@ -91,19 +92,19 @@ class Paging:
             escalation.next_page_at = now + timedelta(seconds=settings.PAGE_EVERY_SECONDS)
             escalation.steps = {name: step + 1 for name, step in escalation.steps.items() if name in calling}
         opening, failing = f"page:{escalation.halt_epoch}:{escalation.opening}:", failing_lanes(self._situation)
-        letters, cleared = [], all_clears(self._situation)
+        notices, cleared = [], all_clears(self._situation)
         for name in calling:
             ladder = self._directory.ladder(name)
             if steps := steps_to_call(ladder, escalation.steps.get(name, 1), failing):
                 escalation.steps[name] = max(steps)
                 called = (each for step in steps for each in ladder[step])
-                letters += [Letter(each, f"{opening}{escalation.round}:{cleared.get(each.lane, 0)}") for each in called]
+                notices += [Notice(each, f"{opening}{escalation.round}:{cleared.get(each.lane, 0)}") for each in called]
         # A channel that comes back should find one page waiting, and not one for each round that it missed.
         waiting = Delivery.objects.filter(
             thread=self._situation.thread, due_at__isnull=False, cause__startswith=opening
         )
         behind = set(waiting.values_list("lane", flat=True))
-        return unsent(letter for letter in letters if letter.recipient.lane not in behind)
+        return unsent(notice for notice in notices if notice.recipient.lane not in behind)
 
     def _progress(self) -> tuple[int, int, dict[str, int]]:
         return self._escalation.opening, self._escalation.round, dict(self._escalation.steps)
@@ -119,7 +120,7 @@ def _raise(escalation: Escalation, now: datetime) -> None:
 
 
 def _save_raised(actor: Actor, escalation: Escalation, **details: object) -> None:
-    action = "escalation.reopened" if escalation.pk else "escalation.opened"
+    action = Action.ESCALATION_REOPENED if escalation.pk else Action.ESCALATION_OPENED
     if escalation.pk is None:
         escalation.opened_at, escalation.scope = (
             escalation.raised_at,

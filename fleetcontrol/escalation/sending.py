@@ -30,23 +30,23 @@ def steps_to_call(ladder: Ladder, start: int, failing: Collection[str]) -> list[
 
 
 @dataclass(frozen=True)
-class Letter:
+class Notice:
     recipient: Recipient
     cause: str
 
 
-def unsent(letters: Iterable[Letter]) -> list[Letter]:
-    wanted = {(letter.cause, letter.recipient.lane): letter for letter in letters}
+def unsent(notices: Iterable[Notice]) -> list[Notice]:
+    wanted = {(notice.cause, notice.recipient.lane): notice for notice in notices}
     sent = set(Delivery.objects.filter(cause__in={cause for cause, _ in wanted}).values_list("cause", "lane"))
-    return [letter for key, letter in wanted.items() if key not in sent]
+    return [notice for key, notice in wanted.items() if key not in sent]
 
 
-def send(letters: Iterable[Letter], situation: Situation, compose: Callable[[Scope], Message]) -> None:
+def send(notices: Iterable[Notice], situation: Situation, compose: Callable[[Scope], Message]) -> None:
     """Each recipient's message is composed for as much of the halt as it may see."""
     composed = cache(compose)
-    for letter in letters:
-        view = letter.recipient.view(situation.scope)
-        post(letter.recipient, scope=view, cause=letter.cause, message=composed(view))
+    for notice in notices:
+        view = notice.recipient.view(situation.scope)
+        post(notice.recipient, scope=view, cause=notice.cause, message=composed(view))
 
 
 def failing_lanes(situation: Situation) -> set[str]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from django.db.models import Q
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.announcing import DONE
@@ -133,8 +134,8 @@ def _topic(channel: Channel) -> Topic:
     """A new channel starts from when it was added: earlier records are not made public."""
     if topic := Topic.objects.filter(channel=channel).first():
         return topic
-    added = Entry.objects.get(action="channel.added", subject=f"channel:{channel.pk}")
-    before = Entry.objects.filter(action="epoch.published", pk__lt=added.pk).order_by("pk").last()
+    added = Entry.objects.get(action=Action.CHANNEL_ADDED, subject=f"channel:{channel.pk}")
+    before = Entry.objects.filter(action=Action.EPOCH_PUBLISHED, pk__lt=added.pk).order_by("pk").last()
     return Topic(channel=channel, posted_epoch=before.details["record"]["stop_epoch"] if before else 0)
 
 

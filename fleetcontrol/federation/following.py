@@ -13,6 +13,7 @@ from typing import Any
 from django.db import Error, connections
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import State
 from fleetcontrol.federation.lineage import closes_a_loop
@@ -173,7 +174,7 @@ class Follower:
                 raise
         with write(bulk=True):
             if self._own.update(left_at=clock.now(), row_token="", trouble="", report_trouble=""):
-                link.actor.audit("upstream.left", link.scope.name, link.source, url=link.url)
+                link.actor.audit(Action.UPSTREAM_LEFT, link.scope.name, link.source, url=link.url)
 
     @contextmanager
     def _changing(self, *, bulk: bool = True) -> Iterator[Upstream]:

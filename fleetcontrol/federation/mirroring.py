@@ -10,6 +10,7 @@ from datetime import datetime
 from typing import Any, cast
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.publishing import draft
@@ -40,7 +41,7 @@ def mirror(*, actor: Actor, link: Upstream, reading: Reading) -> str:
         link.heard_at, link.lease_seconds = reading.asked_at, lease
         if link.lapsed_at:
             link.lapsed_at = None
-            actor.audit("upstream.reached", link.scope.name, link.source, url=link.url)
+            actor.audit(Action.UPSTREAM_REACHED, link.scope.name, link.source, url=link.url)
     link.save()
     # A link that starts out running has nothing to say, until there is a halt or it has spoken before. An upstream's
     # roll call is answered, and is no news either.
@@ -72,7 +73,7 @@ def publish_for(actor: Actor, link: Upstream, standing: Standing, state: str, re
 def _lapse(link: Upstream) -> None:
     link.lapsed_at = clock.now()
     link.save(update_fields=["lapsed_at"])
-    SYSTEM.audit("upstream.unreachable", link.scope.name, link.source, url=link.url, trouble=link.trouble)
+    SYSTEM.audit(Action.UPSTREAM_UNREACHABLE, link.scope.name, link.source, url=link.url, trouble=link.trouble)
     # A mirrored halt is enough, and a pause would loosen a stop.
     if link.state == State.RUN:
         reason = (

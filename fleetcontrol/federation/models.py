@@ -3,8 +3,8 @@ from datetime import datetime, timedelta
 from urllib.parse import urlsplit
 
 from django.db import models
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.epochs.models import State
 from fleetcontrol.notifications.models import Channel
 from fleetcontrol.scopes.actors import Actor
@@ -33,7 +33,7 @@ class Upstream(models.Model):
     join_token = models.TextField(blank=True)
     row_token = models.TextField(blank=True)
     instance = models.CharField(max_length=64)
-    created_at = models.DateTimeField(default=timezone.now)
+    created_at = models.DateTimeField(default=clock.now)
     created_by = models.TextField()
 
     # What it believes of the upstream feed: the fields of a guard's view, changed with the record that mirrors them.
@@ -45,7 +45,7 @@ class Upstream(models.Model):
     lineage = models.JSONField(default=dict)
 
     # When the last answer that could be trusted was asked for.
-    heard_at = models.DateTimeField(default=timezone.now)
+    heard_at = models.DateTimeField(default=clock.now)
     lease_seconds = models.FloatField(default=0)
     lapsed_at = models.DateTimeField(null=True)
     trouble = models.TextField(blank=True)

@@ -6,6 +6,7 @@ import httpx
 from django.db.models import Q, QuerySet
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, State, strictness
@@ -62,7 +63,7 @@ def add_upstream(*, actor: Actor, scope: str, url: str, token: str, worker_id: s
         # That row is this link's now, so the one before must not take it off the roster.
         Upstream.objects.filter(instance=link.instance, left_at=None).update(left_at=clock.now(), row_token="")
         link.save()
-        _audit(actor, "upstream.added", link)
+        _audit(actor, Action.UPSTREAM_ADDED, link)
         if doubt := mirror(actor=link.actor, link=link, reading=reading):
             raise Invalid(f"Cannot follow that installation: {doubt}", field="url")
         return link
@@ -78,7 +79,7 @@ def end_upstream(*, actor: Actor, upstream_id: int, because: str = "") -> Upstre
         link.ended_at, link.ended_by, link.ended_because, link.join_token = clock.now(), actor.name, because, ""
         link.trouble = link.report_trouble = ""
         link.save()
-        _audit(actor, "upstream.ended", link, state=link.state, because=because)
+        _audit(actor, Action.UPSTREAM_ENDED, link, state=link.state, because=because)
         if (mirrored := standing_of(link.scope).own_record(link.source)) and mirrored.halts:
             _keep_halted(authority, link, mirrored.state, mirrored.stop_epoch)
             reason = f"The link to {link.host} was ended. Its halt goes on as a local one."
@@ -154,7 +155,7 @@ def _name(typed: str) -> str:
     return name
 
 
-def _audit(actor: Actor, action: str, link: Upstream, **details: str) -> None:
+def _audit(actor: Actor, action: Action, link: Upstream, **details: str) -> None:
     facts = {"url": link.url, "upstream_scope": link.upstream_scope, "worker_id": link.worker_id}
     actor.audit(action, link.scope.name, link.source, **facts, **details)
 
@@ -174,7 +175,7 @@ def unlink(*, actor: Worker, seq: int) -> bool:
             if refusal := store_acks([(actor.pk, withdrawal)])[0]:
                 raise refusal
             details = {"worker_id": actor.worker_id, "halt_epoch": halt and halt.epoch}
-            actor.actor.audit("worker.unlinked", actor.scope.name, actor.subject, **details)
+            actor.actor.audit(Action.WORKER_UNLINKED, actor.scope.name, actor.subject, **details)
         if halt is None:
             sign_off(actor=actor)
         return halt is None

@@ -8,13 +8,14 @@ from datetime import timedelta
 from typing import Any
 
 from django.db.models import QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.fencing.backends import Backend, BackendError, ReadBack, UnknownReference, backend_names, get_backend
 from fleetcontrol.fencing.coverage import live_credentials
 from fleetcontrol.fencing.models import Target
-from fleetcontrol.fencing.sync import align, audit_many
+from fleetcontrol.fencing.sync import audit_many, sync_fences
 from fleetcontrol.jobs.runner import Errand, Failed, Outcome
 from fleetcontrol.scopes.actors import SYSTEM
 
@@ -48,19 +49,19 @@ class Fences(Errand[Target]):
         was_read_back = row.read_back_at is not None
         if outcome.result == _LIFTED:
             if row.prior is not None:
-                _audit("fence.lifted", row)
+                _audit(Action.FENCE_LIFTED, row)
             row.prior = row.applied_at = row.read_back_at = None
         elif outcome.error:
             row.read_back_at = None
             if row.failures == 1:
                 _raise_alarm(
-                    row, "fence.failed", f"{row} could not be {'fenced' if row.wanted else 'lifted'}: {row.error}"
+                    row, Action.FENCE_FAILED, f"{row} could not be {'fenced' if row.wanted else 'lifted'}: {row.error}"
                 )
         elif outcome.result and row.wanted and row.applied_at:
             self._settle_reading(row, *outcome.result)
         if was_read_back and row.read_back_at is None:
             row.save()
-            align(SYSTEM)
+            sync_fences(SYSTEM)
 
     def overtaken(self, claimed: Target) -> None:
         """As when a process was frozen just before it called the back end, and has now woken and done so."""
@@ -69,13 +70,13 @@ class Fences(Errand[Target]):
         if row.wanted == claimed.wanted or claimed.prior is None or was_only_reading:
             return
         row.prior = claimed.prior if row.prior is None else row.prior
-        row.effective_at, row.read_back_at, row.due_at = None, None, timezone.now()
+        row.effective_at, row.read_back_at, row.due_at = None, None, clock.now()
         row.save()
-        align(SYSTEM)
+        sync_fences(SYSTEM)
 
     def _settle_reading(self, row: Target, reading: ReadBack, delay: timedelta) -> None:
         assert row.applied_at
-        now = timezone.now()
+        now = clock.now()
         if reading.disabled:
             seconds = max(READ_AGAIN_SECONDS, Target.objects.filter(wanted=True).count() / _READS_PER_SECOND)
             row.partial_reads, row.due_at = 0, row.due_at or now + timedelta(seconds=seconds)
@@ -85,7 +86,7 @@ class Fences(Errand[Target]):
                     row.due_at = min(row.due_at, row.effective_at)
                     return
             if row.read_back_at is None:
-                _audit("fence.read_back", row)
+                _audit(Action.FENCE_READ_BACK, row)
             row.read_back_at = now
             return
         row.effective_at = None
@@ -96,14 +97,14 @@ class Fences(Errand[Target]):
         row.error = reading.detail or "It does not read back as disabled."
         if row.read_back_at:
             _raise_alarm(
-                row, "fence.undone", f"The fence on {row} came undone, and is being applied again: {row.error}"
+                row, Action.FENCE_UNDONE, f"The fence on {row} came undone, and is being applied again: {row.error}"
             )
             row.read_back_at, row.applied_at, row.due_at = None, None, now
             return
         row.partial_reads += 1
         row.due_at = row.due_at or now + self.back_off(row.partial_reads)
         if row.partial_reads == _PARTIAL_READS_BEFORE_ALARM:
-            _raise_alarm(row, "fence.failed", f"{row} is only partly fenced: {row.error}")
+            _raise_alarm(row, Action.FENCE_FAILED, f"{row} is only partly fenced: {row.error}")
 
 
 FENCES = Fences()
@@ -137,8 +138,8 @@ def _fence(backend: Backend, row: Target) -> tuple[ReadBack, timedelta] | None:
                     return None
         backend.fence(row.ref, row.revocation_ref)
         with write(bulk=True):
-            if ours.filter(applied_at=None).update(applied_at=timezone.now(), effective_at=None):
-                _audit("fence.applied", row)
+            if ours.filter(applied_at=None).update(applied_at=clock.now(), effective_at=None):
+                _audit(Action.FENCE_APPLIED, row)
     return backend.read_back(row.ref), timedelta(seconds=backend.delay_seconds)
 
 
@@ -150,12 +151,12 @@ def _lift(backend: Backend, row: Target) -> str:
     return _LIFTED
 
 
-def _raise_alarm(row: Target, action: str, alarm: str) -> None:
+def _raise_alarm(row: Target, action: Action, alarm: str) -> None:
     row.alarm = alarm
     _audit(action, row, error=row.error)
 
 
-def _audit(action: str, row: Target, **details: Any) -> None:
+def _audit(action: Action, row: Target, **details: Any) -> None:
     holders = defaultdict(list)
     credentials = row.credentials.select_related("scope")
     for credential in credentials.filter(removed_at=None) or credentials.order_by("-removed_at")[:1]:

@@ -1,15 +1,16 @@
 """Attaching credentials to workers, and back ends to scopes. Only admins do: a worker could get another's revoked."""
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import standing_of, standings_of
 from fleetcontrol.fencing.backends import Backend, BackendError, backend_names, get_backend
 from fleetcontrol.fencing.coverage import live_credentials, live_fences
 from fleetcontrol.fencing.models import Assignment, Credential, Reach, Target
-from fleetcontrol.fencing.sync import align
+from fleetcontrol.fencing.sync import sync_fences
 from fleetcontrol.notifications.messages import workers
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -55,7 +56,7 @@ def assign_backend(*, actor: Actor, backend: str, scope: str) -> Assignment:
             backend=name, scope=found, defaults={"created_by": actor.name}
         )
         if new:
-            actor.audit("backend.assigned", found.name, f"backend:{name}")
+            actor.audit(Action.BACKEND_ASSIGNED, found.name, f"backend:{name}")
         return assignment
 
 
@@ -63,9 +64,9 @@ def unassign_backend(*, actor: Actor, assignment_id: int) -> None:
     """Credentials that were attached under it stay."""
     with write():
         assignment = find_assignment(Authority(actor), assignment_id)
-        assignment.removed_at = timezone.now()
+        assignment.removed_at = clock.now()
         assignment.save(update_fields=["removed_at"])
-        actor.audit("backend.unassigned", assignment.scope.name, f"backend:{assignment.backend}")
+        actor.audit(Action.BACKEND_UNASSIGNED, assignment.scope.name, f"backend:{assignment.backend}")
 
 
 def visible_credentials(authority: Authority) -> QuerySet[Credential]:
@@ -98,7 +99,7 @@ def attach_credential(
         already = _bystanders(target)
         credential.target, credential.created_by = target, actor.name
         credential.save()
-        _changed(actor, "credential.attached", credential, kills=system.kills_processes)
+        _changed(actor, Action.CREDENTIAL_ATTACHED, credential, kills=system.kills_processes)
         if not confirm and (cut_off := _bystanders(target) - already):
             raise Conflict(_warning(Authority(actor), target, cut_off), field="confirm")
         return credential
@@ -109,9 +110,9 @@ def detach_credential(*, actor: Actor, credential_id: int) -> None:
         credential = find_credential(Authority(actor), credential_id)
         if credential.target.wanted:
             raise Conflict(f"{credential.target} is being fenced. An owner must lift that first.")
-        credential.removed_at = timezone.now()
+        credential.removed_at = clock.now()
         credential.save(update_fields=["removed_at"])
-        _changed(actor, "credential.detached", credential, kills=credential.target.reach == Reach.KILLING)
+        _changed(actor, Action.CREDENTIAL_DETACHED, credential, kills=credential.target.reach == Reach.KILLING)
 
 
 def _bystanders(target: Target) -> set[Worker]:
@@ -178,7 +179,7 @@ def _checked_with_backend(name: str, ref: str) -> tuple[Backend, str]:
     return backend, checked(ref, field="ref", limit=MAX_REF)
 
 
-def _changed(actor: Actor, action: str, credential: Credential, *, kills: bool) -> None:
+def _changed(actor: Actor, action: Action, credential: Credential, *, kills: bool) -> None:
     target, holders = credential.target, live_credentials().filter(target=credential.target)
     shared = holders.filter(worker=None).exists() or holders.count() > 1
     Target.objects.filter(pk=target.pk).update(reach=Reach.KILLING if kills else Reach.SHARED if shared else Reach.OWN)
@@ -190,5 +191,5 @@ def _changed(actor: Actor, action: str, credential: Credential, *, kills: bool) 
             row.update(left_at=None, left_epoch=None)
     details = {"credential": credential.pk, "backend": target.backend, "ref": target.ref}
     actor.audit(action, credential.scope.name, credential.subject, **details)
-    align(actor)
+    sync_fences(actor)
     target.refresh_from_db()

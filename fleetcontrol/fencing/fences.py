@@ -8,7 +8,7 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import Standing, standings_of
 from fleetcontrol.fencing.coverage import credentials_of, live_fences, needed_credentials
 from fleetcontrol.fencing.models import Fence, Reach
-from fleetcontrol.fencing.sync import align, release_fences, request_fences
+from fleetcontrol.fencing.sync import release_fences, request_fences, sync_fences
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Token
@@ -60,7 +60,7 @@ def fence_workers(*, actor: Actor, workers: Collection[int], reason: str) -> Non
             if row.pk not in already
         ]
         request_fences(actor, fences)
-        align(actor)
+        sync_fences(actor)
 
 
 def lift_worker(*, actor: Actor, worker: int, reason: str) -> Worker:
@@ -76,7 +76,7 @@ def lift_worker(*, actor: Actor, worker: int, reason: str) -> Worker:
                 f"It has no fence of its own. It shares {held.target}, which another fence needs: lift that."
             )
         release_fences(actor, fences, reason)
-        align(actor)
+        sync_fences(actor)
         row.refresh_from_db()
         return row
 
@@ -86,7 +86,7 @@ def lift_fence(*, actor: Actor, fence_id: int, reason: str) -> None:
     with write():
         find_fence(Authority(actor), fence_id)
         release_fences(actor, live_fences().filter(pk=fence_id), checked_reason(reason))
-        align(actor)
+        sync_fences(actor)
 
 
 def draft_fence(holder: Worker | Token, standing: Standing, reach: Reach, reason: str) -> Fence:

@@ -1,6 +1,6 @@
 from django.db import models
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.jobs.models import Job
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope, Token
@@ -66,7 +66,7 @@ class Credential(models.Model):
     worker = models.ForeignKey(Worker, models.PROTECT, null=True, related_name="credentials")
     token = models.ForeignKey(Token, models.PROTECT, null=True, related_name="credentials")
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="credentials")
-    created_at = models.DateTimeField(default=timezone.now)
+    created_at = models.DateTimeField(default=clock.now)
     created_by = models.TextField()
     removed_at = models.DateTimeField(null=True)
 
@@ -86,7 +86,7 @@ class Fence(models.Model):
     origin = models.ForeignKey("self", models.PROTECT, null=True, related_name="followers")
     halt_epoch = models.BigIntegerField(null=True, db_index=True)
     revocation_ref = models.CharField(max_length=100)
-    requested_at = models.DateTimeField(default=timezone.now)
+    requested_at = models.DateTimeField(default=clock.now)
     requested_by = models.TextField()
     reason = models.TextField()
     ends_with_halt = models.BooleanField(default=False)
@@ -113,6 +113,6 @@ class Assignment(models.Model):
 
     backend = models.CharField(max_length=100)
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="assignments")
-    created_at = models.DateTimeField(default=timezone.now)
+    created_at = models.DateTimeField(default=clock.now)
     created_by = models.TextField()
     removed_at = models.DateTimeField(null=True)

@@ -9,6 +9,7 @@ from django.db.models import Case, Exists, F, OuterRef, Q, QuerySet, Subquery, V
 from django.db.models.functions import Coalesce
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.epochs.standing import standings_under
 from fleetcontrol.fencing.coverage import (
     caught,
@@ -32,16 +33,16 @@ def request_fences(actor: Actor, fences: Sequence[Fence], *, ends_with_halt: boo
     for fence in fences:
         fence.requested_by, fence.ends_with_halt = actor.name, ends_with_halt
     Fence.objects.bulk_create(fences)
-    audit_fences(actor, "fence.requested", Fence.objects.filter(pk__in=[fence.pk for fence in fences]))
+    audit_fences(actor, Action.FENCE_REQUESTED, Fence.objects.filter(pk__in=[fence.pk for fence in fences]))
 
 
 def release_fences(actor: Actor, fences: QuerySet[Fence], reason: str) -> None:
     """And those that follow them. A credential is lifted afterwards, once no other fence needs it."""
     ending = with_followers(fences)
     ending.update(lifted_at=clock.now(), lifted_by=actor.name)
-    audit_fences(actor, "fence.released", ending, reason=reason)
+    audit_fences(actor, Action.FENCE_RELEASED, ending, reason=reason)
     kept = live_fences().filter(origin__in=ending)
-    audit_fences(actor, "fence.kept", kept, reason="It was contradicted.")
+    audit_fences(actor, Action.FENCE_KEPT, kept, reason="It was contradicted.")
     kept.update(origin=None, requested_by=SYSTEM.name)
 
 
@@ -54,7 +55,7 @@ def with_followers(fences: QuerySet[Fence]) -> QuerySet[Fence]:
     return Fence.objects.filter(pk__in=found)
 
 
-def audit_fences(actor: Actor, action: str, fences: QuerySet[Fence], **details: Any) -> None:
+def audit_fences(actor: Actor, action: Action, fences: QuerySet[Fence], **details: Any) -> None:
     """One entry for all that share a scope and a cause, so that a stop of thousands is not thousands of entries."""
     groups = defaultdict(list)
     for fence in fences.order_by("pk").select_related("scope"):
@@ -64,12 +65,12 @@ def audit_fences(actor: Actor, action: str, fences: QuerySet[Fence], **details: 
         audit_many(actor, action, scope, subjects, **facts | details)
 
 
-def audit_many(actor: Actor, action: str, scope: str, subjects: Iterable[str], **details: Any) -> None:
+def audit_many(actor: Actor, action: Action, scope: str, subjects: Iterable[str], **details: Any) -> None:
     listed = list(subjects)
     actor.audit(action, scope, listed[0] if len(listed) == 1 else "", subjects=listed, **details)
 
 
-def align(actor: Actor) -> None:
+def sync_fences(actor: Actor) -> None:
     """In the `write()` that changes a fence, credential or read-back, so that `fenced` never outlasts its cause."""
     while followers := [_follower(fence, row, why) for pairs, why in _uncovered() for fence, row in pairs]:
         request_fences(actor, followers)
@@ -79,34 +80,38 @@ def align(actor: Actor) -> None:
         rows.update(**values)
 
 
-def is_out_of_line() -> bool:
+def is_out_of_sync() -> bool:
     """As when a worker has enrolled under a fenced parent or token."""
     return any(rows.exists() for rows, _ in _uncovered()) or any(rows.exists() for rows, _, _ in _corrections())
 
 
-def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], str]]:
+def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], Action | None]]:
     """Rows to change, their new values and the entry's action. Each is worked out after the one before is done."""
     now, needed = clock.now(), needed_credentials().values("target")
     restart = {"due_at": now, "failures": 0, "partial_reads": 0, "error": "", "applied_at": None, "read_back_at": None}
-    yield Target.objects.filter(wanted=True).exclude(pk__in=needed), {"wanted": False, **restart}, ""
+    yield Target.objects.filter(wanted=True).exclude(pk__in=needed), {"wanted": False, **restart}, None
     under_fence = Q(Exists(live_fences().filter(worker=OuterRef("pk")))) | holding(target__wanted=True)
     read_back = under_fence & fenceable() & ~holding(target__read_back_at=None)
     if live_fences().exists():
         wanted = {"wanted": True, "revocation_ref": _first_revocation_ref(), **restart}
-        yield Target.objects.filter(wanted=False, pk__in=needed), wanted, ""
+        yield Target.objects.filter(wanted=False, pk__in=needed), wanted, None
         present = Worker.objects.filter(Q(left_epoch=None) | Q(pk__in=live_fences().values("worker")))
-        yield present.filter(under_fence, gate_closed_at=None), {"gate_closed_at": now}, "fence.gate_closed"
+        yield present.filter(under_fence, gate_closed_at=None), {"gate_closed_at": now}, Action.FENCE_GATE_CLOSED
     closed = Worker.objects.filter(gate_closed_at__isnull=False)
     if closed.exists():
-        yield closed.filter(~read_back, fenced_at__isnull=False), {"fenced_at": None}, "fence.lapsed"
-        yield closed.filter(~under_fence), {"gate_closed_at": None, "fenced_since": None}, "fence.gate_opened"
+        yield closed.filter(~read_back, fenced_at__isnull=False), {"fenced_at": None}, Action.FENCE_LAPSED
+        yield closed.filter(~under_fence), {"gate_closed_at": None, "fenced_since": None}, Action.FENCE_GATE_OPENED
         is_new = Q(fenced_since=None) | holding(created_at__gt=OuterRef("fenced_since"))
         complete = {
             "fenced_at": now,
             "fenced_since": Case(When(is_new, then=Value(now)), default=F("fenced_since")),
             "fence_kills": Case(When(holding(target__reach=Reach.KILLING), then=True), default=False),
         }
-        yield closed.filter(read_back, ~gated() | _every_process_refuses(), fenced_at=None), complete, "fence.completed"
+        yield (
+            closed.filter(read_back, ~gated() | _every_process_refuses(), fenced_at=None),
+            complete,
+            Action.FENCE_COMPLETED,
+        )
 
 
 def is_anything_fenced() -> bool:
@@ -175,7 +180,7 @@ def _follower(fence_id: int, child_id: int, reason: str) -> Fence:
     )
 
 
-def _audit_workers(actor: Actor, action: str, rows: QuerySet[Worker]) -> None:
+def _audit_workers(actor: Actor, action: Action, rows: QuerySet[Worker]) -> None:
     own = Fence.objects.filter(worker=OuterRef("pk")).order_by("-pk").values("revocation_ref")[:1]
     shared = live_credentials().filter(token=OuterRef("join_token")).values("target__revocation_ref")[:1]
     groups = defaultdict(list)

@@ -11,9 +11,9 @@ from fleetcontrol.front.batches import DatabaseThread
 from fleetcontrol.front.callers import Callers
 from fleetcontrol.front.http import GATE, Answer, Call, Message, Paths, Receive, Route, Send
 from fleetcontrol.front.limits import BYTES_PER_CALL, REFUSING_SECONDS, Allowance, Bodies
-from fleetcontrol.front.pools import Handoff, pools_by_route
+from fleetcontrol.front.pools import Pool, pools_by_route
 from fleetcontrol.front.routes import Routes
-from fleetcontrol.front.scheduling import Alarms, Turns
+from fleetcontrol.front.scheduling import Scheduler, Timers
 from fleetcontrol.tasks.background import keeping_deadlines
 from fleetcontrol.validation.refusals import Flooding, Refusal
 from fleetcontrol.verdicts.observers import note_backlog
@@ -25,8 +25,8 @@ class Application:
     def __init__(self) -> None:
         self._paths = paths = Paths()
         callers = Callers()
-        self._turns, self._bodies, self._allowance = Turns(), Bodies(Alarms()), Allowance(paths, callers)
-        self._routes = routes = Routes(self._turns)
+        self._scheduler, self._bodies, self._allowance = Scheduler(), Bodies(Timers()), Allowance(paths, callers)
+        self._routes = routes = Routes(self._scheduler)
         self._crowded = {paths.acks, paths.enrol}
         self._fast: dict[Route, Callable[[Call], Awaitable[Answer | None]]] = {}
         if settings.FRONT:
@@ -36,14 +36,14 @@ class Application:
                 paths.enrol: routes.enrol,
                 GATE: routes.gate,
             }
-        self._pools, self._people = pools_by_route(paths, callers), Handoff(callers, threads=8)
+        self._pools, self._people = pools_by_route(paths, callers), Pool(callers, threads=8)
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._live(receive, send)
         scope["path"] = self._paths.unprefixed(scope["path"])
         route = self._paths.route(scope["method"], scope["path"])
-        if route in self._crowded and (turn := self._turns.arrive()):
+        if route in self._crowded and (turn := self._scheduler.arrive()):
             await turn
         call, held = Call(scope, receive), False
         try:
@@ -68,7 +68,7 @@ class Application:
 
     async def _live(self, receive: Receive, send: Send) -> None:
         await receive()
-        tasks = [asyncio.create_task(duty()) for duty in self._routes.duties if settings.FRONT]
+        tasks = [asyncio.create_task(loop()) for loop in self._routes.loops if settings.FRONT]
         tasks.append(asyncio.create_task(self._note_backlogs()))
         with keeping_deadlines():
             await send({"type": "lifespan.startup.complete"})

@@ -13,7 +13,7 @@ from django.db import Error, connection
 
 from fleetcontrol.api.errors import database_unavailable
 from fleetcontrol.audit import clock
-from fleetcontrol.front.scheduling import Turns
+from fleetcontrol.front.scheduling import Scheduler
 from fleetcontrol.validation.refusals import Refusal
 from fleetcontrol.workers.feed import note_contact
 
@@ -53,9 +53,9 @@ class DatabaseThread:
 class Batches(Generic[T, R]):
     """Whatever arrives while one batch is being committed makes up the next."""
 
-    def __init__(self, commit: Callable[[Sequence[T]], list[R]], turns: Turns, *, at_most: int) -> None:
+    def __init__(self, commit: Callable[[Sequence[T]], list[R]], scheduler: Scheduler, *, at_most: int) -> None:
         """A publish may have to wait for one batch, so `at_most` keeps each to some hundredths of a second."""
-        self._commit, self._turns, self._at_most = commit, turns, at_most
+        self._commit, self._scheduler, self._at_most = commit, scheduler, at_most
         self._thread = DatabaseThread(commit.__name__)
         self._queue: deque[tuple[T, asyncio.Future[R | Refusal]]] = deque()
         self._waiting = asyncio.Event()
@@ -83,12 +83,12 @@ class Batches(Generic[T, R]):
                 except Exception as error:
                     logger.warning("%s failed: %s", self._commit.__name__, error, exc_info=not isinstance(error, Error))
                     results = [database_unavailable()] * len(batch)
-                self._turns.answer(zip([future for _, future in batch], results, strict=True))
+                self._scheduler.answer(zip([future for _, future in batch], results, strict=True))
 
     async def _let_fill(self) -> None:
         """Much of a batch's cost is the same whatever its size, so it waits a little for more, as for a decision."""
         for _ in range(_FILLING_STEPS):
-            if not (self._turns.gives_way() or (self._turns.has_arrivals and len(self._queue) < self._at_most)):
+            if not (self._scheduler.gives_way() or (self._scheduler.has_arrivals and len(self._queue) < self._at_most)):
                 return
             await asyncio.sleep(_FILLING_STEP_SECONDS)
 

@@ -8,7 +8,7 @@ from django.conf import settings
 from fleetcontrol.api.parsing import too_large
 from fleetcontrol.front.callers import STRANGER, Callers
 from fleetcontrol.front.http import GATE, Call, Paths, Receive, Route, read_poll
-from fleetcontrol.front.scheduling import Alarms
+from fleetcontrol.front.scheduling import Timers
 from fleetcontrol.scopes.tokens import prefix_of
 from fleetcontrol.validation.refusals import Flooding, Invalid, TooSlow, Unavailable
 
@@ -32,15 +32,15 @@ _WORKER = prefix_of("worker")
 class Bodies:
     """Those that one process holds, from their first byte until they are answered."""
 
-    def __init__(self, alarms: Alarms) -> None:
-        self._alarms, self._held = alarms, 0
+    def __init__(self, timers: Timers) -> None:
+        self._timers, self._held = timers, 0
 
     async def read(self, call: Call, receive: Receive) -> None:
         """Fill in its body. Call `release` afterwards, however this ends."""
         chunks, size, more, kept, largest = [], 0, True, True, settings.DATA_UPLOAD_MAX_MEMORY_SIZE
         task = asyncio.current_task()
         assert task
-        due = self._alarms.call(task.cancel, after=PATIENCE_SECONDS)
+        due = self._timers.call(task.cancel, after=PATIENCE_SECONDS)
         try:
             while more and size <= _DISCARDED_AT_MOST:
                 message = await receive()

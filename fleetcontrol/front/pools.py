@@ -69,7 +69,7 @@ def while_read(application: Any, environ: dict[str, Any], start_response: Any) -
             yield chunk
 
 
-class Handoff:
+class Pool:
     """When every thread is busy, each caller has a queue of its own. So a flood delays only whoever sends it."""
 
     def __init__(
@@ -162,8 +162,8 @@ def _without_codec(content_type: bytes) -> bytes:
     return content_type.partition(b";")[0] + b"".join(_BOUNDARY.findall(content_type)[:1])
 
 
-def pools_by_route(paths: Paths, callers: Callers) -> dict[Route, Handoff]:
-    pool = partial(Handoff, callers)
+def pools_by_route(paths: Paths, callers: Callers) -> dict[Route, Pool]:
+    pool = partial(Pool, callers)
     fleet, deciding, health = pool(threads=4 if settings.FRONT else 200), pool(threads=4, urgent=True), pool(threads=2)
     # Each has more threads than its slow work may hold: see `logins.lanes`.
     logins, sso = pool(threads=10), pool(threads=6)

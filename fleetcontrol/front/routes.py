@@ -15,7 +15,7 @@ from fleetcontrol.api.workers import NewWorker, show_enrolment
 from fleetcontrol.audit import clock
 from fleetcontrol.front.batches import Batches, Contacts
 from fleetcontrol.front.http import Answer, Call, read_poll
-from fleetcontrol.front.scheduling import Turns
+from fleetcontrol.front.scheduling import Scheduler
 from fleetcontrol.front.view import View
 from fleetcontrol.guard._settings import pasted_token
 from fleetcontrol.scopes.actors import Actor
@@ -61,13 +61,13 @@ def _answer(outcome: Enrolled | Refusal) -> Answer | None:
 
 
 class Routes:
-    def __init__(self, turns: Turns) -> None:
-        self.view = View(turns)
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.view = View(scheduler)
         self.contacts = Contacts()
-        self.claims = Batches(store_acks, turns, at_most=1000)
-        self.attempts = Batches(ask_gate, turns, at_most=250)
-        self.joiners = Batches(join_together, turns, at_most=200)
-        self.duties = (self.view.follow, self.contacts.run, self.claims.run, self.attempts.run, self.joiners.run)
+        self.claims = Batches(store_acks, scheduler, at_most=1000)
+        self.attempts = Batches(ask_gate, scheduler, at_most=250)
+        self.joiners = Batches(join_together, scheduler, at_most=200)
+        self.loops = (self.view.follow, self.contacts.run, self.claims.run, self.attempts.run, self.joiners.run)
 
     async def enrol(self, call: Call) -> Answer | None:
         if len(call.body) > _USUAL_BYTES or not call.secret.startswith(prefix_of(TokenKind.JOIN)):

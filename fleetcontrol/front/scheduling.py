@@ -29,7 +29,7 @@ _GIVING_WAY_EVERY = 0.5
 Settlement = tuple[asyncio.Future[Any], object]
 
 
-class Alarms:
+class Timers:
     """Limits that end within one tick share a timer, and so end up to a tick late."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Alarms:
             due.pop()()
 
 
-class Turns:
+class Scheduler:
     """News of a record waits for nothing. Then come decisions, then new requests, then answers to those done."""
 
     def __init__(self) -> None:

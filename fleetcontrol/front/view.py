@@ -13,11 +13,12 @@ from typing import NamedTuple
 from django.db import Error
 
 from fleetcontrol.api.errors import database_unavailable
-from fleetcontrol.audit.listeners import ROUTINE, listening
+from fleetcontrol.audit.actions import ROUTINE, Action, Stale
+from fleetcontrol.audit.listeners import listening
 from fleetcontrol.audit.models import Entry, Head
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.front.batches import DatabaseThread
-from fleetcontrol.front.scheduling import Alarms, Turns, settle
+from fleetcontrol.front.scheduling import Scheduler, Timers, settle
 from fleetcontrol.scopes.tokens import hash_secret
 from fleetcontrol.workers.feed import REREAD_SECONDS, TRUSTED_SECONDS, Feed
 from fleetcontrol.workers.models import MAY_CALL, Worker
@@ -26,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 Position = tuple[int, str]
 PATIENCE_SECONDS = 3.0
+_MAKING_STALE = [action for action in Action if action.makes_stale is not Stale.NOTHING]
 _LOOKUPS_PER_READ = 2000
 
 
@@ -68,26 +70,27 @@ def _changes(since: Position) -> News:
     if not Entry.objects.filter(pk=since[0], hash=since[1]).exists():
         news.feeds_are_stale = news.workers_are_stale = True
         return news
-    entries = Entry.objects.filter(pk__gt=since[0], pk__lte=news.position[0]).exclude(action__in=ROUTINE)
-    for pk, action, subject in entries.values_list("pk", "action", "subject"):
-        news.feeds_are_stale |= action.startswith(("epoch.", "scope."))
-        subjects = entries.get(pk=pk).details["subjects"] if action.startswith("fence.gate_") else [subject]
-        news.stale_workers.update(int(each.removeprefix("worker:")) for each in subjects if each.startswith("worker:"))
+    entries = Entry.objects.filter(pk__gt=since[0], pk__lte=news.position[0], action__in=_MAKING_STALE)
+    for action, subject, subjects in entries.values_list("action", "subject", "details__subjects"):
+        if Action(action).makes_stale is Stale.FEEDS:
+            news.feeds_are_stale = True
+        else:
+            news.stale_workers.update(filter(None, map(Worker.pk_in, subjects or [subject])))
     return news
 
 
 class View:
     """Everything here runs on the event loop, except the listener in `follow`."""
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
         self._thread = DatabaseThread("front-reader")
         self._position: Position = (-1, "")
         self._workers: dict[str, Known] = {}
         self._secrets: dict[int, str] = {}
         self._feeds: dict[str, Feed] = {}
         self._confirmed_at = self._committed_at = float("-inf")
-        self._due, self._alarms = asyncio.Event(), Alarms()
+        self._due, self._timers = asyncio.Event(), Timers()
         self._asking: dict[asyncio.Future[bool], str] = {}
         self._parked: defaultdict[str, dict[asyncio.Future[bool], int]] = defaultdict(dict)
 
@@ -106,7 +109,7 @@ class View:
         """Wait until the worker's feed changes, or for so long."""
         future, parked = asyncio.get_running_loop().create_future(), self._parked[worker.scope]
         parked[future] = worker.pk
-        due = self._alarms.call(give_up := partial(settle, future, False), after=seconds)
+        due = self._timers.call(give_up := partial(settle, future, False), after=seconds)
         await future
         due.discard(give_up)
         parked.pop(future, None)
@@ -131,7 +134,7 @@ class View:
         future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
         self._asking[future] = secret
         self._due.set()
-        due = self._alarms.call(give_up := partial(settle, future, False), after=PATIENCE_SECONDS)
+        due = self._timers.call(give_up := partial(settle, future, False), after=PATIENCE_SECONDS)
         confirmed = await future
         due.discard(give_up)
         self._asking.pop(future, None)
@@ -179,4 +182,4 @@ class View:
                 self._feeds[scope] = feed
                 # In the order of their rows, so that each batch of their answers changes few of the database's pages.
                 parked = self._parked.pop(scope, {})
-                self._turns.tell(sorted(parked, key=parked.__getitem__))
+                self._scheduler.tell(sorted(parked, key=parked.__getitem__))

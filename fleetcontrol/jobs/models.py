@@ -1,12 +1,13 @@
 from django.db import models
-from django.utils import timezone
+
+from fleetcontrol.audit import clock
 
 
 class Job(models.Model):
     """A row that is recorded first and carried out afterwards, by an `Errand`."""
 
     # Null when there is nothing to do. Setting it during an attempt asks for another, and is not overwritten.
-    due_at = models.DateTimeField(null=True, default=timezone.now, db_index=True)
+    due_at = models.DateTimeField(null=True, default=clock.now, db_index=True)
     # Its destination. Rows in different lanes never wait for each other.
     lane = models.CharField(max_length=250)
     claimed_until = models.DateTimeField(null=True)

@@ -14,8 +14,8 @@ from typing import Any, Generic, TypeVar
 
 from django.db import connections
 from django.db.models import QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.jobs.models import Job
 
@@ -72,7 +72,7 @@ class Errand(ABC, Generic[J]):
 
 
 def due(errand: Errand[J]) -> QuerySet[J]:
-    now = timezone.now()
+    now = clock.now()
     return errand.rows().filter(due_at__lte=now).exclude(claimed_until__gt=now)
 
 
@@ -87,7 +87,7 @@ def claim(errand: Errand[J], busy: Counter[str]) -> list[J]:
     with write(bulk=True):
         rows = list(due(errand).filter(pk__in=wanted))
         for row in rows:
-            row.tries, row.claimed_until = row.tries + 1, timezone.now() + CLAIM
+            row.tries, row.claimed_until = row.tries + 1, clock.now() + CLAIM
             row.save(update_fields=["tries", "claimed_until"])
             errand.begin(row)
         return rows
@@ -96,7 +96,7 @@ def claim(errand: Errand[J], busy: Counter[str]) -> list[J]:
 def renew(rows: Iterable[J]) -> None:
     with write(bulk=True):
         for row in rows:
-            _still_ours(row).update(claimed_until=timezone.now() + CLAIM)
+            _still_ours(row).update(claimed_until=clock.now() + CLAIM)
 
 
 def release(errand: Errand[J], claimed: J, outcome: Outcome) -> None:
@@ -108,7 +108,7 @@ def release(errand: Errand[J], claimed: J, outcome: Outcome) -> None:
         row.claimed_until, row.error = None, outcome.error
         row.failures = row.failures + 1 if outcome.error else 0
         if row.due_at == claimed.due_at:
-            row.due_at = timezone.now() + errand.back_off(row.failures) if outcome.error else None
+            row.due_at = clock.now() + errand.back_off(row.failures) if outcome.error else None
         errand.settle(row, outcome)
         row.save()
 

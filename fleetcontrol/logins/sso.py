@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.hashing import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.notifications.messages import Message, board_link, inert, notify
@@ -45,7 +46,7 @@ def _tell_of_last_owner(grant: Grant) -> None:
     """There is nobody to ask first, and keeping the role would let someone who has left stay in charge."""
     name, username = grant.scope.name, grant.user.username
     logger.warning("'%s' has no owner left: %s no longer has that role through a group.", name, username)
-    entry = SSO.audit("grant.last_owner_lost", name, f"grant:{grant.pk}", user=username, group=grant.group)
+    entry = SSO.audit(Action.GRANT_LAST_OWNER_LOST, name, f"grant:{grant.pk}", user=username, group=grant.group)
     message = Message(
         event="grant.last_owner_lost",
         title=f"{name} has no owner left",

@@ -10,6 +10,7 @@ from datetime import timedelta
 from django.utils import timezone
 from django.utils.crypto import salted_hmac
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.logins.models import Guesses
 from fleetcontrol.scopes.actors import SYSTEM
@@ -68,7 +69,7 @@ def count_wrong(allowances: Iterable[Allowance], user: User | None) -> None:
     with write(bulk=True):
         for each in allowances:
             if each.use() and user and each.limit > 1:  # A pace is spent by every guess.
-                SYSTEM.audit("user.throttled", ROOT, f"user:{user.username}", guesses=each.what, count=each.limit)
+                SYSTEM.audit(Action.USER_THROTTLED, ROOT, f"user:{user.username}", guesses=each.what, count=each.limit)
 
 
 class Lane:

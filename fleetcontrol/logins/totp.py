@@ -7,6 +7,7 @@ from allauth.mfa.models import Authenticator
 from allauth.mfa.recovery_codes.internal.auth import RecoveryCodes
 from allauth.mfa.totp.internal.auth import TOTP, validate_totp_code
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.logins.throttle import Allowance, count_wrong, require_room
 from fleetcontrol.scopes.actors import Actor
@@ -39,7 +40,7 @@ def enable_totp(*, actor: Actor, secret: str, code: str) -> list[str]:
         if not _is_fresh(secret, _digits(code)):
             raise Invalid("That code is wrong. Check the clock of the device, and type its next one.", field="code")
         TOTP.activate(actor.user, secret)
-        actor.audit("user.totp_enabled", ROOT, f"user:{actor.name}")
+        actor.audit(Action.USER_TOTP_ENABLED, ROOT, f"user:{actor.name}")
         return _new_recovery_codes(actor.user)
 
 
@@ -47,7 +48,7 @@ def replace_recovery_codes(*, actor: Actor) -> list[str]:
     assert actor.user
     with write():
         _require_on(actor.user)
-        actor.audit("user.recovery_codes_replaced", ROOT, f"user:{actor.name}")
+        actor.audit(Action.USER_RECOVERY_CODES_REPLACED, ROOT, f"user:{actor.name}")
         return _new_recovery_codes(actor.user)
 
 
@@ -57,7 +58,7 @@ def disable_totp(*, actor: Actor, username: str) -> User:
             Authority(actor).require(Act.ADMINISTER, ROOT)
         _require_on(user)
         Authenticator.objects.filter(user=user).delete()
-        actor.audit("user.totp_disabled", ROOT, f"user:{user.username}")
+        actor.audit(Action.USER_TOTP_DISABLED, ROOT, f"user:{user.username}")
         return user
 
 
@@ -74,7 +75,7 @@ def try_code(user: User, typed: str, browser: str) -> bool:
             return True
         if recovery and code and RecoveryCodes(recovery).validate_code(code):
             left = recovery_codes_left(user)
-            Actor.of_user(user).audit("user.recovery_code_used", ROOT, f"user:{user.username}", left=left)
+            Actor.of_user(user).audit(Action.USER_RECOVERY_CODE_USED, ROOT, f"user:{user.username}", left=left)
             return True
         count_wrong(allowances, user)
         return False

@@ -3,8 +3,9 @@
 import uuid
 
 from django.db.models import QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.notifications.deliveries import TEST
 from fleetcontrol.notifications.kinds import KINDS
@@ -37,7 +38,7 @@ def add_channel(*, actor: Actor, scope: str, url: str, step: int = 1, name: str 
     with write():
         channel.scope = Authority(actor).find(scope, Act.ADMINISTER)
         channel.save()
-        _audit(actor, "channel.added", channel)
+        _audit(actor, Action.CHANNEL_ADDED, channel)
         return channel
 
 
@@ -45,17 +46,17 @@ def remove_channel(*, actor: Actor, channel_id: int) -> None:
     """Its URL is erased, and what it has not yet been sent is dropped."""
     with write():
         channel = find_channel(Authority(actor), channel_id)
-        channel.removed_at, channel.url, channel.secret = timezone.now(), "", ""
+        channel.removed_at, channel.url, channel.secret = clock.now(), "", ""
         channel.save()
         channel.deliveries.filter(due_at__isnull=False).update(due_at=None)
-        _audit(actor, "channel.removed", channel)
+        _audit(actor, Action.CHANNEL_REMOVED, channel)
 
 
 def send_test(*, actor: Actor, channel_id: int) -> Delivery:
     """Record a message that goes the way of an alarm, since a service may treat news differently."""
     with write():
         channel = find_channel(Authority(actor), channel_id)
-        _audit(actor, "channel.tested", channel)
+        _audit(actor, Action.CHANNEL_TESTED, channel)
         message = Message(
             event=TEST,
             title=f"Test of {inert(channel.label)}",
@@ -84,6 +85,6 @@ def find_channel(authority: Authority, channel_id: int) -> Channel:
     return channel
 
 
-def _audit(actor: Actor, action: str, channel: Channel) -> None:
+def _audit(actor: Actor, action: Action, channel: Channel) -> None:
     details = {"service": channel.service, "name": channel.name, "step": channel.step}
     actor.audit(action, channel.scope.name, f"channel:{channel.pk}", **details)

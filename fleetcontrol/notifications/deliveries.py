@@ -5,8 +5,9 @@ import logging
 from django.conf import settings
 from django.core.mail import EmailMessage
 from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import log_event
 from fleetcontrol.jobs.runner import Errand, Failed, Outcome, Rejected
 from fleetcontrol.notifications.kinds import KINDS
@@ -39,7 +40,7 @@ class Deliveries(Errand[Delivery]):
         earlier = Delivery.objects.filter(lane=OuterRef("lane"), thread=OuterRef("thread"), pk__lt=OuterRef("pk"))
         unsent = earlier.filter(due_at__isnull=False)
         return Delivery.objects.select_related("channel").filter(
-            Q(~Exists(earlier.filter(tone=Tone.RESOLVED, claimed_until__gt=timezone.now())), tone=Tone.ALARM)
+            Q(~Exists(earlier.filter(tone=Tone.RESOLVED, claimed_until__gt=clock.now())), tone=Tone.ALARM)
             | Q(~Exists(unsent.filter(failures__lt=_NEWS_TRIES_IN_ORDER)), tone=Tone.NEWS)
             | Q(~Exists(unsent), tone=Tone.RESOLVED),
             # A public post that overtook its own correction would stand for good.
@@ -47,7 +48,7 @@ class Deliveries(Errand[Delivery]):
         )
 
     def begin(self, row: Delivery) -> None:
-        row.attempts.filter(ended_at=None).update(ended_at=timezone.now(), error="Its sender stopped in mid-send.")
+        row.attempts.filter(ended_at=None).update(ended_at=clock.now(), error="Its sender stopped in mid-send.")
         Attempt.objects.create(delivery=row)
 
     def attempt(self, row: Delivery) -> str | None:
@@ -59,12 +60,12 @@ class Deliveries(Errand[Delivery]):
         return None
 
     def settle(self, row: Delivery, outcome: Outcome) -> None:
-        row.attempts.filter(ended_at=None).update(ended_at=timezone.now(), error=outcome.result or outcome.error)
+        row.attempts.filter(ended_at=None).update(ended_at=clock.now(), error=outcome.result or outcome.error)
         if outcome.result:
             row.error, row.failures, row.due_at = outcome.result, 1, None
         elif not outcome.error:
-            row.delivered_at, row.due_at = timezone.now(), None
-            SYSTEM.audit("delivery.sent", row.scope.name, row.subject, at=row.delivered_at)
+            row.delivered_at, row.due_at = clock.now(), None
+            SYSTEM.audit(Action.DELIVERY_SENT, row.scope.name, row.subject, at=row.delivered_at)
         elif row.event == TEST and row.failures >= _TEST_TRIES:
             row.due_at = None
         elif row.data.get("drill") and row.tone != Tone.RESOLVED and row.scope.retired_at:

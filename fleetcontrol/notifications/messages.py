@@ -10,8 +10,8 @@ from urllib.parse import quote, urljoin
 
 from django.conf import settings
 from django.urls import reverse, set_script_prefix
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.hashing import digest
 from fleetcontrol.audit.models import Head
 from fleetcontrol.audit.writing import write
@@ -131,4 +131,4 @@ def _bring_up_to_date(lane: str, thread: str, tone: Tone) -> None:
         earlier.filter(tone=Tone.RESOLVED, due_at__isnull=False).update(due_at=None)
     elif tone == Tone.RESOLVED:
         earlier.filter(ringing=True).update(ringing=False)
-    earlier.filter(due_at__gt=timezone.now()).update(due_at=timezone.now())
+    earlier.filter(due_at__gt=clock.now()).update(due_at=clock.now())

@@ -1,6 +1,6 @@
 from django.db import models
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.jobs.models import Job
 from fleetcontrol.scopes.models import Scope
 
@@ -15,7 +15,7 @@ class Channel(models.Model):
     step = models.PositiveSmallIntegerField(default=1)
     url = models.TextField()
     secret = models.TextField(blank=True)
-    created_at = models.DateTimeField(default=timezone.now)
+    created_at = models.DateTimeField(default=clock.now)
     created_by = models.TextField()
     removed_at = models.DateTimeField(null=True)
 
@@ -47,7 +47,7 @@ class Delivery(Job):
     body = models.TextField()
     data = models.JSONField()
     checkpoint = models.CharField(max_length=90)
-    created_at = models.DateTimeField(default=timezone.now)
+    created_at = models.DateTimeField(default=clock.now)
     delivered_at = models.DateTimeField(null=True)
     # An alarm that no later message in its thread has called off.
     ringing = models.BooleanField(default=False)
@@ -73,7 +73,7 @@ class Attempt(models.Model):
     """One try at a delivery. It has no end while it is under way."""
 
     delivery = models.ForeignKey(Delivery, models.PROTECT, related_name="attempts")
-    started_at = models.DateTimeField(default=timezone.now)
+    started_at = models.DateTimeField(default=clock.now)
     ended_at = models.DateTimeField(null=True)
     error = models.TextField(blank=True)
 

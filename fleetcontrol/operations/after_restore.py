@@ -10,14 +10,14 @@ from pathlib import Path
 from django.conf import settings
 from django.contrib.sessions.models import Session
 from django.db import DEFAULT_DB_ALIAS, connection, connections
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.counter import last_epoch, move_counter
 from fleetcontrol.epochs.models import LOCAL, Record, Unannounced, strictness
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.fencing.models import Target
-from fleetcontrol.fencing.sync import align
+from fleetcontrol.fencing.sync import sync_fences
 from fleetcontrol.notifications.messages import when
 from fleetcontrol.notifications.models import Delivery, Tone
 from fleetcontrol.operations.backup import back_up
@@ -92,7 +92,7 @@ def set_aside() -> Replaced:
 
 
 def _name(kind: str) -> Path:
-    return Path(settings.DATA_DIR) / f"{kind}-{timezone.now():%Y%m%dT%H%M%S.%fZ}.sqlite3"
+    return Path(settings.DATA_DIR) / f"{kind}-{clock.now():%Y%m%dT%H%M%S.%fZ}.sqlite3"
 
 
 def salvage(replaced: Replaced) -> list[str]:
@@ -146,8 +146,8 @@ def doubt_workers(taken_at: datetime) -> None:
     """In a halt that the backup was taken in, workers may since have been started again and fences lifted."""
     Worker.objects.filter(retired_at=None).exclude(attested_halt=0).update(attested_halt=0)
     Worker.objects.filter(retired_at=None, signed_off_epoch__isnull=False).update(signed_off_epoch=None)
-    Target.objects.filter(wanted=True).update(read_back_at=None, due_at=timezone.now(), claimed_until=None)
-    align(COMMAND_LINE)
+    Target.objects.filter(wanted=True).update(read_back_at=None, due_at=clock.now(), claimed_until=None)
+    sync_fences(COMMAND_LINE)
     # Otherwise vouching by a lost worker's number would vouch for whoever is given that number next.
     database = connections[DEFAULT_DB_ALIAS]
     set_last_id(Worker, database, _unreachable(last_id(Worker, database), taken_at))
@@ -157,7 +157,7 @@ def add_stand_ins() -> None:
     """A row in each scope for the workers that it does not know. Only a person can account for it."""
     for scope in Authority(COMMAND_LINE).scopes().order_by("name"):
         row = declare(actor=COMMAND_LINE, worker_id=STAND_IN, scope=scope.name).worker
-        Worker.objects.filter(pk=row.pk).update(left_at=timezone.now(), left_epoch=last_epoch())
+        Worker.objects.filter(pk=row.pk).update(left_at=clock.now(), left_epoch=last_epoch())
 
 
 def drop_what_is_stale() -> None:
@@ -173,6 +173,6 @@ def _unreachable(last: int, taken_at: datetime) -> int:
 
     Those are passed by counting from the installation's first entry too, which all its backups share.
     """
-    now, born = timezone.now(), Entry.objects.order_by("pk").values_list("at", flat=True).first() or taken_at
+    now, born = clock.now(), Entry.objects.order_by("pk").values_list("at", flat=True).first() or taken_at
     tick = timedelta(seconds=1) / _PER_SECOND
     return max(last + abs(now - taken_at) // tick, (now - born) // tick)

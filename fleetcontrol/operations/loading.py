@@ -6,8 +6,9 @@ from pathlib import Path
 
 from django.core.management import call_command
 from django.db import DEFAULT_DB_ALIAS, connection, connections, transaction
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.triggers import history_tables, install_triggers
 from fleetcontrol.audit.writing import write
 from fleetcontrol.operations.backup import TABLE, seal
@@ -94,10 +95,10 @@ def move(source: Path, *, unverified: bool = False) -> Verification:
         verification = upgrade_and_verify(copy, str(source), None, unverified=unverified)
         with opened(copy, DEFAULT_DB_ALIAS), write():
             findings = list(map(str, verification.findings))
-            COMMAND_LINE.audit("database.moved", ROOT, checkpoint=str(verification.head), findings=findings)
+            COMMAND_LINE.audit(Action.DATABASE_MOVED, ROOT, checkpoint=str(verification.head), findings=findings)
         connections[DEFAULT_DB_ALIAS] = target
         with loading(copy, unverified=not verification.intact):
-            seal(file.connection, timezone.now())
+            seal(file.connection, clock.now())
     return verification
 
 

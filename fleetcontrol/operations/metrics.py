@@ -7,11 +7,11 @@ from math import inf
 
 from django.db.models import Count, Exists, F, Max, Min, OuterRef, Q, Subquery, Value
 from django.db.models.functions import Coalesce
-from django.utils import timezone
 from prometheus_client import generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from fleetcontrol.audit import clock
 from fleetcontrol.epochs.counter import workers_ahead
 from fleetcontrol.epochs.models import Record, strictness
 from fleetcontrol.epochs.standing import Halt
@@ -176,4 +176,4 @@ def _gauge(name: str, meaning: str, *labels: str) -> GaugeMetricFamily:
 
 def _age(moment: datetime | None, never: float) -> float:
     """In either direction, so that a clock that was set back hides nothing."""
-    return abs(timezone.now() - moment).total_seconds() if moment else never
+    return abs(clock.now() - moment).total_seconds() if moment else never

@@ -11,6 +11,7 @@ from typing import BinaryIO
 from django.db import DEFAULT_DB_ALIAS, DatabaseError, connection
 from django.utils import timezone
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.notifications.messages import when
@@ -100,7 +101,7 @@ def _make_room(replace: bool) -> Replaced:
 
 def _make_safe(backup: Backup, replaced: Replaced, past: int) -> Restored:
     facts = {"checkpoint": str(backup.verification.head), "findings": list(map(str, backup.verification.findings))}
-    COMMAND_LINE.audit("backup.restored", ROOT, taken_at=backup.taken_at, **facts)
+    COMMAND_LINE.audit(Action.BACKUP_RESTORED, ROOT, taken_at=backup.taken_at, **facts)
     after_restore.drop_what_is_stale()
     after_restore.pause_everything(backup.taken_at, past)
     salvaged = salvage(replaced)

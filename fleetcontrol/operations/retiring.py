@@ -1,7 +1,7 @@
 """Retiring a scope, which must not hide a worker, a halt or a fence."""
 
-from django.utils import timezone
-
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.schedules import live_schedules, unschedule_drill
 from fleetcontrol.drills.spares import live_spares, remove_spare
@@ -32,7 +32,7 @@ def retire_scope(*, actor: Actor, scope: str) -> None:
             raise Conflict(f"Retire the scopes below it first, such as '{below.name}'.")
         if link := found.upstreams.filter(ended_at=None).first():
             raise Conflict(f"'{found.name}' follows the upstream at {link.host}. End that link first.")
-        roster = Roster(standings_under(found.name), timezone.now())
+        roster = Roster(standings_under(found.name), clock.now())
         if roster.standings[found.pk].halt:
             raise Conflict(f"'{found.name}' is halted. Retire it after an owner has resumed it.")
         if count := roster.workers().count():
@@ -46,9 +46,9 @@ def retire_scope(*, actor: Actor, scope: str) -> None:
         # The actor's own authority may be among them, so that goes last.
         for grant in sorted(live_grants().filter(scope=found), key=lambda g: (g.user == actor.user, g.role == "admin")):
             revoke_grant(actor=actor, grant_id=grant.pk, confirm=True)
-        found.retired_at = timezone.now()
+        found.retired_at = clock.now()
         found.save(update_fields=["retired_at"])
-        actor.audit("scope.retired", found.name, f"scope:{found.name}")
+        actor.audit(Action.SCOPE_RETIRED, found.name, f"scope:{found.name}")
 
 
 def _end_belongings(actor: Actor, scope: Scope) -> None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from django.db.models import Count, Max, Q, QuerySet
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.bulk import each_of
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.models import Record
@@ -21,7 +22,7 @@ from fleetcontrol.workers.roster import NO_HALT, Roster, present_during
 
 _SAID = ("row_id", "received_at", "enforced_epoch", "seq", "believes_stopped")
 _TOLD = ("last_completed_action", "stop_log_ref", "counts", "outcomes")
-_LANDMARKS = ("worker.enrolled", "worker.took_up", "worker.signed_off", "worker.unattested")
+_LANDMARKS = (Action.WORKER_ENROLLED, Action.WORKER_TOOK_UP, Action.WORKER_SIGNED_OFF, Action.WORKER_UNATTESTED)
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ def spans_of(record: Record, authority: Authority) -> list[Span]:
 
 def entry_of(record: Record | None) -> int:
     """The entry that published it, or a number beyond all entries."""
-    published = Entry.objects.filter(action="epoch.published", subject=f"epoch:{record.stop_epoch}") if record else None
+    published = (
+        Entry.objects.filter(action=Action.EPOCH_PUBLISHED, subject=f"epoch:{record.stop_epoch}") if record else None
+    )
     return (published is not None and published.values_list("pk", flat=True).first()) or NO_HALT
 
 
@@ -159,11 +162,11 @@ def _add_landmarks(rows: dict[int, Conduct], span: Span, first_entry: int) -> No
     for subject, action, at in entries.order_by("pk").values_list("subject", "action", "at"):
         if (row := rows.get(int(subject.removeprefix("worker:")))) is None:
             continue
-        if action == "worker.enrolled":
+        if action == Action.WORKER_ENROLLED:
             row.enrolled_at = at
-        elif action == "worker.took_up":
+        elif action == Action.WORKER_TOOK_UP:
             row.restarted_at = at
-        elif action == "worker.unattested":
+        elif action == Action.WORKER_UNATTESTED:
             row.taken_back_at = at
         else:
             row.signed_off_at = at

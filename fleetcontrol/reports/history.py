@@ -10,8 +10,9 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from django.db.models import CharField, Exists, ExpressionWrapper, OuterRef, Q, QuerySet, TextField, Value
 from django.db.models.functions import Cast, Concat
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.drills.models import Kind
 from fleetcontrol.drills.results import Finding, Result
@@ -25,7 +26,7 @@ from fleetcontrol.verdicts.models import VerdictChange
 from fleetcontrol.workers.models import Ack, Activity, Worker
 
 _SHAPE = re.compile(r"\d{4}-\d\d-\d\d(?P<minute>[T ]\d\d:\d\d(?P<second>:\d\d(?P<part>\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?")
-PUBLISHED = Q(action="epoch.published")
+PUBLISHED = Q(action=Action.EPOCH_PUBLISHED)
 _MAX_WORDS = 10
 _OMITTED = ("digest", "fingerprint", "halt_epoch", "told", "paged")
 _NAMED = 3
@@ -154,7 +155,7 @@ class Then:
 
 
 def in_force(authority: Authority, scope: str, at: datetime | None = None) -> Then:
-    found, now = authority.find(scope, retired_too=True), timezone.now()
+    found, now = authority.find(scope, retired_too=True), clock.now()
     if at and at > now:
         raise Invalid("That time is still to come. Check it, and its time zone.", field="at")
     epoch = epoch_at(at or now)
@@ -166,11 +167,11 @@ def in_force(authority: Authority, scope: str, at: datetime | None = None) -> Th
 def gist(entry: Entry) -> str:
     """A record's reason, a drill's or a check's outcome, or else the details that a person can use."""
     details = entry.details
-    if entry.action == "epoch.published":
+    if entry.action == Action.EPOCH_PUBLISHED:
         return str(details["record"]["reason"])
-    if entry.action == "drill.ended":
+    if entry.action == Action.DRILL_ENDED:
         return _outcome(f"The {Kind(details['kind']).label}", details["passed"], details["checks"])
-    if entry.action == "readiness.checked":
+    if entry.action == Action.READINESS_CHECKED:
         return _outcome("The check of readiness", details["ready"], details["checks"])
     shown = {name: value for name, value in sorted(details.items()) if value and name not in _OMITTED}
     return " · ".join(f"{name.replace('_', ' ')}: {_words(value)}" for name, value in shown.items())

@@ -12,6 +12,7 @@ from django.db.models import Count, Max, Prefetch, Q, QuerySet, Window
 from django.db.models.functions import RowNumber
 
 from fleetcontrol.audit import bulk, clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.history import find_record
 from fleetcontrol.epochs.models import Record
@@ -34,9 +35,21 @@ _LAYERS = {
     Verdict.ATTESTED: {Verdict.ATTESTED, Verdict.FENCED},
     Verdict.FENCED: {Verdict.FENCED},
 }
-_BOOKKEEPING = ("ack.stored", "verdicts.logged", "activity.stored", "delivery.recorded", "delivery.sent")
+_BOOKKEEPING = (
+    Action.ACK_STORED,
+    Action.VERDICTS_LOGGED,
+    Action.ACTIVITY_STORED,
+    Action.DELIVERY_RECORDED,
+    Action.DELIVERY_SENT,
+)
 _FIRST_FEW = 8
-_CREDENTIAL_STEPS = ("fence.applied", "fence.read_back", "fence.failed", "fence.undone", "fence.lifted")
+_CREDENTIAL_STEPS = (
+    Action.FENCE_APPLIED,
+    Action.FENCE_READ_BACK,
+    Action.FENCE_FAILED,
+    Action.FENCE_UNDONE,
+    Action.FENCE_LIFTED,
+)
 
 
 @dataclass(frozen=True)
@@ -126,7 +139,7 @@ def _from_entries(entries: QuerySet[Entry]) -> Iterator[Moment]:
         last_at=Window(Max("at"), "action"),
     )
     for entry in numbered.filter(Q(nth__lte=_FIRST_FEW) | PUBLISHED):
-        if entry.nth == _FIRST_FEW < entry.count and entry.action != "epoch.published":
+        if entry.nth == _FIRST_FEW < entry.count and entry.action != Action.EPOCH_PUBLISHED:
             yield Moment(entry.at, f"{entry.count - entry.nth + 1:,} more of {entry.action}", last_at=entry.last_at)
         else:
             yield Moment(entry.at, entry=entry)
@@ -212,7 +225,7 @@ class Incident:
         return about.order_by("pk").prefetch_related(Prefetch("takes", takes.order_by("pk")))
 
     def deliveries(self) -> QuerySet[Delivery]:
-        published = self._entries.filter(action="epoch.published", pk__range=(self._first_entry, self._last_entry))
+        published = self._entries.filter(action=Action.EPOCH_PUBLISHED, pk__range=(self._first_entry, self._last_entry))
         during = Q(created_at__range=(self.record.effective_at, self.until), scope__in=self._scopes)
         about = (
             Q(cause__in=published.values("subject"))

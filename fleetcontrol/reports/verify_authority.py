@@ -11,6 +11,7 @@ from django.core.exceptions import ObjectDoesNotExist
 from django.db import connection
 from django.db.models import QuerySet
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.bulk import batches, each_of
 from fleetcontrol.audit.hashing import rfc3339
 from fleetcontrol.audit.models import Entry
@@ -117,20 +118,20 @@ def _made(made: list[Entry], by: str, at: datetime, scope: str) -> bool:
 
 def _grant(row: Grant, story: Story) -> bool:
     return (
-        _made(story["grant.added"], row.created_by, row.created_at, row.scope.name)
-        and _says(story["grant.added"][0], user=row.user.username, role=row.role, group=row.group or None)
-        and _happened(row.revoked_at, story["grant.revoked"])
+        _made(story[Action.GRANT_ADDED], row.created_by, row.created_at, row.scope.name)
+        and _says(story[Action.GRANT_ADDED][0], user=row.user.username, role=row.role, group=row.group or None)
+        and _happened(row.revoked_at, story[Action.GRANT_REVOKED])
     )
 
 
 def _token(row: Token, story: Story) -> bool:
-    *earlier, latest = story["token.added"] + story["token.rotated"]
+    *earlier, latest = story[Action.TOKEN_ADDED] + story[Action.TOKEN_ROTATED]
     facts = {"kind": row.kind, "name": row.name, "gated": row.gated, "user": row.user and row.user.username}
     return (
-        _made(story["token.added"], row.created_by, row.created_at, row.scope.name if row.scope else ROOT)
+        _made(story[Action.TOKEN_ADDED], row.created_by, row.created_at, row.scope.name if row.scope else ROOT)
         and _says(latest, **facts, expires_at=row.expires_at and rfc3339(row.expires_at))
         and _is_secret_of(latest, row.secret_hash)
-        and _happened(row.revoked_at, story["token.revoked"])
+        and _happened(row.revoked_at, story[Action.TOKEN_REVOKED])
         and all(
             any(_is_secret_of(entry, old.secret_hash) for entry in earlier)
             and rfc3339(old.expires_at) <= latest.details["overlap_until"]
@@ -145,9 +146,9 @@ def _is_secret_of(entry: Entry, secret_hash: str) -> bool:
 
 
 def _credential(row: Credential, story: Story) -> bool:
-    attached, detached = story["credential.attached"], story["credential.detached"]
+    attached, detached = story[Action.CREDENTIAL_ATTACHED], story[Action.CREDENTIAL_DETACHED]
     # Those of scopes that release 0.1.0 retired were removed by a migration, which writes no entry.
-    retired = Entry.objects.filter(action="scope.retired", scope__in=chain(row.scope.name), pk__gt=attached[0].pk)
+    retired = Entry.objects.filter(action=Action.SCOPE_RETIRED, scope__in=chain(row.scope.name), pk__gt=attached[0].pk)
     return (
         _made(attached, row.created_by, row.created_at, row.scope.name)
         and attached[0].subject == row.subject
@@ -157,56 +158,62 @@ def _credential(row: Credential, story: Story) -> bool:
 
 
 def _delivery(row: Delivery, story: Story) -> bool:
-    recorded = story["delivery.recorded"][0]
+    recorded = story[Action.DELIVERY_RECORDED][0]
     return (
         _says(recorded, digest=delivery_digest(row))
         and recorded.scope == row.scope.name
-        and _happened(row.delivered_at, story["delivery.sent"])
-        and all(_says(sent, at=rfc3339(row.delivered_at)) for sent in story["delivery.sent"][-1:] if row.delivered_at)
+        and _happened(row.delivered_at, story[Action.DELIVERY_SENT])
+        and all(
+            _says(sent, at=rfc3339(row.delivered_at)) for sent in story[Action.DELIVERY_SENT][-1:] if row.delivered_at
+        )
     )
 
 
 def _drill(row: Drill, story: Story) -> bool:
-    ended = story["drill.ended"]
+    ended = story[Action.DRILL_ENDED]
     result = {"passed": row.passed, "checks": row.checks, "answers": row.answers, "epoch": row.record_id}
     return (
-        _made(story["drill.started"], row.started_by, row.started_at, row.scope.name)
-        and _says(story["drill.started"][0], kind=row.kind, authority_ref=row.authority_ref)
+        _made(story[Action.DRILL_STARTED], row.started_by, row.started_at, row.scope.name)
+        and _says(story[Action.DRILL_STARTED][0], kind=row.kind, authority_ref=row.authority_ref)
         and _happened(row.ended_at, ended)
         and (_says(ended[-1], **result) if ended else row.passed is None)
     )
 
 
 _TABLES = (
-    Replayed("grant", Grant.objects.select_related("user", "scope"), ("grant.added", "grant.revoked"), _grant),
+    Replayed(
+        "grant", Grant.objects.select_related("user", "scope"), (Action.GRANT_ADDED, Action.GRANT_REVOKED), _grant
+    ),
     Replayed(
         "token",
         Token.objects.select_related("user", "scope").prefetch_related("old_secrets"),
-        ("token.added", "token.rotated", "token.revoked"),
+        (Action.TOKEN_ADDED, Action.TOKEN_ROTATED, Action.TOKEN_REVOKED),
         _token,
     ),
     Replayed(
         "credential",
         Credential.objects.select_related("target", "scope"),
-        ("credential.attached", "credential.detached"),
+        (Action.CREDENTIAL_ATTACHED, Action.CREDENTIAL_DETACHED),
         _credential,
         id_in_details=True,
     ),
     Replayed(
         "delivery",
         Delivery.objects.select_related("scope"),
-        ("delivery.recorded", "delivery.sent"),
+        (Action.DELIVERY_RECORDED, Action.DELIVERY_SENT),
         _delivery,
         began_late=True,
     ),
-    Replayed("drill", Drill.objects.select_related("scope"), ("drill.started", "drill.ended"), _drill),
+    Replayed("drill", Drill.objects.select_related("scope"), (Action.DRILL_STARTED, Action.DRILL_ENDED), _drill),
 )
 
 
 def _check_fences() -> Finding | None:
     """An entry lists whom it concerns and not its fences, so those of one holder and cause are compared together."""
     by_cause = defaultdict(list)
-    for entry in each_of(Entry.objects.filter(action__in=("fence.requested", "fence.kept", "fence.released"))):
+    for entry in each_of(
+        Entry.objects.filter(action__in=(Action.FENCE_REQUESTED, Action.FENCE_KEPT, Action.FENCE_RELEASED))
+    ):
         by_cause[str(_detail(entry, "revocation_ref"))].append(entry.pk)
     for cause in sorted({*by_cause, *Fence.objects.values_list("revocation_ref", flat=True).distinct()}):
         fences, stories = defaultdict(list), defaultdict[tuple[str, str], Story](lambda: defaultdict(list))
@@ -219,26 +226,28 @@ def _check_fences() -> Finding | None:
             with suppress(*_DAMAGE):
                 if _fences(fences[holder], stories[holder]):
                     continue
-            if not (requested := stories[holder]["fence.requested"]):
+            if not (requested := stories[holder][Action.FENCE_REQUESTED]):
                 return Finding(f"A fence on {holder[0]} has no entry.")
             return Finding("A fence that it records was altered, deleted or added to.", requested[0].pk, holder[1])
     return None
 
 
 def _fences(fences: list[Fence], story: Story) -> bool:
-    requests = list(story["fence.requested"])
+    requests = list(story[Action.FENCE_REQUESTED])
     for fence in fences:
         request = _take(requests, reason=fence.reason)
         reach = Reach[request.details["reach"].upper()]
         if reach < fence.reach:  # The sweep asks again when the grace is over.
             reach = Reach[_take(requests, reason=fence.reason, reach="killing").details["reach"].upper()]
-        by_whom = (request.actor, SYSTEM.name) if story["fence.kept"] else (request.actor,)
+        by_whom = (request.actor, SYSTEM.name) if story[Action.FENCE_KEPT] else (request.actor,)
         if reach != fence.reach or fence.requested_by not in by_whom or not _happened(fence.requested_at, [request]):
             return False
         if fence.ends_with_halt and fence.is_by_hand:
             return False
     lifts = Counter((fence.lifted_by, Reach(fence.reach).name.lower()) for fence in fences if fence.lifted_at)
-    return not requests and lifts == Counter((entry.actor, entry.details["reach"]) for entry in story["fence.released"])
+    return not requests and lifts == Counter(
+        (entry.actor, entry.details["reach"]) for entry in story[Action.FENCE_RELEASED]
+    )
 
 
 def _take(entries: list[Entry], **facts: Any) -> Entry:
@@ -249,13 +258,15 @@ def _take(entries: list[Entry], **facts: Any) -> Entry:
 def _check_read_backs() -> Finding | None:
     """Whatever is shown as disabled, or as fenced, was recorded so and has not been undone since."""
     disabled, fenced = set[str](), set[str]()
-    steps = ("fence.read_back", "fence.lifted", "fence.completed", "fence.lapsed")
+    steps = (Action.FENCE_READ_BACK, Action.FENCE_LIFTED, Action.FENCE_COMPLETED, Action.FENCE_LAPSED)
     for entry in each_of(Entry.objects.filter(action__in=steps)):
-        if entry.action in ("fence.completed", "fence.lapsed"):
+        if entry.action in (Action.FENCE_COMPLETED, Action.FENCE_LAPSED):
             shown, names = fenced, _detail(entry, "subjects") or []
         else:
             shown, names = disabled, [f"{_detail(entry, 'backend')} {_detail(entry, 'ref')}"]
-        (shown.update if entry.action in ("fence.read_back", "fence.completed") else shown.difference_update)(names)
+        (shown.update if entry.action in (Action.FENCE_READ_BACK, Action.FENCE_COMPLETED) else shown.difference_update)(
+            names
+        )
     for target in each_of(Target.objects.exclude(read_back_at=None)):
         if str(target) not in disabled:
             return Finding(f"The credential {target} is shown as disabled, but was not read back.")

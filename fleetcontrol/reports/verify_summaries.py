@@ -8,6 +8,7 @@ from typing import Any
 from django.db.models import CharField, Exists, F, Max, OuterRef, Q, Subquery, Value
 from django.db.models.functions import Cast, Coalesce, Concat
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.bulk import each_of
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.counter import last_epoch
@@ -37,8 +38,8 @@ def check_workers() -> Finding | None:
     rows = (
         Worker.objects.annotate(
             name=Concat(Value("worker:"), Cast("pk", CharField())),
-            took_up=_last_entry("worker.took_up"),
-            signed_off=_last_entry("worker.signed_off"),
+            took_up=_last_entry(Action.WORKER_TOOK_UP),
+            signed_off=_last_entry(Action.WORKER_SIGNED_OFF),
         )
         .annotate(
             stands=Subquery(standing.values("pk")[:1]),
@@ -75,13 +76,13 @@ def _check_worker(row: dict[str, Any]) -> Finding | None:
     return None
 
 
-def _last_entry(action: str) -> Coalesce:
+def _last_entry(action: Action) -> Coalesce:
     entries = Entry.objects.filter(subject=OuterRef("name"), action=action).order_by("-pk")
     return Coalesce(Subquery(entries.values("pk")[:1]), 0)
 
 
 def _at_record(epoch: int, problem: str) -> Finding:
-    return _at(Entry.objects.filter(subject=f"epoch:{epoch}", action="epoch.published").first(), problem)
+    return _at(Entry.objects.filter(subject=f"epoch:{epoch}", action=Action.EPOCH_PUBLISHED).first(), problem)
 
 
 def _at(entry: Entry | None, problem: str) -> Finding:

@@ -9,6 +9,7 @@ from typing import Any
 from django.core.exceptions import ObjectDoesNotExist
 from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.bulk import batches, each_of
 from fleetcontrol.audit.hashing import rfc3339
 from fleetcontrol.audit.models import Entry
@@ -99,7 +100,7 @@ def _attestation(row: Attestation, entry: Entry) -> bool:
     return (
         _done(entry, row.by, f"worker:{row.row_id}", row.at)
         and _says(entry, reason=row.reason, halt_epoch=row.halt_epoch)
-        and row.retired == (entry.action == "worker.retired")
+        and row.retired == (entry.action == Action.WORKER_RETIRED)
     )
 
 
@@ -129,27 +130,29 @@ SINGLE = (
     Single(
         "record",
         Record.objects.annotate(first_took_effect=_FIRST_OF_HALT).select_related("scope"),
-        Q(action="epoch.published"),
+        Q(action=Action.EPOCH_PUBLISHED),
         _record,
     ),
     Single(
         "worker",
         Worker.objects.only("worker_id", "scope").select_related("scope"),
-        Q(action__in=("worker.enrolled", "worker.declared", "worker.unknown")),
+        Q(action__in=(Action.WORKER_ENROLLED, Action.WORKER_DECLARED, Action.WORKER_UNKNOWN)),
         _worker,
     ),
     Single(
         "attestation",
         Attestation.objects.all(),
-        Q(action="worker.attested") | (Q(action="worker.retired") & ~Q(details__halt_epoch=None)),
+        Q(action=Action.WORKER_ATTESTED) | (Q(action=Action.WORKER_RETIRED) & ~Q(details__halt_epoch=None)),
         _attestation,
     ),
-    Single("evidence", Evidence.objects.all(), Q(action="worker.contradicted"), _evidence),
-    Single("taking of an escalation", Take.objects.select_related("scope"), Q(action="escalation.taken"), _take),
-    Single("readiness check", Readiness.objects.select_related("scope"), Q(action="readiness.checked"), _readiness),
+    Single("evidence", Evidence.objects.all(), Q(action=Action.WORKER_CONTRADICTED), _evidence),
+    Single("taking of an escalation", Take.objects.select_related("scope"), Q(action=Action.ESCALATION_TAKEN), _take),
+    Single(
+        "readiness check", Readiness.objects.select_related("scope"), Q(action=Action.READINESS_CHECKED), _readiness
+    ),
 )
 BATCHED = (
-    Batched("acknowledgements", Ack.objects.all(), "ack.stored", batch_digest),
-    Batched("observed actions", Activity.objects.all(), "activity.stored", activity_digest),
-    Batched("logged verdicts", VerdictChange.objects.all(), "verdicts.logged", changes_digest),
+    Batched("acknowledgements", Ack.objects.all(), Action.ACK_STORED, batch_digest),
+    Batched("observed actions", Activity.objects.all(), Action.ACTIVITY_STORED, activity_digest),
+    Batched("logged verdicts", VerdictChange.objects.all(), Action.VERDICTS_LOGGED, changes_digest),
 )

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import append_all
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.scopes.models import Token, User
@@ -25,12 +26,12 @@ class Actor:
     def of_token(cls, token: Token) -> "Actor":
         return cls(token.user.username if token.user else f"token:{token.pk}", user=token.user, token=token)
 
-    def audit(self, action: str, scope: str, subject: str = "", /, **details: Any) -> Entry:
+    def audit(self, action: Action, scope: str, subject: str = "", /, **details: Any) -> Entry:
         """Record what this actor did, inside the `write()` that does it. `subject` is like "worker:12"."""
         append_all([entry := self.entry(action, scope, subject, **details)])
         return entry
 
-    def entry(self, action: str, scope: str, subject: str = "", /, **details: Any) -> Entry:
+    def entry(self, action: Action, scope: str, subject: str = "", /, **details: Any) -> Entry:
         """The same, left for `append_all` to store with the rest of a batch."""
         if self.user and self.token:
             details["via"] = f"token:{self.token.pk}"

@@ -5,6 +5,7 @@ from enum import Enum
 
 from django.db.models import Q, QuerySet
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import Grant, Role, Scope, Token, TokenKind
@@ -131,5 +132,5 @@ class Authority:
 def visible_entries(authority: Authority) -> QuerySet[Entry]:
     """Those of its scopes, and the records published above them."""
     return Entry.objects.filter(
-        authority.within(Act.READ, "scope") | Q(action="epoch.published", scope__in=authority.above())
+        authority.within(Act.READ, "scope") | Q(action=Action.EPOCH_PUBLISHED, scope__in=authority.above())
     )

@@ -1,8 +1,9 @@
 """Giving and taking roles."""
 
 from django.db.models import QuerySet
-from django.utils import timezone
 
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_grants
@@ -46,7 +47,7 @@ def grant_role(*, actor: Actor, user: str, role: str, scope: str, group: str | N
             end_grant(actor, from_group)
         grant, new = Grant.objects.get_or_create(**held, defaults={"created_by": actor.name, "group": group})
         if new:
-            _audit(actor, "grant.added", grant)
+            _audit(actor, Action.GRANT_ADDED, grant)
         return grant
 
 
@@ -69,15 +70,15 @@ def revoke_grant(*, actor: Actor, grant_id: int, confirm: bool = False) -> None:
 
 def end_grant(actor: Actor, grant: Grant) -> None:
     """Inside a `write()` that has checked authority, and that answers for a scope left with no owner."""
-    grant.revoked_at = timezone.now()
+    grant.revoked_at = clock.now()
     grant.save(update_fields=["revoked_at"])
-    _audit(actor, "grant.revoked", grant)
+    _audit(actor, Action.GRANT_REVOKED, grant)
 
 
 def root_admins() -> QuerySet[Grant]:
     return live_grants().filter(role=Role.ADMIN, scope__name=ROOT)
 
 
-def _audit(actor: Actor, action: str, grant: Grant) -> None:
+def _audit(actor: Actor, action: Action, grant: Grant) -> None:
     origin = {"group": grant.group} if grant.group else {}
     actor.audit(action, grant.scope.name, f"grant:{grant.pk}", user=grant.user.username, role=grant.role, **origin)

@@ -7,6 +7,7 @@ from django.db.models.fields.json import KT
 from django.db.models.functions import Cast, Concat
 from django.utils import timezone
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.audit.writing import write
 from fleetcontrol.scopes.actors import SYSTEM, Actor
@@ -35,7 +36,7 @@ def invite(*, actor: Actor, username: str, purpose: str = Purpose.SET_PASSWORD) 
         user = find_user(username, field="username")
         require_local(user)
         user.invitations.all().delete()
-        actor.audit("user.invited", ROOT, f"user:{user.username}", purpose=purpose)
+        actor.audit(Action.USER_INVITED, ROOT, f"user:{user.username}", purpose=purpose)
         return _issue(purpose, user)
 
 
@@ -43,9 +44,11 @@ def open_invitations() -> QuerySet[Invitation]:
     """Each with who it was `made_by`. A link is its maker's act, and ends for good when they stop being an admin."""
     # A user has one link at most, so the last of these entries is that link's.
     subject = Concat(Value("user:"), OuterRef("user__username"))
-    making = Entry.objects.filter(action="user.invited", subject=subject).order_by("-pk")
+    making = Entry.objects.filter(action=Action.USER_INVITED, subject=subject).order_by("-pk")
     demotion = (
-        Entry.objects.filter(action="grant.revoked", scope=ROOT, details__role=Role.ADMIN, pk__gt=OuterRef("entry"))
+        Entry.objects.filter(
+            action=Action.GRANT_REVOKED, scope=ROOT, details__role=Role.ADMIN, pk__gt=OuterRef("entry")
+        )
         .annotate(whose=Cast(KT("details__user"), TextField()))
         .filter(whose=OuterRef("made_by"))
     )

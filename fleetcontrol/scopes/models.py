@@ -2,6 +2,7 @@ from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
 from django.db import models
 from django.utils import timezone
 
+from fleetcontrol.audit import clock
 from fleetcontrol.scopes.names import MAX_LENGTH
 
 
@@ -14,7 +15,7 @@ class Scope(models.Model):
     """A node of the tree. A setting that is null is inherited."""
 
     name = models.CharField(max_length=MAX_LENGTH, unique=True)
-    created_at = models.DateTimeField(default=timezone.now)
+    created_at = models.DateTimeField(default=clock.now)
     retired_at = models.DateTimeField(null=True)
 
     ack_within_seconds = models.PositiveIntegerField(null=True)

@@ -7,6 +7,7 @@ from django.contrib.auth.password_validation import validate_password
 from django.core.exceptions import ValidationError
 from django.core.validators import validate_email
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_grants
@@ -55,7 +56,7 @@ def add_user(
             raise Conflict(f"The user '{username}' {why}.", field="username")
         password = password_hash or make_password(None)
         user = User.objects.create(username=username, email=_checked_email(email), password=password, sso_id=sso_id)
-        actor.audit("user.added", ROOT, f"user:{username}")
+        actor.audit(Action.USER_ADDED, ROOT, f"user:{username}")
         for role in (Role.ADMIN, Role.OWNER) if admin else ():
             grant_role(actor=actor, user=username, role=role, scope=ROOT)
         return user
@@ -66,7 +67,7 @@ def change_email(*, actor: Actor, username: str, email: str) -> User:
         user = _own_or_administered(actor, username)
         user.email = _checked_email(email)
         user.save(update_fields=["email"])
-        actor.audit("user.email_changed", ROOT, f"user:{user.username}")
+        actor.audit(Action.USER_EMAIL_CHANGED, ROOT, f"user:{user.username}")
         return user
 
 
@@ -77,7 +78,7 @@ def change_password(*, actor: Actor, username: str, password_hash: str) -> User:
         user.password = password_hash
         user.save(update_fields=["password"])
         user.invitations.all().delete()
-        actor.audit("user.password_changed", ROOT, f"user:{user.username}")
+        actor.audit(Action.USER_PASSWORD_CHANGED, ROOT, f"user:{user.username}")
         return user
 
 
@@ -95,7 +96,7 @@ def remove_user(*, actor: Actor, username: str, confirm: bool = False) -> None:
         user.invitations.all().delete()
         user.is_active = False
         user.save(update_fields=["is_active"])
-        actor.audit("user.removed", ROOT, f"user:{user.username}")
+        actor.audit(Action.USER_REMOVED, ROOT, f"user:{user.username}")
 
 
 def _own_or_administered(actor: Actor, username: str) -> User:

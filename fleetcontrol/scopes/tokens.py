@@ -8,6 +8,7 @@ from types import EllipsisType
 from django.db.models import Prefetch, Q, QuerySet
 from django.utils import timezone
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -119,7 +120,7 @@ def revoke_token(*, actor: Actor, token_id: int) -> None:
         token = token_to_change(actor, token_id)
         token.revoked_at = timezone.now()
         token.save(update_fields=["revoked_at"])
-        audit_token(actor, "token.revoked", token)
+        audit_token(actor, Action.TOKEN_REVOKED, token)
 
 
 def allowed_expiry(actor: Actor, token: Token, asked: datetime | None) -> datetime | None:
@@ -134,7 +135,7 @@ def allowed_expiry(actor: Actor, token: Token, asked: datetime | None) -> dateti
     return min(filter(None, limits), default=None)
 
 
-def audit_token(actor: Actor, action: str, token: Token, **details: datetime) -> None:
+def audit_token(actor: Actor, action: Action, token: Token, **details: datetime) -> None:
     facts = {"kind": token.kind, "name": token.name, "gated": token.gated, "user": token.user and token.user.username}
     facts["fingerprint"] = fingerprint(token.secret_hash)
     expiry = {"expires_at": token.expires_at} if token.expires_at else {}
@@ -148,7 +149,7 @@ def _issue(actor: Actor, token: Token, expires_at: datetime | None) -> tuple[Tok
     token.secret_hash = hash_secret(secret)
     token.created_by = actor.name
     token.save()
-    audit_token(actor, "token.added", token)
+    audit_token(actor, Action.TOKEN_ADDED, token)
     return token, secret
 
 
@@ -181,7 +182,7 @@ def rotate_token(
         token.secret_hash, token.last_used_at = hash_secret(secret), None
         token.rotated_at, token.expires_at = now, expires_at
         token.save()
-        audit_token(actor, "token.rotated", token, overlap_until=until)
+        audit_token(actor, Action.TOKEN_ROTATED, token, overlap_until=until)
         return token, secret
 
 

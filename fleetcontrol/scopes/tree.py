@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from django.utils import timezone
-
+from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_scopes
@@ -43,14 +43,14 @@ def change_settings(*, actor: Actor, scope: str, settings: Mapping[str, Any]) ->
         if after != before:
             Scope.objects.filter(pk=found.pk).update(**after)
             found.refresh_from_db()
-            actor.audit("scope.changed", found.name, f"scope:{found.name}", before=before, after=after)
+            actor.audit(Action.SCOPE_CHANGED, found.name, f"scope:{found.name}", before=before, after=after)
         return found
 
 
 def _add(actor: Actor, name: str, settings: Mapping[str, Any]) -> Scope:
     own = dict.fromkeys(SETTINGS) | dict(settings)
     scope, _ = Scope.objects.update_or_create(
-        name=name, defaults={"created_at": timezone.now(), "retired_at": None, **own}
+        name=name, defaults={"created_at": clock.now(), "retired_at": None, **own}
     )
-    actor.audit("scope.added", name, f"scope:{name}", settings=own)
+    actor.audit(Action.SCOPE_ADDED, name, f"scope:{name}", settings=own)
     return scope

@@ -7,12 +7,13 @@ from typing import Any
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.escalation.calling import call_people
 from fleetcontrol.fencing.coverage import live_credentials, live_fences, outlasting
 from fleetcontrol.fencing.models import Fence, Reach
-from fleetcontrol.fencing.sync import align, audit_fences, is_anything_fenced, is_out_of_line, release_fences
+from fleetcontrol.fencing.sync import audit_fences, is_anything_fenced, is_out_of_sync, release_fences, sync_fences
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Token
 from fleetcontrol.sweep.health import up_since
@@ -32,9 +33,9 @@ def keep_fences() -> None:
     for due in dues(halted, up_since=since):
         if due.is_automatic:
             _place(due, halted, since)
-    if is_anything_fenced() and is_out_of_line():
+    if is_anything_fenced() and is_out_of_sync():
         with write(bulk=True):
-            align(SYSTEM)
+            sync_fences(SYSTEM)
             judge_again(actor=SYSTEM)
 
 
@@ -66,7 +67,7 @@ def _in_batches(due: Due, rows: QuerySet[Any], act: Callable[[Due, QuerySet[Any]
 def _let_kill(due: Due, fences: QuerySet[Fence]) -> None:
     fences = Fence.objects.filter(pk__in=list(fences.values_list("pk", flat=True)))
     fences.update(reach=Reach.KILLING)
-    audit_fences(SYSTEM, "fence.requested", fences)
+    audit_fences(SYSTEM, Action.FENCE_REQUESTED, fences)
 
 
 def _idle_tokens(due: Due, halted: Roster) -> QuerySet[Token]:
@@ -102,5 +103,7 @@ def _end_with_their_halts() -> None:
             with write(bulk=True):
                 kept = list(automatic.filter(outlasting(), pk__in=ids).values_list("pk", flat=True))
                 Fence.objects.filter(pk__in=kept).update(ends_with_halt=False)
-                audit_fences(SYSTEM, "fence.kept", Fence.objects.filter(pk__in=kept), reason="It was contradicted.")
+                audit_fences(
+                    SYSTEM, Action.FENCE_KEPT, Fence.objects.filter(pk__in=kept), reason="It was contradicted."
+                )
                 release_fences(SYSTEM, automatic.filter(pk__in=ids), "Its halt has ended.")

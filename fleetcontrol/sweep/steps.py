@@ -11,7 +11,7 @@ from fleetcontrol.epochs.announcing import announce_again
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.schedules import publish_schedules
 from fleetcontrol.escalation.calling import call_people, sound_fence_alarms
-from fleetcontrol.escalation.overdue import Hindsight
+from fleetcontrol.escalation.overdue import MissedInEndedHalt
 from fleetcontrol.federation.botnet import post_to_topics
 from fleetcontrol.federation.mirroring import pause_unheard
 from fleetcontrol.fencing.applying import FENCES, keep_backends_ready
@@ -35,13 +35,13 @@ def review_ended_halts() -> None:
     reviewed = pulse().reviewed_epoch
     resumes = Record.objects.filter(state=State.RUN, stop_epoch__gt=reviewed).select_related("scope")
     for resume in resumes.order_by("stop_epoch")[:_RESUMES_PER_SWEEP]:
-        hindsights = [Hindsight(ending) for ending in endings(resume)]
+        missed = [MissedInEndedHalt(ending) for ending in endings(resume)]
         with write(bulk=True):
             if pulse().reviewed_epoch != reviewed:
                 return  # Another sweeper has got there first.
             Pulse.objects.update_or_create(pk=1, defaults={"reviewed_epoch": (reviewed := resume.stop_epoch)})
-            for hindsight in hindsights:
-                hindsight.tell()
+            for each in missed:
+                each.tell()
 
 
 def forget_workers() -> None:

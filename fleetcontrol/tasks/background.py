@@ -10,7 +10,8 @@ from django.conf import settings
 from django.db import Error, connections
 from kombu.exceptions import KombuError
 
-from fleetcontrol.audit.listeners import ROUTINE, listening
+from fleetcontrol.audit.actions import ROUTINE
+from fleetcontrol.audit.listeners import listening
 from fleetcontrol.celery import TICK_SECONDS
 from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.federation.following import Followers
@@ -25,26 +26,26 @@ _SHORTEST_REST = 0.1
 
 @contextmanager
 def keeping_deadlines() -> Iterator[None]:
-    """Each duty has a thread, so that a broker that hangs holds up only the one that talks to it."""
-    sweeping = _Duty("sweep", _sweep_unless_celery_does)
-    woken = [sweeping, _Duty("wake Celery", _wake_celery, ticks=False)] if settings.REDIS_URL else [sweeping]
+    """Each loop has a thread, so that a broker that hangs holds up only the one that talks to it."""
+    sweeping = _Loop("sweep", _sweep_unless_celery_does)
+    woken = [sweeping, _Loop("wake Celery", _wake_celery, ticks=False)] if settings.REDIS_URL else [sweeping]
     followers = Followers()
-    duties = [_Duty("note that the server is up", note_up), _Duty("follow upstreams", followers.attend), *woken]
-    duties += [_Duty("attend to drills", attend_drills), _Duty("note the use of tokens", save_uses)]
-    duties += [_Duty("check that a stop could be stored", watch_storage)]
+    loops = [_Loop("note that the server is up", note_up), _Loop("follow upstreams", followers.attend), *woken]
+    loops += [_Loop("attend to drills", attend_drills), _Loop("note the use of tokens", save_uses)]
+    loops += [_Loop("check that a stop could be stored", watch_storage)]
 
     def committed() -> None:
-        for duty in woken:
-            duty.wake()
+        for loop in woken:
+            loop.wake()
 
-    for duty in duties:
-        duty.start()
+    for loop in loops:
+        loop.start()
     try:
         with listening(followers.wake), listening(committed, ignoring=ROUTINE):
             yield
     finally:
-        for duty in duties:
-            duty.end()
+        for loop in loops:
+            loop.end()
         followers.end()
 
 
@@ -58,7 +59,7 @@ def _wake_celery() -> None:
         sweep.delay()
 
 
-class _Duty(threading.Thread):
+class _Loop(threading.Thread):
     """Runs at every tick and when woken, but rests enough to leave most of the process's time to serving."""
 
     def __init__(self, name: str, work: Callable[[], object], *, ticks: bool = True) -> None:

@@ -12,7 +12,7 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, Record, State
 from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
 from fleetcontrol.epochs.standing import Standing, standing_of, standings_under
-from fleetcontrol.fencing.sync import align
+from fleetcontrol.fencing.sync import sync_fences
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.policy import Policy, check_settings
@@ -59,7 +59,7 @@ def end_halts(resume: Record) -> None:
         for due in dues(roster, up_since=None):
             if due.is_automatic and due.outlasts_the_halt and (unfenced := list(due.unfenced())):
                 place_fences(due, unfenced)
-                align(SYSTEM)
+                sync_fences(SYSTEM)
 
 
 def publish(

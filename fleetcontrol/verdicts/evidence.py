@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from django.db.models import F, Q
 
 from fleetcontrol.audit import bulk, clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.workers.acks import deadlines_met_after
@@ -125,7 +126,7 @@ def contradict(*, actor: Actor, sighting: Sighting) -> None:
     if is_first or (not was_open and stands_accused.exists()):
         facts = {"halt_epoch": sighting.halt_epoch, "kind": sighting.kind, "at": sighting.at, "action": sighting.action}
         Evidence.objects.create(row=row, recorded_at=clock.now(), by=actor.name, **facts)
-        actor.audit("worker.contradicted", row.scope.name, row.subject, worker_id=row.worker_id, **facts)
+        actor.audit(Action.WORKER_CONTRADICTED, row.scope.name, row.subject, worker_id=row.worker_id, **facts)
 
 
 def _note(row: Worker, at: datetime, halt_epoch: int) -> None:

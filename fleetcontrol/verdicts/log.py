@@ -9,6 +9,7 @@ from django.db.models import BigIntegerField, Case, ExpressionWrapper, F, OuterR
 from django.db.models.functions import Coalesce
 
 from fleetcontrol.audit import bulk
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest, rfc3339
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.names import chain
@@ -48,7 +49,7 @@ def log_changes(roster: Roster, among: Collection[int] | None = None) -> None:
     changes = [_Change(row.id, row.halt, BY_RANK[row.rank].value, roster.now) for row in rows]
     above_all = set.intersection(*(set(chain(name)) for name in {row.scope__name for row in rows}))
     lowest = max(above_all, key=lambda name: len(chain(name)))
-    entry = SYSTEM.audit("verdicts.logged", lowest, count=len(changes), digest=changes_digest(changes))
+    entry = SYSTEM.audit(Action.VERDICTS_LOGGED, lowest, count=len(changes), digest=changes_digest(changes))
     for change in changes:
         change.entry_id = entry.pk
     bulk.insert(VerdictChange, changes)

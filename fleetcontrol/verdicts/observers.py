@@ -11,6 +11,7 @@ from typing import Any
 from django.db.models import Max, Q, QuerySet
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import InForce
@@ -193,7 +194,9 @@ def _add_unknown(actor: Actor, event: Event, past: Past) -> None:
         enrolled_at=min(halt.started_at if halt else event.at, clock.now()),
         enrolled_epoch=halt.epoch - 1 if halt else past.epoch(event.at),
     )
-    actor.audit("worker.unknown", past.top.name, row.subject, worker_id=row.worker_id, at=event.at, action=event.action)
+    actor.audit(
+        Action.WORKER_UNKNOWN, past.top.name, row.subject, worker_id=row.worker_id, at=event.at, action=event.action
+    )
 
 
 def _nobody_else_did(event: Event, finding: Finding) -> bool:
@@ -230,7 +233,7 @@ def _store(actor: Actor, findings: dict[Event, Finding], now: datetime) -> None:
         # The rest are routine, and only their digest is in the history.
         in_halts = [{"at": e.at, "by": e.worker_id or e.ref, "action": e.action} for e in rows if e.halt_epoch]
         facts = {"count": len(rows), "digest": activity_digest(rows), **({"in_halts": in_halts} if in_halts else {})}
-        entry = actor.audit("activity.stored", actor.token.scope.name, **facts)
+        entry = actor.audit(Action.ACTIVITY_STORED, actor.token.scope.name, **facts)
         for row in rows:
             row.entry = entry
         Activity.objects.bulk_create(rows)

@@ -1,6 +1,7 @@
 """An owner's word on a worker: vouching for it, taking that back, and retiring it."""
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.epochs.models import Ahead
@@ -30,7 +31,7 @@ def attest(*, actor: Actor, worker: int, reason: str, seen_halt: int | None = No
             raise Conflict(f"Worker {row.worker_id!r} left the roster before this halt.")
         _vouch(actor, row, standing.halt, reason, retired=False)
         actor.audit(
-            "worker.attested",
+            Action.WORKER_ATTESTED,
             row.scope.name,
             row.subject,
             worker_id=row.worker_id,
@@ -50,7 +51,7 @@ def take_back(*, actor: Actor, worker: int, reason: str = "") -> Worker:
         row.attested_halt = 0
         row.save(update_fields=["attested_halt"])
         facts = {"worker_id": row.worker_id, "reason": reason and checked_reason(reason), "halt_epoch": halt.epoch}
-        actor.audit("worker.unattested", row.scope.name, row.subject, **facts)
+        actor.audit(Action.WORKER_UNATTESTED, row.scope.name, row.subject, **facts)
         return row
 
 
@@ -90,7 +91,7 @@ def _retire(actor: Actor, row: Worker, halt: Halt | None, reason: str) -> None:
         _vouch(actor, row, halt, reason, retired=True)
     Ahead.objects.filter(worker=row.pk).delete()
     actor.audit(
-        "worker.retired",
+        Action.WORKER_RETIRED,
         row.scope.name,
         row.subject,
         worker_id=row.worker_id,

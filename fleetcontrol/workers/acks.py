@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from fleetcontrol.audit import bulk, clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import append_all, digest, rfc3339
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import MAX_EPOCH, Record
@@ -207,7 +208,7 @@ def _audit(acks: list[_NewAck], rows: dict[int, _Caller]) -> None:
     for ack in acks:
         by_scope[rows[ack.row_id].scope__name].append(ack)
     entries = [
-        SYSTEM.entry("ack.stored", scope, count=len(stored), digest=batch_digest(stored))
+        SYSTEM.entry(Action.ACK_STORED, scope, count=len(stored), digest=batch_digest(stored))
         for scope, stored in by_scope.items()
     ]
     append_all(entries)

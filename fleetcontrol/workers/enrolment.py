@@ -11,6 +11,7 @@ from typing import Self
 from django.db.models import F, Q
 
 from fleetcontrol.audit import bulk, clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import append_all
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.audit.writing import write
@@ -31,7 +32,7 @@ MAX_DESCENDANTS = 1000
 MAX_DEPTH = 16
 
 
-class Intake:
+class NewRows:
     """Use it inside a `write()`. Its rows have no ids until its `with` ends."""
 
     def __init__(self) -> None:
@@ -70,7 +71,7 @@ class Intake:
 
 
 def _entry(actor: Actor, row: Worker) -> Entry:
-    action = "worker.declared" if row.declared else "worker.enrolled"
+    action = Action.WORKER_DECLARED if row.declared else Action.WORKER_ENROLLED
     return actor.entry(action, row.scope.name, row.subject, worker_id=row.worker_id, parent=row.parent_id)
 
 
@@ -120,8 +121,8 @@ def declare(*, actor: Actor, worker_id: str, scope: str) -> Enrolled:
         tops = authority.tops(Act.ADMINISTER)
         found = authority.find(scope.strip() or (tops[0] if len(tops) == 1 else ""), Act.ADMINISTER)
         row = Worker(worker_id=checked_name(worker_id, field="worker_id"), scope=found, declared=True)
-        with Intake() as intake:
-            return Enrolled(row, intake.add(actor, row, new_secret("worker")))
+        with NewRows() as new_rows:
+            return Enrolled(row, new_rows.add(actor, row, new_secret("worker")))
 
 
 def join(*, actor: Actor, application: Application) -> Enrolled:
@@ -133,12 +134,12 @@ def join(*, actor: Actor, application: Application) -> Enrolled:
 
 def join_all(batch: Sequence[tuple[Actor, Application]]) -> list[Enrolled | Refusal]:
     """In one write. Returns, in order, each one's row or why it was refused."""
-    with write(bulk=True), Intake() as intake:
+    with write(bulk=True), NewRows() as new_rows:
         scope_for = cache(_scope_to_join)
         asked = [(actor, scope_for(actor, each.scope.strip()), each) for actor, each in batch]
-        intake.look_up(_derive(each.secret, scope, each) for _, scope, each in asked if isinstance(scope, Scope))
+        new_rows.look_up(_derive(each.secret, scope, each) for _, scope, each in asked if isinstance(scope, Scope))
         closed = cache(_gate_closed_to_newcomers)
-        return [_join(intake, actor, scope, each, closed(actor.token)) for actor, scope, each in asked]
+        return [_join(new_rows, actor, scope, each, closed(actor.token)) for actor, scope, each in asked]
 
 
 def _gate_closed_to_newcomers(token: Token) -> datetime | None:
@@ -158,17 +159,17 @@ def _scope_to_join(actor: Actor, typed: str) -> Scope | Refusal:
 
 
 def _join(
-    intake: Intake, actor: Actor, scope: Scope | Refusal, application: Application, gate_closed_at: datetime | None
+    new_rows: NewRows, actor: Actor, scope: Scope | Refusal, application: Application, gate_closed_at: datetime | None
 ) -> Enrolled | Refusal:
     if isinstance(scope, Refusal):
         return scope
     # A row's token follows from the secret that it joined with, so after a rotation the caller has to show it.
-    row = intake.holder(application.earlier_token) if application.earlier_token and application.instance else None
+    row = new_rows.holder(application.earlier_token) if application.earlier_token and application.instance else None
     if row and (row.join_token, row.scope, row.retired_at) == (actor.token, scope, None):
         return _take_up(row, application.earlier_token, application.instance)
     try:
         row = Worker(scope=scope, join_token=actor.token, gate_closed_at=gate_closed_at)
-        return _add_once(intake, actor, row, application)
+        return _add_once(new_rows, actor, row, application)
     except Refusal as refusal:
         return refusal
 
@@ -188,8 +189,8 @@ def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
         scope = _scope_below(actor.scope, application.scope)
         child = Worker(scope=scope, parent=actor, depth=actor.depth + 1, join_token_id=actor.join_token_id)
         child.root_id, child.gate_closed_at = actor.root_id or actor.pk, actor.gate_closed_at
-        with Intake() as intake:
-            return _add_once(intake, actor.actor, child, application)
+        with NewRows() as new_rows:
+            return _add_once(new_rows, actor.actor, child, application)
 
 
 def _scope_below(top: Scope, typed: str) -> Scope:
@@ -211,19 +212,19 @@ def _check_may_return(row: Worker) -> None:
         )
 
 
-def _add_once(intake: Intake, actor: Actor, row: Worker, application: Application) -> Enrolled:
+def _add_once(new_rows: NewRows, actor: Actor, row: Worker, application: Application) -> Enrolled:
     """With an instance, the row's token follows from the request, so that a retry finds the same row."""
     row.worker_id, row.is_installation = application.worker_id, application.is_installation
     if not application.instance:
         row.last_seen = None if row.parent else clock.now()
-        return Enrolled(row, intake.add(actor, row, new_secret("worker")))
+        return Enrolled(row, new_rows.add(actor, row, new_secret("worker")))
     secret = application.secret
     while True:
         secret = _derive(secret, row.scope, application)
-        earlier = intake.holder(secret)
+        earlier = new_rows.holder(secret)
         if earlier is None:
             row.instance_hash, row.last_seen = hash_secret(application.instance), clock.now()
-            return Enrolled(row, intake.add(actor, row, secret))
+            return Enrolled(row, new_rows.add(actor, row, secret))
         # A row that was retired, or that another process has since taken up, is no longer this caller's.
         if earlier.retired_at is None and earlier.instance_hash == hash_secret(application.instance):
             return _take_up(earlier, secret, application.instance)
@@ -258,5 +259,5 @@ def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
     row.instance_hash, row.fence_kills = hash_secret(instance), False
     row.last_seen = row.taken_up_at = clock.now()
     row.save()
-    row.actor.audit("worker.took_up", row.scope.name, row.subject, worker_id=row.worker_id)
+    row.actor.audit(Action.WORKER_TOOK_UP, row.scope.name, row.subject, worker_id=row.worker_id)
     return Enrolled(row, secret)

@@ -8,6 +8,7 @@ from django.db.models import Q, QuerySet
 from django.db.models.functions import Coalesce
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.epochs.models import Ahead
@@ -36,7 +37,7 @@ def sign_off(*, actor: Worker) -> None:
         if not (actor.declared or actor.has_own_credentials or Ahead.objects.filter(worker=actor.pk).exists()):
             actor.left_at, actor.left_epoch = now, epoch
         actor.save()
-        actor.actor.audit("worker.signed_off", actor.scope.name, actor.subject, worker_id=actor.worker_id)
+        actor.actor.audit(Action.WORKER_SIGNED_OFF, actor.scope.name, actor.subject, worker_id=actor.worker_id)
 
 
 def mark_if_late(row: Worker, roster: Roster) -> None:
@@ -56,7 +57,9 @@ def forget_silent(*, actor: Actor, ago: Ago) -> None:
             rows = list(_silent(standings_of(batch.values()).values(), ago).filter(pk__in=batch))
             Worker.objects.filter(pk__in=[r.pk for r in rows]).update(left_at=clock.now(), left_epoch=last_epoch())
             for row in rows:
-                actor.audit("worker.forgotten", batch[row.pk], row.subject, worker_id=row.worker_id, seen=row.last_seen)
+                actor.audit(
+                    Action.WORKER_FORGOTTEN, batch[row.pk], row.subject, worker_id=row.worker_id, seen=row.last_seen
+                )
 
 
 def _silent(standings: Iterable[Standing], ago: Ago) -> QuerySet[Worker]:

@@ -97,6 +97,12 @@ class Worker(models.Model):
     def subject(self) -> str:
         return f"worker:{self.pk}"
 
+    @staticmethod
+    def pk_in(subject: str) -> int | None:
+        """The row that an audit entry's subject names, if it names one."""
+        kind, _, number = subject.partition(":")
+        return int(number) if kind == "worker" else None
+
     @property
     def may_call(self) -> bool:
         """Otherwise its token gets 401, which makes a guard that is still alive enrol again."""

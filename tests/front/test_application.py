@@ -5,7 +5,7 @@ import pytest
 
 from fleetcontrol.front.application import Application
 from fleetcontrol.front.http import Answer
-from fleetcontrol.front.pools import Handoff
+from fleetcontrol.front.pools import Pool
 
 
 @pytest.fixture
@@ -15,7 +15,7 @@ def pool_of(monkeypatch, settings):
     async def name_itself(self, call, send):
         await Answer(200, str(id(self)).encode()).send(send)
 
-    monkeypatch.setattr(Handoff, "__call__", name_itself)
+    monkeypatch.setattr(Pool, "__call__", name_itself)
     settings.FRONT = False
     client = httpx.AsyncClient(transport=httpx.ASGITransport(Application()), base_url="http://test")
     return lambda request: asyncio.run(client.request(*request.split())).text

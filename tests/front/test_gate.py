@@ -6,7 +6,7 @@ from django.utils import timezone
 
 from fleetcontrol.front.http import Call
 from fleetcontrol.front.routes import Routes
-from fleetcontrol.front.scheduling import Turns
+from fleetcontrol.front.scheduling import Scheduler
 from tests.needs import eventually
 
 
@@ -63,7 +63,7 @@ def test_an_attempt_is_timed_by_its_arrival_however_long_the_database_takes(cloc
     async def submit(attempt):
         times.append(attempt.at)
 
-    routes, times, arrived = Routes(Turns()), [], timezone.now()
+    routes, times, arrived = Routes(Scheduler()), [], timezone.now()
     routes.view.lookup, routes.attempts.submit = slow_lookup, submit
     asyncio.run(routes.gate(Call({"headers": []}, None)))
     assert times == [arrived]

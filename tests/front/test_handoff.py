@@ -45,7 +45,7 @@ async def arrive(pool, *calls):
 
 def test_a_flood_delays_another_caller_by_one_call_and_only_its_own_excess_is_refused(django):
     async def crowd():
-        pool = pools.Handoff(ByToken(), threads=1, waiting=50)
+        pool = pools.Pool(ByToken(), threads=1, waiting=50)
         tasks = await arrive(pool, *(call("flood") for _ in range(52)), call("owner"))
         django.go_on.set()
         return await asyncio.gather(*tasks, return_exceptions=True)
@@ -59,7 +59,7 @@ def test_a_call_whose_client_has_left_is_never_served(django):
         return {"type": "http.disconnect"}
 
     async def crowd():
-        pool = pools.Handoff(ByToken(), threads=1)
+        pool = pools.Pool(ByToken(), threads=1)
         first, left, last = await arrive(pool, call("first"), call("left", gone), call("last"))
         with pytest.raises(Invalid):
             await left
@@ -72,7 +72,7 @@ def test_a_call_whose_client_has_left_is_never_served(django):
 
 def test_one_observer_cannot_hold_every_thread_and_its_waiting_reports_are_known(django):
     async def crowd():
-        pool = pools.Handoff(ByToken(), threads=2, each=1)
+        pool = pools.Pool(ByToken(), threads=2, each=1)
         tasks = await arrive(pool, call("busy"), call("busy"), call("busy"), call("other"))
         while len(django.served) < 2:  # noqa: ASYNC110
             await asyncio.sleep(0.001)

@@ -33,5 +33,5 @@ def test_a_download_gives_its_thread_back_when_its_reader(monkeypatch, reader):
 
     monkeypatch.setattr(pools, "WSGIHandler", lambda: endless)
     monkeypatch.setattr(pools, "STALL_SECONDS", 0.1)
-    asyncio.run(asyncio.wait_for(pools.Handoff(Callers(), threads=1)(Call(SCOPE, receive), send), 30))
+    asyncio.run(asyncio.wait_for(pools.Pool(Callers(), threads=1)(Call(SCOPE, receive), send), 30))
     assert closed.is_set()

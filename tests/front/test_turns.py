@@ -6,7 +6,7 @@ import pytest
 
 from fleetcontrol.api.long_reads import deciding
 from fleetcontrol.front import scheduling as module
-from fleetcontrol.front.scheduling import AT_ONCE, Turns
+from fleetcontrol.front.scheduling import AT_ONCE, Scheduler
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +25,7 @@ def futures(count, order, name):
 
 def test_news_goes_before_answers_and_other_work_gets_in_between():
     async def crowd():
-        turns, order = Turns(), []
+        turns, order = Scheduler(), []
         answers, news = futures(1000, order, "answer"), futures(1000, order, "news")
         turns.answer((future, None) for future in answers)
         turns.tell(news)
@@ -39,7 +39,7 @@ def test_news_goes_before_answers_and_other_work_gets_in_between():
 
 def test_garbage_is_collected_again_after_a_rush(monkeypatch):
     async def rush():
-        Turns().tell(futures(1000, [], "news"))
+        Scheduler().tell(futures(1000, [], "news"))
         during = gc.isenabled()
         await asyncio.sleep(0.001)
         return during, gc.isenabled()
@@ -50,7 +50,7 @@ def test_garbage_is_collected_again_after_a_rush(monkeypatch):
 
 def test_only_those_beyond_a_crowd_wait_and_all_get_their_turn():
     async def crowd():
-        turns = Turns()
+        turns = Scheduler()
         waits = [turns.arrive() for _ in range(AT_ONCE + 500)]
         assert [wait is None for wait in waits] == [True] * AT_ONCE + [False] * 500
         await asyncio.gather(*waits[AT_ONCE:])
@@ -62,7 +62,7 @@ def test_only_those_beyond_a_crowd_wait_and_all_get_their_turn():
 
 def test_a_decision_holds_up_no_news_and_one_that_never_ends_cannot_keep_answers_from_the_workers(monkeypatch):
     async def crowd():
-        turns, news, answers = Turns(), futures(1000, [], "news"), futures(1000, [], "answer")
+        turns, news, answers = Scheduler(), futures(1000, [], "news"), futures(1000, [], "answer")
         with deciding():
             turns.tell(news)
             turns.answer((future, "stored") for future in answers)

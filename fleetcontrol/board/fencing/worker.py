@@ -5,6 +5,7 @@ from typing import Any
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest
 
+from fleetcontrol.audit.actions import FENCING
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.board.fencing.credentials import toll_of
 from fleetcontrol.board.pages import paged
@@ -41,7 +42,7 @@ def fencing_of(request: HttpRequest, authority: Authority, worker: Worker, stand
 
 def history_of(authority: Authority, worker: Worker) -> QuerySet[Entry]:
     """Its own entries, those of batches that name it, and the fences of its join token's credentials."""
-    fence, token = Q(action__startswith="fence."), f"token:{worker.join_token_id}"
+    fence, token = Q(action__in=FENCING), f"token:{worker.join_token_id}"
     batches = Q(fence, subject="", scope__in=chain(worker.scope.name))
     shared = Q(fence, subject=token) | Q(batches, details__subjects__icontains=f'"{token}"')
     return Entry.objects.filter(

@@ -1,0 +1,123 @@
+"""Everything that an audit entry can record, and what each makes stale. The values are stored, so never change one."""
+
+import logging
+from enum import Enum, StrEnum, auto
+from typing import Self
+
+
+class Stale(Enum):
+    """What a server process must read again once such an entry is committed."""
+
+    NOTHING = auto()
+    FEEDS = auto()
+    # Whether the workers that the entry is about may call, and whether the gate is closed to them.
+    WORKERS = auto()
+
+
+class Action(StrEnum):
+    makes_stale: Stale
+    log_level: int
+
+    def __new__(cls, value: str, makes_stale: Stale = Stale.NOTHING, log_level: int = logging.INFO) -> Self:
+        action = str.__new__(cls, value)
+        action._value_, action.makes_stale, action.log_level = value, makes_stale, log_level
+        return action
+
+    EPOCH_PUBLISHED = "epoch.published", Stale.FEEDS
+    COUNTER_MOVED = "counter.moved"
+    SCHEDULE_ADDED = "schedule.added"
+    SCHEDULE_PUBLISHED = "schedule.published"
+    SCHEDULE_SKIPPED = "schedule.skipped"
+    SCHEDULE_CANCELLED = "schedule.cancelled"
+
+    SCOPE_ADDED = "scope.added", Stale.FEEDS
+    SCOPE_CHANGED = "scope.changed", Stale.FEEDS
+    SCOPE_RETIRED = "scope.retired", Stale.FEEDS
+    GRANT_ADDED = "grant.added"
+    GRANT_REVOKED = "grant.revoked"
+    GRANT_LAST_OWNER_LOST = "grant.last_owner_lost"
+    TOKEN_ADDED = "token.added"
+    TOKEN_ROTATED = "token.rotated"
+    TOKEN_REVOKED = "token.revoked"
+
+    USER_ADDED = "user.added"
+    USER_INVITED = "user.invited"
+    USER_REMOVED = "user.removed"
+    USER_EMAIL_CHANGED = "user.email_changed"
+    USER_PASSWORD_CHANGED = "user.password_changed"
+    USER_THROTTLED = "user.throttled"
+    USER_TOTP_ENABLED = "user.totp_enabled"
+    USER_TOTP_DISABLED = "user.totp_disabled"
+    USER_RECOVERY_CODE_USED = "user.recovery_code_used"
+    USER_RECOVERY_CODES_REPLACED = "user.recovery_codes_replaced"
+
+    WORKER_ENROLLED = "worker.enrolled", Stale.NOTHING, logging.DEBUG
+    WORKER_DECLARED = "worker.declared"
+    WORKER_TOOK_UP = "worker.took_up", Stale.WORKERS, logging.DEBUG
+    WORKER_SIGNED_OFF = "worker.signed_off", Stale.WORKERS, logging.DEBUG
+    WORKER_FORGOTTEN = "worker.forgotten", Stale.WORKERS, logging.DEBUG
+    WORKER_RETIRED = "worker.retired", Stale.WORKERS
+    WORKER_ATTESTED = "worker.attested"
+    WORKER_UNATTESTED = "worker.unattested"
+    WORKER_UNLINKED = "worker.unlinked"
+    WORKER_CONTRADICTED = "worker.contradicted", Stale.NOTHING, logging.WARNING
+    WORKER_UNKNOWN = "worker.unknown", Stale.NOTHING, logging.WARNING
+    WORKER_AHEAD = "worker.ahead", Stale.NOTHING, logging.WARNING
+
+    ACK_STORED = "ack.stored", Stale.NOTHING, logging.NOTSET
+    ACTIVITY_STORED = "activity.stored", Stale.NOTHING, logging.NOTSET
+    VERDICTS_LOGGED = "verdicts.logged", Stale.NOTHING, logging.NOTSET
+
+    BACKEND_ASSIGNED = "backend.assigned"
+    BACKEND_UNASSIGNED = "backend.unassigned"
+    CREDENTIAL_ATTACHED = "credential.attached", Stale.WORKERS
+    CREDENTIAL_DETACHED = "credential.detached"
+
+    FENCE_REQUESTED = "fence.requested"
+    FENCE_GATE_CLOSED = "fence.gate_closed", Stale.WORKERS
+    FENCE_APPLIED = "fence.applied"
+    FENCE_READ_BACK = "fence.read_back"
+    FENCE_COMPLETED = "fence.completed"
+    FENCE_FAILED = "fence.failed", Stale.NOTHING, logging.ERROR
+    FENCE_UNDONE = "fence.undone", Stale.NOTHING, logging.ERROR
+    FENCE_LAPSED = "fence.lapsed"
+    FENCE_KEPT = "fence.kept"
+    FENCE_RELEASED = "fence.released"
+    FENCE_GATE_OPENED = "fence.gate_opened", Stale.WORKERS
+    FENCE_LIFTED = "fence.lifted"
+
+    CHANNEL_ADDED = "channel.added"
+    CHANNEL_TESTED = "channel.tested"
+    CHANNEL_REMOVED = "channel.removed"
+    DELIVERY_RECORDED = "delivery.recorded", Stale.NOTHING, logging.NOTSET
+    DELIVERY_SENT = "delivery.sent", Stale.NOTHING, logging.NOTSET
+    DEADLINE_MISSED = "deadline.missed", Stale.NOTHING, logging.WARNING
+    ESCALATION_OPENED = "escalation.opened"
+    ESCALATION_REOPENED = "escalation.reopened"
+    ESCALATION_PAGED = "escalation.paged", Stale.NOTHING, logging.WARNING
+    ESCALATION_TAKEN = "escalation.taken"
+    ESCALATION_CLOSED = "escalation.closed"
+
+    UPSTREAM_ADDED = "upstream.added"
+    UPSTREAM_UNREACHABLE = "upstream.unreachable", Stale.NOTHING, logging.WARNING
+    UPSTREAM_REACHED = "upstream.reached"
+    UPSTREAM_ENDED = "upstream.ended"
+    UPSTREAM_LEFT = "upstream.left"
+
+    READINESS_CHECKED = "readiness.checked"
+    DRILL_SCHEDULED = "drill.scheduled"
+    DRILL_UNSCHEDULED = "drill.unscheduled"
+    DRILL_SKIPPED = "drill.skipped"
+    DRILL_STARTED = "drill.started"
+    DRILL_ENDED = "drill.ended"
+    SPARE_SET = "spare.set"
+    SPARE_REMOVED = "spare.removed"
+
+    BACKUP_RESTORED = "backup.restored"
+    DATABASE_MOVED = "database.moved"
+
+
+# What a fleet adds by the thousand. None of it is worth waking anyone for.
+ROUTINE = frozenset({Action.ACK_STORED, Action.VERDICTS_LOGGED, Action.WORKER_ENROLLED})
+# All the steps of a fence.
+FENCING = tuple(action for action in Action if action.name.startswith("FENCE_"))
