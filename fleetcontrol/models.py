@@ -10,7 +10,7 @@ from fleetcontrol.logins.models import Guesses
 from fleetcontrol.notifications.models import Attempt, Channel, Delivery
 from fleetcontrol.scopes.models import Grant, Invitation, OldSecret, Scope, Token, User
 from fleetcontrol.sweep.models import Probe, Pulse, Uptime
-from fleetcontrol.verdicts.models import Attempts, VerdictChange
+from fleetcontrol.verdicts.models import Attempts, HaltEnd, VerdictChange
 from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Worker
 
 __all__ = [
@@ -33,6 +33,7 @@ __all__ = [
     "Fence",
     "Grant",
     "Guesses",
+    "HaltEnd",
     "Head",
     "Identity",
     "InForce",

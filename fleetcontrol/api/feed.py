@@ -22,12 +22,11 @@ from fleetcontrol.audit.actions import ROUTINE
 from fleetcontrol.audit.listeners import listening
 from fleetcontrol.epochs.counter import note_ahead
 from fleetcontrol.epochs.models import State
-from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.sweep.health import require_storage
 from fleetcontrol.validation.refusals import Invalid
 from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.feed import NONCE, REREAD_SECONDS, Feed, note_contact
-from fleetcontrol.workers.roster import must_enrol_again
+from fleetcontrol.workers.roster import must_enrol_again, standing_for
 
 
 class FeedQuery(Shape):
@@ -83,7 +82,7 @@ class FeedView(WorkerEndpoint):
     def _read(self) -> Feed:
         if not self.worker.may_call:
             raise must_enrol_again()
-        return Feed.of(standing_of(self.worker.scope))
+        return Feed.of(standing_for(self.worker))
 
 
 class Stored(Shape):

@@ -17,7 +17,7 @@ from fleetcontrol.verdicts.gate import with_refusals
 from fleetcontrol.verdicts.swarms import swarms_of, workers_at
 from fleetcontrol.verdicts.tally import Caveats, roster_under, tallies
 from fleetcontrol.verdicts.verdict import having, judged, verdict_of, worst_first
-from fleetcontrol.verdicts.vouching import attest, retire, take_back, withdraw
+from fleetcontrol.verdicts.vouching import attest, note_shown, retire, take_back, withdraw
 from fleetcontrol.workers import models
 from fleetcontrol.workers.models import Verdict
 from fleetcontrol.workers.roster import Roster, find_worker
@@ -122,6 +122,7 @@ class ReconciliationView(Endpoint):
         caveats = Caveats(roster, tally)
         end = query["offset"] + query["limit"]
         rows = list(with_refusals(worst_first(workers), roster)[query["offset"] : end + 1])
+        note_shown(self.actor, rows[: query["limit"]])
         return Response(
             {
                 "scope": scope.name,
@@ -146,7 +147,8 @@ class WorkerView(Endpoint):
     @extend_schema(summary="Read a worker", responses=Worker)
     def get(self, request: Request, id: int) -> Response:
         """Any role."""
-        return show_worker(find_worker(self.authority(), id))
+        note_shown(self.actor, [row := find_worker(self.authority(), id)])
+        return show_worker(row)
 
     @extend_schema(summary="Retire a worker, with no reason given", responses={204: None})
     def delete(self, request: Request, id: int) -> Response:
@@ -165,7 +167,7 @@ class WorkerAcksView(Endpoint):
 class AttestView(Endpoint):
     @extend_schema(summary="Vouch that a worker has stopped", request=Reason, responses=Worker)
     def post(self, request: Request, id: int) -> Response:
-        """An owner. It holds for this halt only."""
+        """An owner. It holds for this halt only. 409 if it was contradicted since the caller last read its verdict."""
         return show_worker(attest(actor=self.actor, worker=id, **self.body(Reason)))
 
     @extend_schema(summary="Take back the vouching for a worker", responses={204: None})

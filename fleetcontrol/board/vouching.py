@@ -13,7 +13,7 @@ from fleetcontrol.board.pages import form_page
 from fleetcontrol.epochs.publishing import MASKED_WARNING
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import at_or_below
-from fleetcontrol.validation.refusals import Conflict, Invalid, NotFound
+from fleetcontrol.validation.refusals import Invalid, NotFound
 from fleetcontrol.validation.text import mask_secrets
 from fleetcontrol.verdicts import vouching
 from fleetcontrol.workers.models import Worker
@@ -44,25 +44,18 @@ def attest(request: HttpRequest, authority: Authority, name: str) -> HttpRespons
             if not workers:
                 raise Invalid("No worker was ticked. Go back and tick those that you can vouch for.")
             with write():
-                check_evidence_was_seen(ticks, request.POST.getlist("evidence"))
                 for row, halt in workers:
                     vouching.attest(actor=authority.actor, worker=row.pk, seen_halt=halt, **form.cleaned_data)
             messages.info(request, f"You vouched for {len(workers)} worker{pluralize(len(workers))}.")
             warn_if_masked(request, form.cleaned_data["reason"])
             return redirect("board:scope", scope.name)
+    vouching.note_shown(authority.actor, (row for row, _ in workers))
     return form.page(request, "board/worker/attest.html", scope=scope, workers=workers)
 
 
 def warn_if_masked(request: HttpRequest, typed: str) -> None:
     if mask_secrets(typed) != typed:
         messages.warning(request, MASKED_WARNING)
-
-
-def check_evidence_was_seen(ticks: dict[int, int], seen: list[str]) -> None:
-    """Vouching settles a contradiction, so it takes a look at the confirmation page, which names each."""
-    for row in Worker.objects.filter(pk__in=ticks):
-        if row.contradicted_halt == ticks[row.pk] and str(row.pk) not in seen:
-            raise Conflict(f"There is evidence that {row.worker_id!r} acted after the halt. Nobody is vouched for yet.")
 
 
 def _ticks(values: list[str]) -> dict[int, int]:

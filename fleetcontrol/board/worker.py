@@ -5,14 +5,12 @@ from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
-from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.board.fencing.worker import fencing_of, history_of
 from fleetcontrol.board.forms import Form, reason_field
 from fleetcontrol.board.pages import form_page, page, paged
-from fleetcontrol.board.vouching import check_evidence_was_seen, warn_if_masked
+from fleetcontrol.board.vouching import warn_if_masked
 from fleetcontrol.board.worker_table import Row
-from fleetcontrol.epochs.standing import standing_of, standings_of
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.validation.refusals import Conflict
 from fleetcontrol.verdicts import vouching
@@ -20,7 +18,7 @@ from fleetcontrol.verdicts.swarms import swarms_of
 from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.verdicts.verdict import judged, unaccounted, worst_first
 from fleetcontrol.workers.models import Worker
-from fleetcontrol.workers.roster import Roster, earliest_deadlines, find_worker
+from fleetcontrol.workers.roster import Roster, earliest_deadlines, find_worker, standing_for
 
 
 class RetireForm(Form):
@@ -35,8 +33,8 @@ class TakeBackForm(Form):
 @page
 def worker(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     found = find_worker(authority, id)
-    roster = Roster(standings_of([found.scope.name]), clock.now())
-    standing = roster.standings[found.scope_id]
+    roster = Roster.of(found)
+    standing = roster.standing_for(found)
     on_roster = judged(roster).filter(pk=id).first()
     below = roster_under(found.scope.name)
     children = paged(request, worst_first(judged(below).filter(parent=id)), size=20, parameter="children")
@@ -50,7 +48,7 @@ def worker(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
         "parent": parent if parent and authority.may(Act.READ, parent.scope.name) else None,
         "below": swarms_of(below).below(id),
         "children": children,
-        "child_rows": [Row(child, below.standings[child.scope_id], below) for child in children.rows],
+        "child_rows": [Row(child, below.standing_for(child), below) for child in children.rows],
         "acks": paged(request, found.acks.order_by("-pk"), size=10, parameter="acks"),
         "attestations": found.attestations.order_by("-pk")[:20],
         "history": paged(request, history_of(authority, found), size=20),
@@ -66,16 +64,15 @@ def retire(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     if form.is_valid():
         with form.catching_refusals():
             with write():
-                if (halt := _halt_epoch(found)) not in (None, form.cleaned_data["seen_halt"]):
+                if _halt_epoch(found) not in (None, form.cleaned_data["seen_halt"]):
                     raise Conflict(
                         "A halt has begun since you looked, so retiring this worker now also vouches for it."
                     )
-                if halt:
-                    check_evidence_was_seen({id: halt}, request.POST.getlist("evidence"))
                 vouching.retire(actor=authority.actor, worker=id, reason=form.cleaned_data["reason"])
             messages.info(request, f"Retired {found.worker_id}.")
             warn_if_masked(request, form.cleaned_data["reason"])
             return redirect("board:worker", id)
+    vouching.note_shown(authority.actor, [found])
     return form.page(request, "board/worker/retire.html", worker=found, halt_epoch=_halt_epoch(found))
 
 
@@ -106,5 +103,5 @@ def take_back(request: HttpRequest, authority: Authority, id: int) -> HttpRespon
 
 
 def _halt_epoch(row: Worker) -> int | None:
-    halt = standing_of(row.scope).halt
+    halt = standing_for(row).halt
     return halt.epoch if halt else None

@@ -86,7 +86,7 @@ def worker_table(request: HttpRequest, roster: Roster) -> WorkerTable:
     shown = [(worker, names[worker.group]) for worker in page.rows]
     if kept := _in_use(request) - {worker.pk for worker in page.rows}:
         shown += [(worker, _KEPT) for worker in worst_first(judged(roster).filter(pk__in=kept))]
-    rows = [Row(worker, roster.standings[worker.scope_id], roster, name) for worker, name in shown]
+    rows = [Row(worker, roster.standing_for(worker), roster, name) for worker, name in shown]
     return WorkerTable(search, verdict, page, rows)
 
 

@@ -6,7 +6,7 @@ from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, Ahead, Counter, Record, State
-from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
+from fleetcontrol.epochs.publishing import draft, loosens, put_in_force, sign
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -55,7 +55,5 @@ def move_counter(*, actor: Actor, reason: str, past: int | None = None) -> Recor
         Counter.objects.update(value=max(before, past))
         Ahead.objects.filter(epoch__lte=max(before, past)).delete()
         actor.audit(Action.COUNTER_MOVED, ROOT, before=before, past=past)
-        record.grant = authority.grant_for(Act.ADMINISTER, ROOT)
-        record.stop_owner = actor.name
-        record.authority_ref = record.grant.authority_ref if record.grant else actor.name
+        sign(record, authority, Act.ADMINISTER, ROOT)
         return put_in_force(record, actor=actor, standing=standing)

@@ -1,4 +1,4 @@
-"""Drafting a record and putting it in force. One that may end a halt goes through `reconciliation.decisions`."""
+"""Drafting a record and putting it in force. One that may end a halt goes through `verdicts.decisions`."""
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
@@ -9,9 +9,10 @@ from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.epochs.announcing import announce
-from fleetcontrol.epochs.models import LOCAL, Ahead, Counter, InForce, Record, strictness
+from fleetcontrol.epochs.models import LOCAL, Ahead, Counter, InForce, Record, Schedule, strictness
 from fleetcontrol.epochs.standing import Halt, Standing
 from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import at_or_below, chain
 from fleetcontrol.scopes.policy import Policy, policy_of
@@ -34,6 +35,12 @@ def draft(*, state: str, reason: str, decision_ref: str = "", source: str = LOCA
         cuts += [f"The {field} was cut to {limit:,} characters."] if len(text) > limit else []
     record.warnings = (*cuts, MASKED_WARNING) if record.masked else (*cuts,)
     return record
+
+
+def sign(decision: Record | Schedule, authority: Authority, act: Act, scope: str) -> None:
+    """Fill in who decided, and by which grant."""
+    decision.grant, decision.stop_owner = authority.grant_for(act, scope), authority.actor.name
+    decision.authority_ref = decision.grant.authority_ref if decision.grant else authority.actor.name
 
 
 def put_in_force(

@@ -11,7 +11,7 @@ from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.history import bearing_on
 from fleetcontrol.epochs.models import Record, Schedule, State
-from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
+from fleetcontrol.epochs.publishing import draft, loosens, put_in_force, sign
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -60,8 +60,7 @@ def add_schedule(
             return earlier
         if effective_at <= order.issued_at:
             raise Invalid("That time has passed. Choose a later one, or halt the scope now.", field="effective_at")
-        order.grant, order.stop_owner = authority.grant_for(Act.DECIDE, found.name), actor.name
-        order.authority_ref = order.grant.authority_ref if order.grant else actor.name
+        sign(order, authority, Act.DECIDE, found.name)
         order.save()
         actor.audit(Action.SCHEDULE_ADDED, found.name, f"schedule:{order.pk}", **_terms(order))
         return order

@@ -6,15 +6,15 @@ from typing import Any
 from django.db.models import Q
 
 from fleetcontrol.epochs.announcing import decision
-from fleetcontrol.epochs.models import Record, State
+from fleetcontrol.epochs.models import Record
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.escalation.situation import Situation
-from fleetcontrol.fencing.coverage import NO_FENCE_STOPS, fenceable, holding
-from fleetcontrol.fencing.models import Reach
+from fleetcontrol.fencing.coverage import NO_FENCE_STOPS, fenceable
 from fleetcontrol.notifications.messages import Message, board_link, inert, when, workers
 from fleetcontrol.notifications.models import Tone
-from fleetcontrol.scopes.models import Fencing, Scope
+from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import chain, covers
+from fleetcontrol.verdicts.fence_plan import is_automatic, plan_now
 from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
 from fleetcontrol.workers.models import UNACCOUNTED, Verdict
 from fleetcontrol.workers.roster import Roster
@@ -25,16 +25,15 @@ NAMED_IN_DATA = 100
 
 def what_will_be_fenced(roster: Roster) -> list[str]:
     """Lines for a page about this roster's unaccounted workers. It holds only scopes that the reader may see."""
-    automatic = [pk for pk, each in roster.standings.items() if each.policy.fencing == Fencing.AUTO]
-    by_itself = Q(scope_id__in=automatic)
-    stopped = Q(scope_id__in=[pk for pk in automatic if roster.standings[pk].state == State.STOP])
+    plan, by_itself = plan_now(roster), roster.where(is_automatic)
+    proposed = Q(pk__in=plan.proposed)
     kinds = {
-        "Fenced automatically: the credentials of {}.": (stopped & fenceable()) | (by_itself & fenceable(Reach.OWN)),
+        "Fenced automatically: the credentials of {}.": Q(pk__in=plan.automatic),
         "Proposed, since they are shared or kill processes: fences for {}. An owner must confirm them on the board.": (
-            by_itself & ~stopped & holding(target__reach__gt=Reach.OWN, target__wanted=False)
+            proposed & by_itself
         ),
         "Proposed, since fencing is manual here: fences for {}. An owner must confirm them on the board.": (
-            ~by_itself & fenceable()
+            proposed & ~by_itself
         ),
         "Nothing can be fenced for {}, with no credential attached.": ~fenceable(),
     }

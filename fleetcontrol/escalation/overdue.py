@@ -95,7 +95,7 @@ class MissedInEndedHalt:
     def __init__(self, ending: Ending) -> None:
         self._ending, self._roster, self._thread = ending, ending.roster, f"halt:{ending.halt_epoch}"
         self._rows = ending.workers()
-        self._missed = self._rows.filter(Q(verdict__in=_AT_FAULT) | Q(late_halt=ending.halt_epoch))
+        self._missed = self._rows.filter(Q(verdict__in=_AT_FAULT) | Q(pk__in=ending.late))
         self._by_scope = defaultdict(set)
         for scope_id, verdict in self._missed.values_list("scope_id", "verdict").distinct():
             self._by_scope[scope_id].add(verdict)

@@ -10,7 +10,7 @@ from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, State, strictness
-from fleetcontrol.epochs.publishing import draft, put_in_force
+from fleetcontrol.epochs.publishing import draft, put_in_force, sign
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.federation.lineage import identity, mark_of
 from fleetcontrol.federation.mirroring import mirror, publish_for
@@ -25,7 +25,7 @@ from fleetcontrol.validation.text import MAX_NAME, checked_name, mask_secrets
 from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.leaving import sign_off
 from fleetcontrol.workers.models import Worker
-from fleetcontrol.workers.roster import must_enrol_again
+from fleetcontrol.workers.roster import must_enrol_again, standing_for
 
 MAX_URL = 500
 ENDED = "Ended its link. It no longer follows this scope."
@@ -93,8 +93,7 @@ def _keep_halted(authority: Authority, link: Upstream, state: str, epoch: int) -
     if own := standing.own_record(LOCAL):
         state = max(state, own.state, key=strictness)
     record = draft(state=state, reason=f"The link to {link.host} was ended while its epoch {epoch} halted this scope.")
-    record.grant = authority.grant_for(Act.ADMINISTER, link.scope.name)
-    record.stop_owner, record.authority_ref = actor.name, record.grant.authority_ref if record.grant else actor.name
+    sign(record, authority, Act.ADMINISTER, link.scope.name)
     put_in_force(record, actor=actor, standing=standing)
 
 
@@ -169,7 +168,7 @@ def unlink(*, actor: Worker, seq: int) -> bool:
         actor.refresh_from_db()
         if not actor.may_call:
             raise must_enrol_again()
-        halt = standing_of(actor.scope).halt
+        halt = standing_for(actor).halt
         if not (actor.ack and actor.ack.last_completed_action == ENDED):
             withdrawal = Claim(actor.worker_id, max(actor.ack_covers, 0), False, ENDED, seq=max(seq, actor.highest_seq))
             if refusal := store_acks([(actor.pk, withdrawal)])[0]:

@@ -8,6 +8,7 @@ from fleetcontrol.fencing.backends import BackendError, get_backend
 from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Token
+from fleetcontrol.workers.ancestry import with_ancestors
 from fleetcontrol.workers.models import Evidence, Worker
 
 NO_FENCE_STOPS = "Work that is already in flight, and whatever needs none of the credentials that were attached."
@@ -46,12 +47,8 @@ def fenceable(reach: Reach = Reach.KILLING) -> Q:
 
 def above_fenceable(reach: Reach) -> Q:
     """Workers with a descendant from which a fence of this reach would take something, since it follows them down."""
-    above: set[int] = set()
-    rows = Worker.objects.filter(fenceable(reach), left_epoch=None)
-    while parents := set(rows.exclude(parent=None).values_list("parent", flat=True)) - above:
-        above |= parents
-        rows = Worker.objects.filter(pk__in=parents)
-    return Q(pk__in=above)
+    children = Worker.objects.filter(fenceable(reach), left_epoch=None).exclude(parent=None)
+    return Q(pk__in=[each.pk for each in with_ancestors(set(children.values_list("parent", flat=True)))])
 
 
 def fences_needing(

@@ -6,7 +6,7 @@ from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import State
-from fleetcontrol.epochs.standing import standing_of, standings_of
+from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.fencing.backends import Backend, BackendError, backend_names, get_backend
 from fleetcontrol.fencing.coverage import live_credentials, live_fences
 from fleetcontrol.fencing.models import Assignment, Credential, Reach, Target
@@ -146,7 +146,7 @@ def _draft(authority: Authority, backend: str, worker: int | None, token: int | 
         raise Invalid("Give the id of a worker or of a join token, and not both.", field="worker")
     if worker is not None:
         row = find_worker(authority, worker, Act.ADMINISTER)
-        if row.retired_at or not is_on_roster(row, standing_of(row.scope)):
+        if row.retired_at or not is_on_roster(row):
             raise Conflict(f"Worker {row.worker_id!r} has left the roster or was retired.", field="worker")
         credential = Credential(worker=row, scope=row.scope)
     else:

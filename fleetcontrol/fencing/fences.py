@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from django.db.models import Q, QuerySet
+from django.db.models import QuerySet
 
 from fleetcontrol.audit.writing import write
-from fleetcontrol.epochs.standing import Standing, standings_of
+from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.fencing.coverage import credentials_of, live_fences, needed_credentials
 from fleetcontrol.fencing.models import Fence, Reach
 from fleetcontrol.fencing.sync import release_fences, request_fences, sync_fences
@@ -15,7 +15,7 @@ from fleetcontrol.scopes.models import Token
 from fleetcontrol.validation.refusals import Conflict, NotFound
 from fleetcontrol.validation.text import checked_reason
 from fleetcontrol.workers.models import Worker
-from fleetcontrol.workers.roster import find_worker
+from fleetcontrol.workers.roster import Roster, find_worker
 
 
 def visible_fences(authority: Authority) -> QuerySet[Fence]:
@@ -30,16 +30,6 @@ def find_fence(authority: Authority, pk: int) -> Fence:
     return fence
 
 
-def with_descendants(workers: Collection[int]) -> QuerySet[Worker]:
-    """Those that fences on these workers would cover."""
-    found, generation = set(workers), set(workers)
-    while generation:
-        generation = set(Worker.objects.filter(parent__in=generation).values_list("pk", flat=True))
-        generation -= found
-        found |= generation
-    return Worker.objects.filter(Q(pk__in=workers) | Q(pk__in=found, left_epoch=None))
-
-
 def fence_workers(*, actor: Actor, workers: Collection[int], reason: str) -> None:
     """Close the gate to them and their descendants, and disable all their credentials, until an owner lifts that."""
     with write():
@@ -51,11 +41,11 @@ def fence_workers(*, actor: Actor, workers: Collection[int], reason: str) -> Non
         for name, pk in {row.scope.name: row.pk for row in rows.values()}.items():
             authority.require_on_row(Act.DECIDE, name, f"worker {pk}")
         reason = checked_reason(reason)
-        standings = standings_of({row.scope.name for row in rows.values()})
+        roster = Roster.of(*rows.values())
         by_hand = live_fences().filter(worker__in=rows, reach=Reach.KILLING, ends_with_halt=False, origin=None)
         already = set(by_hand.values_list("worker", flat=True))
         fences = [
-            draft_fence(row, standings[row.scope_id], Reach.KILLING, reason)
+            draft_fence(row, roster.standing_for(row), Reach.KILLING, reason)
             for row in rows.values()
             if row.pk not in already
         ]

@@ -19,7 +19,7 @@ from fleetcontrol.fencing.coverage import failing_for
 from fleetcontrol.notifications.deliveries import visible_deliveries
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.sweep.health import sweep_health
-from fleetcontrol.verdicts.models import VerdictChange
+from fleetcontrol.verdicts.models import HaltEnd, VerdictChange
 from fleetcontrol.verdicts.tally import Tally, roster_under
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
 from fleetcontrol.workers.models import UNACCOUNTED, PastStay, Verdict
@@ -51,14 +51,11 @@ def accountings(roster: Roster, unaccounted: set[int]) -> Iterator[Accounting]:
 
 def _latest_halts(roster: Roster) -> dict[int, Halt]:
     """A halt that began and ended between two scrapes counts too."""
-    halting = Record.objects.filter(halt_epoch__isnull=False).values_list("scope")
-    own = {pk: Halt(*halt) for pk, *halt in halting.annotate(Max("halt_epoch"), Max("halt_started_at"))}
-    latest = {}
-    for pk, standing in roster.standings.items():
-        past = (own[scope.pk] for scope in standing.chain if scope.pk in own)
-        if halt := standing.halt or max(past, key=lambda each: each.epoch, default=None):
-            latest[pk] = halt
-    return latest
+    ends = HaltEnd.objects.filter(scope__in=list(roster.standings))
+    past = dict(ends.values_list("scope").annotate(Max("halt_epoch")))
+    began = dict(Record.objects.filter(pk__in=set(past.values())).values_list("pk", "effective_at"))
+    present = {pk: standing.halt for pk, standing in roster.standings.items() if standing.halt}
+    return {pk: Halt(epoch, began[epoch]) for pk, epoch in past.items()} | present
 
 
 def _logged(halts: set[int]) -> dict[tuple[int, int], tuple[datetime | None, int]]:

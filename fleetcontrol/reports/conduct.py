@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from django.db.models import Count, Max, Q, QuerySet
+from django.db.models import Count, Max, QuerySet
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
-from fleetcontrol.audit.bulk import each_of
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.models import Record
-from fleetcontrol.epochs.standing import Standing, standings_under
+from fleetcontrol.epochs.standing import standings_under
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.scopes.names import at_or_below, chain, covers
-from fleetcontrol.verdicts.models import Attempts, VerdictChange
+from fleetcontrol.scopes.names import covers
+from fleetcontrol.verdicts.models import Attempts, HaltEnd, VerdictChange
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
 from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, Verdict, Worker
 from fleetcontrol.workers.roster import NO_HALT, Roster, present_during
@@ -33,6 +32,8 @@ class Span:
     resume: Record | None
     last_entry: int
     scopes: list[int]
+    # The workers that the resume found to have been late.
+    late: set[int]
 
     def workers(self) -> QuerySet[Worker]:
         present = present_during(self.halt_epoch, self.resume.stop_epoch if self.resume else None)
@@ -43,11 +44,17 @@ def spans_of(record: Record, authority: Authority) -> list[Span]:
     """For the scopes that the record halted and the reader can see. Those that were resumed first come first."""
     then = standings_under(record.scope.name, as_of=record.stop_epoch) if record.halts else {}
     seen = [standing for standing in then.values() if authority.may(Act.READ, standing.scope.name)]
-    resumes, groups = _resumes(record, seen), defaultdict(list)
-    for standing in seen:
-        if standing.halt:
-            groups[standing.halt.epoch, resumes.get(standing.scope.pk)].append(standing.scope.pk)
-    spans = [Span(halt, resume, entry_of(resume), scopes) for (halt, resume), scopes in groups.items()]
+    now = standings_under(record.scope.name) if seen else {}
+    halts = {standing.scope.pk: standing.halt for standing in seen if standing.halt}
+    stored = HaltEnd.objects.filter(scope__in=halts, halt_epoch__in={halt.epoch for halt in halts.values()})
+    ends = {(end.scope_id, end.halt_epoch): end for end in stored.select_related("resume__scope")}
+    groups, late = defaultdict(list), set[int]()
+    for pk, halt in halts.items():
+        # A scope with neither was added only after the halt.
+        if (end := ends.get((pk, halt.epoch))) or now[pk].halt == halt:
+            groups[halt.epoch, end.resume if end else None].append(pk)
+            late.update(end.late if end else ())
+    spans = [Span(halt, resume, entry_of(resume), scopes, late) for (halt, resume), scopes in groups.items()]
     return sorted(spans, key=lambda span: span.last_entry)
 
 
@@ -57,25 +64,6 @@ def entry_of(record: Record | None) -> int:
         Entry.objects.filter(action=Action.EPOCH_PUBLISHED, subject=f"epoch:{record.stop_epoch}") if record else None
     )
     return (published is not None and published.values_list("pk", flat=True).first()) or NO_HALT
-
-
-def _resumes(record: Record, standings: list[Standing]) -> dict[int, Record]:
-    """Replay the later records, until no scope has a halting one left on its chain."""
-    name = record.scope.name
-    later = Record.objects.filter(at_or_below(name, "scope__name") | Q(scope__name__in=chain(name)), pk__gt=record.pk)
-    halting = {(each.scope_id, each.source) for standing in standings for each in standing.records if each.halts}
-    left = {standing.scope.pk: {scope.pk for scope in standing.chain} for standing in standings}
-    found: dict[int, Record] = {}
-    for each in each_of(later.select_related("scope")) if left else ():
-        if each.halts:
-            halting.add((each.scope_id, each.source))
-            continue
-        halting.discard((each.scope_id, each.source))
-        halted = {scope for scope, _ in halting}
-        found |= {pk: each for pk, above in left.items() if above.isdisjoint(halted)}
-        if not (left := {pk: above for pk, above in left.items() if pk not in found}):
-            break
-    return found
 
 
 class Observed(NamedTuple):
@@ -134,9 +122,7 @@ def conduct_in(span: Span, record: Record, first_entry: int) -> list[Conduct]:
     _add_activity(rows, span)
     _add_verdicts(rows, span, record)
     for row in rows.values():
-        allowed = record.deadlines_in(row.scope).ack_required_by - record.effective_at
-        said_at = row.stopped_at or row.signed_off_at
-        row.late = said_at is not None and said_at > (row.enrolled_at or record.effective_at) + allowed
+        row.late |= row.pk in span.late
     return list(rows.values())
 
 
@@ -160,7 +146,7 @@ def _add_claims(rows: dict[int, Conduct], span: Span, record: Record, first_entr
 def _add_landmarks(rows: dict[int, Conduct], span: Span, first_entry: int) -> None:
     entries = Entry.objects.filter(pk__gt=first_entry, pk__lt=span.last_entry, action__in=_LANDMARKS)
     for subject, action, at in entries.order_by("pk").values_list("subject", "action", "at"):
-        if (row := rows.get(int(subject.removeprefix("worker:")))) is None:
+        if (row := rows.get(Worker.pk_in(subject) or 0)) is None:
             continue
         if action == Action.WORKER_ENROLLED:
             row.enrolled_at = at
@@ -216,6 +202,7 @@ def _add_verdicts(rows: dict[int, Conduct], span: Span, record: Record) -> None:
         # While a halt goes on, the log lags by a sweep, or by as long as none has run.
         every = standings_under(record.scope.name)
         roster = Roster({pk: every[pk] for pk in span.scopes}, clock.now())
-        for pk, rank in judged(roster).filter(roster.halted()).values_list("pk", "rank"):
+        for pk, rank, late in judged(roster).filter(roster.halted()).values_list("pk", "rank", "late"):
             if row := rows.get(pk):
                 row.note(BY_RANK[rank], roster.now)
+                row.late = late

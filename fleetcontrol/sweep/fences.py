@@ -5,22 +5,28 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Exists, OuterRef, Q, QuerySet
+from django.db.models import Exists, OuterRef, QuerySet
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.escalation.calling import call_people
-from fleetcontrol.fencing.coverage import live_credentials, live_fences, outlasting
+from fleetcontrol.fencing.coverage import live_fences, outlasting
 from fleetcontrol.fencing.models import Fence, Reach
 from fleetcontrol.fencing.sync import audit_fences, is_anything_fenced, is_out_of_sync, release_fences, sync_fences
 from fleetcontrol.scopes.actors import SYSTEM
-from fleetcontrol.scopes.models import Token
 from fleetcontrol.sweep.health import up_since
-from fleetcontrol.verdicts.fence_plan import Due, dues, grace_is_over, place_fences, short_of_killing
+from fleetcontrol.verdicts.fence_plan import (
+    Due,
+    departed_holders,
+    dues,
+    grace_is_over,
+    idle_tokens,
+    place_fences,
+    short_of_killing,
+)
 from fleetcontrol.verdicts.observers import judge_again
 from fleetcontrol.verdicts.tally import halted_roster
-from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 
 _BATCH = 250
@@ -48,8 +54,10 @@ def _place(due: Due, halted: Roster, since: datetime | None) -> None:
                 call_people()
         _in_batches(due, due.unfenced(), place_fences)
     if due.reach > Reach.OWN:
-        _in_batches(due, _idle_tokens(due, halted), place_fences)
-        _in_batches(due, _departed_holders(due), place_fences)
+        _in_batches(
+            due, _not_fenced_for(due, idle_tokens(due.roster, halted), token=OuterRef("pk"), worker=None), place_fences
+        )
+        _in_batches(due, _not_fenced_for(due, departed_holders(due.roster), worker=OuterRef("pk")), place_fences)
         if (waiting := short_of_killing(due.roster.standings)).exists() and grace_is_over(due, halted, up_since=since):
             _in_batches(due, waiting, _let_kill)
 
@@ -70,24 +78,11 @@ def _let_kill(due: Due, fences: QuerySet[Fence]) -> None:
     audit_fences(SYSTEM, Action.FENCE_REQUESTED, fences)
 
 
-def _idle_tokens(due: Due, halted: Roster) -> QuerySet[Token]:
-    """Stopped join tokens with credentials and no worker on the roster, as a cron job's between its runs."""
+def _not_fenced_for(due: Due, holders: QuerySet[Any], **theirs: Any) -> QuerySet[Any]:
+    """An owner's lift stands until the next stop."""
     assert due.standing.ruling
-    fenced = Fence.objects.filter(token=OuterRef("pk"), worker=None, requested_at__gte=due.standing.ruling.effective_at)
-    tokens = Token.objects.filter(pk__in=live_credentials().values("token"), scope_id__in=list(due.roster.standings))
-    return tokens.filter(~Exists(fenced), ~Exists(halted.workers().filter(join_token=OuterRef("pk"))))
-
-
-def _departed_holders(due: Due) -> QuerySet[Worker]:
-    """Rows that left with a credential still attached, which the process that replaced them may well be using."""
-    assert due.standing.ruling
-    assert due.standing.halt
-    departed = Q(left_epoch__lt=due.standing.halt.epoch, scope_id__in=list(due.roster.standings))
-    passed_on = live_credentials().filter(worker__left_epoch=None).values("target")
-    holders = live_credentials().exclude(target__in=passed_on).values("worker")
-    since_the_stop = Q(lifted_at=None) | Q(requested_at__gte=due.standing.ruling.effective_at)
-    fenced = Fence.objects.filter(since_the_stop, worker=OuterRef("pk"), reach__gte=due.reach)
-    return Worker.objects.filter(departed, ~Exists(fenced), pk__in=holders)
+    since_the_stop = Fence.objects.filter(requested_at__gte=due.standing.ruling.effective_at, **theirs)
+    return holders.filter(~Exists(since_the_stop))
 
 
 def _end_with_their_halts() -> None:

@@ -10,7 +10,7 @@ from django.db.models import QuerySet
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, Record, State
-from fleetcontrol.epochs.publishing import draft, loosens, put_in_force
+from fleetcontrol.epochs.publishing import draft, loosens, put_in_force, sign
 from fleetcontrol.epochs.standing import Standing, standing_of, standings_under
 from fleetcontrol.fencing.sync import sync_fences
 from fleetcontrol.scopes.actors import SYSTEM, Actor
@@ -19,6 +19,8 @@ from fleetcontrol.scopes.policy import Policy, check_settings
 from fleetcontrol.validation.refusals import Conflict, Invalid, KeyReused, Refusal
 from fleetcontrol.verdicts.fence_plan import dues, place_fences
 from fleetcontrol.verdicts.log import last_logged, log_changes
+from fleetcontrol.verdicts.models import HaltEnd
+from fleetcontrol.verdicts.verdict import judged
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster, present_during
 
@@ -30,6 +32,7 @@ class Ending:
     halt_epoch: int
     resume: Record
     standings: dict[int, Standing]
+    late: list[int]
 
     @property
     def roster(self) -> Roster:
@@ -43,19 +46,29 @@ class Ending:
 
 
 def endings(resume: Record) -> list[Ending]:
-    """The halts that this record ended, in some scopes or in all of theirs."""
-    after = standings_under(resume.scope.name, as_of=resume.stop_epoch)
-    ended: defaultdict[int, dict[int, Standing]] = defaultdict(dict)
-    for pk, before in standings_under(resume.scope.name, as_of=resume.stop_epoch - 1).items():
-        if before.halt and pk in after and not after[pk].halt:
-            ended[before.halt.epoch][pk] = before
-    return [Ending(halt_epoch, resume, standings) for halt_epoch, standings in ended.items()]
+    """The halts that this record ended, in some scopes or in all of theirs. A rehearsal's are only its own record's."""
+    ends = list(resume.halt_ends.order_by("pk"))
+    before = standings_under(resume.scope.name, as_of=resume.stop_epoch - 1) if ends else {}
+    found: dict[int, Ending] = {}
+    for end in (each for each in ends if each.scope_id in before):
+        ending = found.setdefault(end.halt_epoch, Ending(end.halt_epoch, resume, {}, []))
+        ending.standings[end.scope_id] = before[end.scope_id]
+        ending.late.extend(end.late)
+    return list(found.values())
 
 
-def end_halts(resume: Record) -> None:
-    """Log each worker's last verdict, and fence any that was contradicted too lately for the sweep to have."""
-    for ending in endings(resume):
-        log_changes(roster := ending.roster)
+def _end_halts(resume: Record, before: dict[int, Standing]) -> None:
+    """Store the halts' ends and each worker's last verdict, and fence any that was caught too lately for the sweep."""
+    after = standings_under(resume.scope.name, rehearsals=True)
+    if freed := {pk: standing for pk, standing in before.items() if standing.halt and not after[pk].halt}:
+        roster, late = Roster(freed, resume.effective_at), defaultdict(list)
+        for scope_id, pk in judged(roster).filter(late=True).values_list("scope_id", "pk"):
+            late[scope_id].append(pk)
+        halts = ((pk, each.halt.epoch) for pk, each in freed.items() if each.halt)
+        HaltEnd.objects.bulk_create(
+            HaltEnd(scope_id=pk, halt_epoch=halt, resume=resume, late=late[pk]) for pk, halt in halts
+        )
+        log_changes(roster)
         for due in dues(roster, up_since=None):
             if due.is_automatic and due.outlasts_the_halt and (unfenced := list(due.unfenced())):
                 place_fences(due, unfenced)
@@ -99,9 +112,7 @@ def publish(
         if unless_it_halts and (not record.halts or loosens(standing, state)):
             raise unless_it_halts
         _check_loosening(authority, standing, state, seen_epoch)
-        record.grant = authority.grant_for(act, standing.scope.name)
-        record.stop_owner = actor.name
-        record.authority_ref = record.grant.authority_ref if record.grant else actor.name
+        sign(record, authority, act, standing.scope.name)
         return enact(record, actor=actor, standing=standing, deadlines=deadlines)
 
 
@@ -114,9 +125,11 @@ def enact(
     deadlines: Mapping[str, int | None] | None = None,
 ) -> Record:
     """`put_in_force`, for a record that may be a resume: the halts that it ends are settled in the same write."""
+    may_end_a_halt = standing.halt and not record.halts
+    before = standings_under(standing.scope.name, rehearsals=True) if may_end_a_halt else {}
     put_in_force(record, actor=actor, standing=standing, policy=policy, deadlines=deadlines)
-    if standing.halt and not record.halts:
-        end_halts(record)
+    if may_end_a_halt:
+        _end_halts(record, before)
     return record
 
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from django.db.models import Q
 
-from fleetcontrol.audit import bulk
+from fleetcontrol.audit import bulk, clock
 from fleetcontrol.epochs.models import Record
-from fleetcontrol.epochs.standing import Standing, epoch_at, standings_under
+from fleetcontrol.epochs.standing import epoch_at, standings_under
 from fleetcontrol.fencing.coverage import live_credentials
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.verdicts.evidence import OBSERVER_SKEW, Obligations, Period
 from fleetcontrol.workers.models import Worker
-from fleetcontrol.workers.roster import NO_HALT, Roster, is_on_roster
+from fleetcontrol.workers.roster import NO_HALT, Roster
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,9 @@ class Past:
         self._before = epoch_at(first)
         between = Record.objects.filter(effective_at__gt=first, effective_at__lte=last).order_by("effective_at", "pk")
         self._records = list(between.values_list("effective_at", "stop_epoch"))
-        self._present = standings_under(top.name)
-        self._standings: dict[int, dict[int, Standing]] = {}
+        self._present = Roster(standings_under(top.name), clock.now())
+        self._rosters: dict[int, Roster] = {}
+        self._members: dict[Roster, set[int]] = {}
         self._obligations: dict[tuple[int, int], tuple[Roster, Obligations]] = {}
         self._turning_points: dict[Any, list[datetime]] = {}
         self._findings: dict[Any, Finding] = {}
@@ -74,10 +75,10 @@ class Past:
         index = bisect_right(self._records, at, key=lambda record: record[0])
         return self._records[index - 1][1] if index else self._before
 
-    def standings(self, at: datetime) -> dict[int, Standing]:
-        if (epoch := self.epoch(at)) not in self._standings:
-            self._standings[epoch] = standings_under(self.top.name, as_of=epoch)
-        return self._standings[epoch]
+    def roster(self, at: datetime) -> Roster:
+        if (epoch := self.epoch(at)) not in self._rosters:
+            self._rosters[epoch] = Roster(standings_under(self.top.name, as_of=epoch), at)
+        return self._rosters[epoch]
 
     def finding(self, event: Event) -> Finding:
         """Worked out once for all events of a name between which nothing changed: thousands may share a credential."""
@@ -91,13 +92,13 @@ class Past:
 
     def _judge(self, event: Event) -> Finding:
         fits = next(filter(None, (self._on_roster(event, rows) for rows in self._candidates(event))), [])
-        standings = self._surely_halted(event.at)[0].standings
-        halts = {row.pk: halt.epoch if (halt := standings[row.scope_id].halt) else 0 for row in fits}
+        sure = self._surely_halted(event.at)[0]
+        halts = {row.pk: halt.epoch if (halt := sure.standing_for(row).halt) else 0 for row in fits}
         earliest = event.at - OBSERVER_SKEW
         against = [row for row in fits if any(period.holds(earliest) for period in self._periods(event, row))]
         # One that is dated ahead may have happened at any time up to now.
-        then = self._present if event.is_ahead else self.standings(event.at)
-        shown_in = (halt.epoch for row in against or fits if (halt := then[row.scope_id].halt))
+        then = self._present if event.is_ahead else self.roster(event.at)
+        shown_in = (halt.epoch for row in against or fits if (halt := then.standing_for(row).halt))
         scope = self._lowest_holding({row.scope_id for row in fits})
         return Finding(fits, against, halts, scope, min(shown_in, default=None))
 
@@ -110,14 +111,20 @@ class Past:
 
     def _on_roster(self, event: Event, rows: list[Worker]) -> list[Worker]:
         """Those that were on it at the event's time, or else those that are on it now."""
-        then, earliest, latest = self.standings(event.at), event.at - OBSERVER_SKEW, event.at + OBSERVER_SKEW
+        then, earliest, latest = self._on(self.roster(event.at)), event.at - OBSERVER_SKEW, event.at + OBSERVER_SKEW
         at_its_time = [
             row
             for row in rows
             if (row.unknown or row.enrolled_at <= latest)
-            and (is_on_roster(row, then[row.scope_id]) or (row.left_at and row.left_at >= earliest))
+            and (row.pk in then or (row.left_at and row.left_at >= earliest))
         ]
-        return at_its_time or [row for row in rows if is_on_roster(row, self._present[row.scope_id])]
+        return at_its_time or [row for row in rows if row.pk in self._on(self._present)]
+
+    def _on(self, roster: Roster) -> set[int]:
+        if roster not in self._members:
+            ours = roster.workers().filter(pk__in=bulk.among(row.pk for row in self._rows))
+            self._members[roster] = set(ours.values_list("pk", flat=True))
+        return self._members[roster]
 
     def _changes(self, event: Event) -> set[datetime]:
         """The values of its earliest time at which the finding on such an event can change."""
@@ -131,7 +138,7 @@ class Past:
     def _surely_halted(self, at: datetime) -> tuple[Roster, Obligations]:
         """A scope counts as halted only if it was so however the observer's clock is off."""
         if (key := (self.epoch(at - OBSERVER_SKEW), self.epoch(at + OBSERVER_SKEW))) not in self._obligations:
-            early, late = self.standings(at - OBSERVER_SKEW), self.standings(at + OBSERVER_SKEW)
+            early, late = self.roster(at - OBSERVER_SKEW).standings, self.roster(at + OBSERVER_SKEW).standings
             sure = {
                 pk: each if pk in late and late[pk].halt == each.halt else replace(each, halt=None)
                 for pk, each in early.items()
@@ -140,7 +147,7 @@ class Past:
         return self._obligations[key]
 
     def _lowest_holding(self, scopes: Iterable[int]) -> Scope:
-        chains = [self._present[pk].chain for pk in scopes]
+        chains = [self._present.standings[pk].chain for pk in scopes]
         shared = [scope for scope in next(iter(chains), ()) if all(scope in chain for chain in chains)]
         return shared[-1] if shared else self.top
 
@@ -150,9 +157,10 @@ class Past:
         for ref, worker, token in credentials.values_list("target__ref", "worker", "token"):
             refs[worker, token].add(ref)
         holds = Q(pk__in=credentials.values("worker")) | Q(join_token__in=credentials.values("token"))
-        halts = (each.halt.epoch for each in (*self.standings(first).values(), *self._present.values()) if each.halt)
+        standings = (*self.roster(first).standings.values(), *self._present.standings.values())
+        halts = (each.halt.epoch for each in standings if each.halt)
         recent = Q(left_epoch=None) | Q(left_at__gte=first) | Q(left_epoch__gte=min(halts, default=NO_HALT))
-        rows = Worker.objects.filter(recent, scope_id__in=bulk.among(self._present))
+        rows = Worker.objects.filter(recent, scope_id__in=bulk.among(self._present.standings))
         self._rows = list(rows.filter(Q(worker_id__in={event.name for event in events}) | holds).order_by("pk"))
         self._named: defaultdict[str, list[Worker]] = defaultdict(list)
         self._holding: defaultdict[str, list[Worker]] = defaultdict(list)

@@ -10,11 +10,10 @@ from django.db.models import F, Q
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
-from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.workers.acks import deadlines_met_after
 from fleetcontrol.workers.models import Ack, Evidence, Worker
-from fleetcontrol.workers.roster import NO_HALT, Roster, deadlines_of
+from fleetcontrol.workers.roster import NO_HALT, Roster, deadlines_of, standing_for
 
 OBSERVER_SKEW = timedelta(seconds=2)
 _ALWAYS, _FOR_EVER = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
@@ -70,7 +69,7 @@ class Obligations:
 
     def said_to_have_stopped(self, row: Worker) -> list[Period]:
         """By itself or by an owner. Only then does even an attempt that the gate refuses count against it."""
-        if (halt := self._roster.standings[row.scope_id].halt) is None:
+        if (halt := self._roster.standing_for(row).halt) is None:
             return []
         periods = [period for period, stopped, _ in self._words(row) if stopped]
         if row.signed_off_at and (row.signed_off_epoch or 0) >= halt.epoch:
@@ -82,7 +81,7 @@ class Obligations:
     def should_have_stopped(self, row: Worker) -> list[Period]:
         """Then too, once its fence was read back, and once it had had both its deadline and a lease."""
         periods = self.said_to_have_stopped(row) + ([Period(row.fenced_since)] if row.fenced_since else [])
-        standing = self._roster.standings[row.scope_id]
+        standing = self._roster.standing_for(row)
         if standing.halt:
             had_a_lease = max(standing.halt.started_at, row.enrolled_at) + timedelta(
                 seconds=standing.policy.lease_seconds
@@ -94,7 +93,7 @@ class Obligations:
 
     def _words(self, row: Worker) -> Iterator[tuple[Period, bool, int]]:
         """While each of its acknowledgements stood: whether that said it had stopped, and the deadlines met by then."""
-        standing = self._roster.standings[row.scope_id]
+        standing = self._roster.standing_for(row)
         assert standing.halt
         stands, met = _Word(_ALWAYS, -1), 0
         said = [word for word in self._acks[row.pk] if word.epoch >= standing.halt.epoch]
@@ -112,7 +111,7 @@ def contradict(*, actor: Actor, sighting: Sighting) -> None:
     """Inside a `write()`. Repeating it changes nothing."""
     rows = Worker.objects.filter(pk=sighting.row)
     row = rows.select_related("scope").get()
-    halt = standing_of(row.scope).halt
+    halt = standing_for(row).halt
     goes_on = halt is not None and halt.epoch == sighting.halt_epoch
     # Outside a halt, all that evidence can overturn is a fence.
     stands_accused = rows.filter(open_contradiction(sighting.halt_epoch) if sighting.halt_epoch else ~FENCE_HOLDS)

@@ -11,17 +11,16 @@ from django.db import Error
 from django.db.models import BigIntegerField, ExpressionWrapper, F, OuterRef, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 
-from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import State
-from fleetcontrol.epochs.standing import Standing, standings_of
+from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.validation.refusals import Forbidden, Refusal
 from fleetcontrol.verdicts.evidence import Obligations, Sighting, contradict
 from fleetcontrol.verdicts.models import Attempts
 from fleetcontrol.workers.acks import tidy
 from fleetcontrol.workers.models import Evidence, Worker
-from fleetcontrol.workers.roster import Roster, is_on_roster, must_enrol_again
+from fleetcontrol.workers.roster import Roster, must_enrol_again
 
 TOKEN_HEADER = "Fleetcontrol-Token"
 GATE = Actor("system:gate")
@@ -52,19 +51,20 @@ def ask_gate(batch: Sequence[Attempt]) -> list[Refusal | None]:
     back can never seem to have called afterwards, whatever the server processes' clocks say.
     """
     rows = Worker.objects.prefetch_related("scope").in_bulk({attempt.row for attempt in batch})
-    standings = standings_of({row.scope.name for row in rows.values()})
-    refusals = {pk: _refusal(row, standings[row.scope_id]) for pk, row in rows.items()}
+    roster = Roster.of(*rows.values())
+    present = set(roster.workers().filter(pk__in=rows).values_list("pk", flat=True))
+    refusals = {pk: _refusal(row, roster.standing_for(row), is_present=pk in present) for pk, row in rows.items()}
     refused = defaultdict(list)
     for attempt in batch:
         if isinstance(refusals.get(attempt.row), Forbidden):
             refused[attempt.row].append(attempt)
-    obligations = Obligations([rows[pk] for pk in refused], Roster(standings, clock.now()))
-    judged = [(made, _sighting(made[-1], rows[pk], standings, obligations)) for pk, made in refused.items()]
+    obligations = Obligations([rows[pk] for pk in refused], roster)
+    judged = [(made, _sighting(made[-1], rows[pk], roster, obligations)) for pk, made in refused.items()]
     for start in range(0, len(judged), _ROWS_PER_WRITE):
         # A refusal stands even if it cannot be recorded.
         with suppress(Error), write(bulk=True):
             for made, sighting in judged[start : start + _ROWS_PER_WRITE]:
-                _count(made, standings[rows[made[0].row].scope_id])
+                _count(made, roster.standing_for(rows[made[0].row]))
                 if sighting:
                     contradict(actor=GATE, sighting=sighting)
     return [refusals.get(attempt.row, must_enrol_again()) for attempt in batch]
@@ -77,8 +77,8 @@ def with_refusals(workers: QuerySet[Any], roster: Roster) -> Any:
     return rows.annotate(refused=Coalesce(Subquery(attempts), 0, output_field=BigIntegerField()))
 
 
-def _refusal(row: Worker, standing: Standing) -> Refusal | None:
-    if (record := standing.ruling) and record.halts and is_on_roster(row, standing):
+def _refusal(row: Worker, standing: Standing, *, is_present: bool) -> Refusal | None:
+    if (record := standing.ruling) and record.halts and is_present:
         return Forbidden(f"'{record.scope.name}' is under a {record.state}, epoch {record.stop_epoch}. Do not retry.")
     if not row.may_call:
         return must_enrol_again()
@@ -87,9 +87,9 @@ def _refusal(row: Worker, standing: Standing) -> Refusal | None:
     return None
 
 
-def _sighting(attempt: Attempt, row: Worker, standings: dict[int, Standing], owed: Obligations) -> Sighting | None:
+def _sighting(attempt: Attempt, row: Worker, roster: Roster, owed: Obligations) -> Sighting | None:
     """Asking is what a worker with no guard does, so a refused attempt accuses only one that was said to be at rest."""
-    halt = standings[row.scope_id].halt
+    halt = roster.standing_for(row).halt
     if halt and any(period.holds(attempt.at) for period in owed.said_to_have_stopped(row)):
         return Sighting(row.pk, halt.epoch, Evidence.Kind.GATE, attempt.at, attempt.action)
     return None

@@ -1,6 +1,8 @@
 from django.db import models
 
 from fleetcontrol.audit.models import Entry, History
+from fleetcontrol.epochs.models import Record
+from fleetcontrol.scopes.models import Scope
 from fleetcontrol.workers.models import Verdict, Worker
 
 
@@ -30,3 +32,16 @@ class VerdictChange(History):
 
     class Meta:
         indexes = [models.Index(fields=["worker", "halt_epoch", "id", "verdict"], name="verdicts_of_a_worker")]
+
+
+class HaltEnd(History):
+    """A resume freed a scope from a halt, which began with the record `halt_epoch`."""
+
+    halt_epoch = models.BigIntegerField()
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="halt_ends", db_index=False)
+    resume = models.ForeignKey(Record, models.PROTECT, related_name="halt_ends")
+    # The ids of its workers that were accounted for only after their deadline.
+    late = models.JSONField(default=list)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["scope", "halt_epoch"], name="a_halt_ends_once")]

@@ -185,7 +185,7 @@ def _knowing_everyone(actor: Actor, top: Scope, events: list[Event]) -> Past:
 
 def _add_unknown(actor: Actor, event: Event, past: Past) -> None:
     """Its row has no token that anyone holds, and is bound by the whole of the halt in which it was seen."""
-    halt = past.standings(event.at)[past.top.pk].halt
+    halt = past.roster(event.at).standings[past.top.pk].halt
     row = Worker.objects.create(
         worker_id=event.name,
         scope=past.top,

@@ -5,9 +5,8 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
-from django.db import connection
-
 from fleetcontrol.verdicts.verdict import BY_RANK, judged, worst_first
+from fleetcontrol.workers.ancestry import with_ancestors
 from fleetcontrol.workers.models import UNACCOUNTED, Worker
 from fleetcontrol.workers.roster import Roster
 
@@ -36,7 +35,8 @@ class Swarms:
         self._ranks = {pk: rank for pk, _, rank in children}
         self._parents: dict[int, int | None] = {pk: parent for pk, parent, _ in children}
         # A parent that has left the roster still joins its children to those above it.
-        self._parents |= _ancestry({parent for _, parent, _ in children} - self._ranks.keys(), roster.standings)
+        above_all = with_ancestors({parent for _, parent, _ in children} - self._ranks.keys())
+        self._parents |= {each.pk: each.parent_id for each in above_all if each.scope_id in roster.standings}
         self._total: Counter[int] = Counter()
         self._unaccounted: Counter[int] = Counter()
         for pk, rank in self._ranks.items():
@@ -84,18 +84,3 @@ def workers_at(roster: Roster, places: Collection[Place]) -> dict[int, Worker]:
     pks = [place.pk for place in places]
     rows = Worker.objects.select_related("scope", "ack").in_bulk(pks)
     return rows | {row.pk: row for row in worst_first(judged(roster).filter(pk__in=pks))}
-
-
-def _ancestry(pks: Collection[int], scopes: Collection[int]) -> dict[int, int | None]:
-    """The parent of each of these rows and of their ancestors, as far as they are in these scopes."""
-    if not pks:
-        return {}
-    table = Worker._meta.db_table
-    with connection.cursor() as cursor:
-        cursor.execute(
-            f"""WITH RECURSIVE line (id, parent_id, scope_id) AS (
-                SELECT id, parent_id, scope_id FROM {table} WHERE id IN ({", ".join(f"{pk:d}" for pk in pks)})
-                UNION SELECT up.id, up.parent_id, up.scope_id FROM {table} up JOIN line ON up.id = line.parent_id
-            ) SELECT id, parent_id, scope_id FROM line"""
-        )
-        return {pk: parent for pk, parent, scope in cursor.fetchall() if scope in scopes}

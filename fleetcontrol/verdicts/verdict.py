@@ -6,7 +6,6 @@ from typing import TypedDict
 from django.db.models import Case, F, IntegerField, Q, QuerySet, When
 from django_stubs_ext import WithAnnotations
 
-from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.verdicts.evidence import FENCE_HOLDS, open_contradiction
 from fleetcontrol.workers.models import UNACCOUNTED, Verdict, Worker
 from fleetcontrol.workers.roster import Roster
@@ -56,7 +55,7 @@ def judged(roster: Roster) -> QuerySet[Judged]:
 
 def judge(worker: Worker, now: datetime) -> Judged | None:
     """One row with its verdict, or None if it has left the roster."""
-    return judged(Roster(standings_of([worker.scope.name]), now)).filter(pk=worker.pk).first()
+    return judged(Roster.of(worker, now=now)).filter(pk=worker.pk).first()
 
 
 def verdict_of(worker: Judged) -> Verdict:

@@ -1,11 +1,17 @@
 """An owner's word on a worker: vouching for it, taking that back, and retiring it."""
 
+from collections.abc import Iterable
+from contextlib import suppress
+
+from django.db import Error
+from django.db.models import F
+
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.epochs.models import Ahead
-from fleetcontrol.epochs.standing import Halt, standing_of
+from fleetcontrol.epochs.standing import Halt
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.validation.refusals import Conflict, Forbidden
@@ -13,8 +19,20 @@ from fleetcontrol.validation.text import checked_reason
 from fleetcontrol.verdicts.evidence import open_contradiction
 from fleetcontrol.verdicts.observers import judge_again
 from fleetcontrol.workers.leaving import mark_if_late
-from fleetcontrol.workers.models import Attestation, Worker
-from fleetcontrol.workers.roster import Roster, find_worker, is_on_roster
+from fleetcontrol.workers.models import Attestation, Evidence, Worker
+from fleetcontrol.workers.roster import Roster, find_worker, is_on_roster, standing_for
+
+
+def note_shown(actor: Actor, workers: Iterable[Worker]) -> None:
+    """Call it with the rows whose verdicts a person is being given. It writes only for evidence that is new to them."""
+    if not (actor.user and (caught := [row.pk for row in workers if row.contradicted_halt])):
+        return
+    standing = Evidence.objects.filter(row__in=caught, halt_epoch=F("row__contradicted_halt"))
+    if unseen := list(standing.exclude(shown_to=actor.user)):
+        # Reading goes on when nothing can be stored.
+        with suppress(Error), write(bulk=True):
+            for evidence in unseen:
+                evidence.shown_to.add(actor.user)
 
 
 def attest(*, actor: Actor, worker: int, reason: str, seen_halt: int | None = None) -> Worker:
@@ -22,12 +40,12 @@ def attest(*, actor: Actor, worker: int, reason: str, seen_halt: int | None = No
     with write():
         row = find_worker(Authority(actor), worker, Act.DECIDE)
         reason = checked_reason(reason)
-        standing = standing_of(row.scope)
+        standing = standing_for(row)
         if standing.halt is None:
             raise Conflict(f"'{row.scope.name}' is running, so there is nothing to vouch for.")
         if seen_halt not in (None, standing.halt.epoch):
             raise Conflict(f"'{row.scope.name}' was resumed and halted again since you looked. Check the worker again.")
-        if not is_on_roster(row, standing):
+        if not is_on_roster(row):
             raise Conflict(f"Worker {row.worker_id!r} left the roster before this halt.")
         _vouch(actor, row, standing.halt, reason, retired=False)
         actor.audit(
@@ -45,7 +63,7 @@ def take_back(*, actor: Actor, worker: int, reason: str = "") -> Worker:
     """Take back whoever's word vouches for it, if anyone's does. Evidence which that had settled counts again."""
     with write():
         row = find_worker(Authority(actor), worker, Act.DECIDE)
-        halt = standing_of(row.scope).halt
+        halt = standing_for(row).halt
         if halt is None or row.attested_halt != halt.epoch:
             return row
         row.attested_halt = 0
@@ -60,8 +78,8 @@ def retire(*, actor: Actor, worker: int, reason: str) -> Worker:
     with write():
         authority = Authority(actor)
         row = find_worker(authority, worker, Act.RETIRE)
-        standing = standing_of(row.scope)
-        halt = standing.halt if is_on_roster(row, standing) else None
+        standing = standing_for(row)
+        halt = standing.halt if is_on_roster(row) else None
         if (halt or _is_ahead(row)) and not authority.may(Act.DECIDE, row.scope.name):
             raise Forbidden("This worker is halted or ahead of the counter, so only an owner can retire it.")
         _retire(actor, row, halt, checked_reason(reason))
@@ -75,7 +93,7 @@ def withdraw(*, actor: Actor, worker: int) -> None:
         row = find_worker(authority, worker)
         if not (row.declared and authority.may(Act.ADMINISTER, row.scope.name)):
             authority.require(Act.DECIDE, row.scope.name)
-        if standing_of(row.scope).halt or _is_ahead(row):
+        if standing_for(row).halt or _is_ahead(row):
             raise Conflict("This worker is halted or ahead of the counter, so an owner must retire it with a reason.")
         _retire(actor, row, None, "")
 
@@ -101,8 +119,14 @@ def _retire(actor: Actor, row: Worker, halt: Halt | None, reason: str) -> None:
 
 
 def _vouch(actor: Actor, row: Worker, halt: Halt, reason: str, *, retired: bool) -> None:
+    unseen = row.evidence.filter(halt_epoch=halt.epoch).exclude(shown_to=actor.user)
+    if actor.user and unseen.exists() and Worker.objects.filter(open_contradiction(halt.epoch), pk=row.pk).exists():
+        raise Conflict(
+            f"There is evidence that {row.worker_id!r} acted after the halt. Nobody is vouched for yet: read its "
+            "verdict first."
+        )
     now = clock.now()
-    mark_if_late(row, Roster({row.scope_id: standing_of(row.scope)}, now))
+    mark_if_late(row, Roster.of(row, now=now))
     Attestation.objects.create(row=row, halt_epoch=halt.epoch, at=now, by=actor.name, reason=reason, retired=retired)
     row.attested_halt, row.attested_at = halt.epoch, now
     row.save(update_fields=["attested_halt", "attested_at", "late_halt"])

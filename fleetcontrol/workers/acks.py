@@ -132,7 +132,7 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
             if refusal:
                 continue
             row = rows[pk]
-            halt = roster.standings[row.scope_id].halt
+            halt = roster.standing_for(row).halt
             belies_an_owner = halt is not None and row.attested_halt == halt.epoch and not claim.believes_stopped
             if fingerprint == row.ack_digest and not belies_an_owner:
                 continue

@@ -26,7 +26,7 @@ from fleetcontrol.validation.refusals import Flooding, Forbidden, Invalid, Refus
 from fleetcontrol.validation.text import checked_name
 from fleetcontrol.workers.acks import deadlines_met_after
 from fleetcontrol.workers.models import PastStay, Worker
-from fleetcontrol.workers.roster import is_on_roster, must_enrol_again, worker_with_token
+from fleetcontrol.workers.roster import is_on_roster, must_enrol_again, standing_for, worker_with_token
 
 MAX_DESCENDANTS = 1000
 MAX_DEPTH = 16
@@ -239,9 +239,9 @@ def _derive(key: str, scope: Scope, application: Application) -> str:
 def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
     if row.may_call and row.instance_hash == hash_secret(instance):
         return Enrolled(row, secret)
-    standing = standing_of(row.scope)
+    standing = standing_for(row)
     # Any other row keeps its deadlines, so that restarting in a loop postpones nothing.
-    if not is_on_roster(row, standing) or (standing.halt and (row.signed_off_epoch or 0) >= standing.halt.epoch):
+    if not is_on_roster(row) or (standing.halt and (row.signed_off_epoch or 0) >= standing.halt.epoch):
         PastStay.objects.create(
             worker=row,
             enrolled_at=row.enrolled_at,

@@ -32,7 +32,7 @@ def sign_off(*, actor: Worker) -> None:
         if not actor.may_call:
             return
         now, epoch = clock.now(), last_epoch()
-        mark_if_late(actor, Roster(standings_of([actor.scope.name]), now))
+        mark_if_late(actor, Roster.of(actor, now=now))
         actor.signed_off_at, actor.signed_off_epoch, actor.last_seen = now, epoch, now
         if not (actor.declared or actor.has_own_credentials or Ahead.objects.filter(worker=actor.pk).exists()):
             actor.left_at, actor.left_epoch = now, epoch
@@ -42,7 +42,7 @@ def sign_off(*, actor: Worker) -> None:
 
 def mark_if_late(row: Worker, roster: Roster) -> None:
     """Before it is accounted for, so that a deadline which it has missed is reported even if no sweep saw that."""
-    halt = roster.standings[row.scope_id].halt
+    halt = roster.standing_for(row).halt
     if halt and Worker.objects.filter(roster.missed("ack_required_by"), pk=row.pk).exists():
         row.late_halt = halt.epoch
 

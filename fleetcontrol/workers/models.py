@@ -2,10 +2,11 @@ from django.db import models
 
 from fleetcontrol.audit.models import Entry, History
 from fleetcontrol.scopes.actors import Actor
-from fleetcontrol.scopes.models import Scope, Token
+from fleetcontrol.scopes.models import Scope, Token, User
 
-# `Worker.may_call`, for the database.
-MAY_CALL = models.Q(signed_off_at=None, left_at=None)
+# Once either is set, its token gets 401, which makes a guard that is still alive enrol again.
+_ENDS_OF_CALLING = ("signed_off_at", "left_at")
+MAY_CALL = models.Q(**dict.fromkeys(_ENDS_OF_CALLING))
 
 
 class Verdict(models.TextChoices):
@@ -105,8 +106,7 @@ class Worker(models.Model):
 
     @property
     def may_call(self) -> bool:
-        """Otherwise its token gets 401, which makes a guard that is still alive enrol again."""
-        return self.signed_off_at is None and self.left_at is None
+        return not any(getattr(self, name) for name in _ENDS_OF_CALLING)
 
 
 class PastStay(History):
@@ -190,3 +190,5 @@ class Evidence(History):
     recorded_at = models.DateTimeField()
     action = models.TextField(blank=True)
     by = models.TextField()
+    # Those who have been shown that it contradicts the worker, and so may vouch for that all the same.
+    shown_to = models.ManyToManyField(User, related_name="+")

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from django.db.models import (
     BigIntegerField,
@@ -24,8 +24,9 @@ from django.db.models import (
 )
 from django.db.models.functions import Greatest
 
+from fleetcontrol.audit import clock
 from fleetcontrol.epochs.models import MAX_EPOCH, Deadlines, Record, State
-from fleetcontrol.epochs.standing import Halt, Standing
+from fleetcontrol.epochs.standing import Halt, Standing, standings_of
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.tokens import hash_secret
 from fleetcontrol.validation.refusals import Unauthenticated
@@ -35,6 +36,11 @@ Deadline = Literal["ack_required_by", "escalate_at"]
 # Stands for the halt of a scope that has none: no row's columns ever reach it.
 NO_HALT = MAX_EPOCH + 1
 PRESUMED_GONE_FOR = timedelta(days=1)
+
+
+class _InAScope(Protocol):
+    @property
+    def scope_id(self) -> int: ...
 
 
 class Roster:
@@ -53,8 +59,24 @@ class Roster:
         stays = Q(left_epoch=None) | Q(Q(left_epoch__gte=earliest), left_epoch__gte=self.halt_epoch)
         return Worker.objects.filter(stays, scope_id__in=list(self.standings))
 
+    @classmethod
+    def of(cls, *workers: Worker, now: datetime | None = None) -> "Roster":
+        """A roster that has at least these workers."""
+        return cls(standings_of({worker.scope.name for worker in workers}), now or clock.now())
+
+    def standing_for(self, worker: _InAScope) -> Standing:
+        """The records that stand for a worker, and the halt that they make."""
+        return self.standings[worker.scope_id]
+
+    def where(self, fits: Callable[[Standing], object]) -> Q:
+        """The workers whose standing fits. This and `standing_for` are all that know whom a record reaches."""
+        return Q(scope_id__in=[pk for pk, standing in self.standings.items() if fits(standing)])
+
     def halted(self) -> Q:
-        return Q(scope_id__in=[pk for pk, standing in self.standings.items() if standing.halt])
+        return self.where(lambda standing: standing.halt)
+
+    def has(self, worker: Worker) -> bool:
+        return self.workers().filter(pk=worker.pk).exists()
 
     def in_force(self) -> list[Record]:
         """Every pause and stop in force on these scopes, newest first."""
@@ -180,7 +202,7 @@ def earliest_deadlines(roster: Roster, workers: QuerySet[Worker]) -> Deadlines |
 
 def deadlines_of(row: Worker, roster: Roster, *, met: int) -> Deadlines | None:
     """The same for one row, at a time when it had met the deadlines of the records up to `met`."""
-    standing = roster.standings[row.scope_id]
+    standing = roster.standing_for(row)
     unmet = roster.deadlines_after(standing, max(met, row.enrolled_epoch))
     if standing.halt and row.entry_owed >= max(standing.halt.epoch, met + 1):
         assert row.entry_ack_required_by
@@ -211,9 +233,13 @@ def find_worker(authority: Authority, pk: int, act: Act = Act.READ) -> Worker:
     return worker
 
 
-def is_on_roster(worker: Worker, standing: Standing) -> bool:
-    """`Roster.workers`, for one row."""
-    return worker.left_epoch is None or (standing.halt is not None and worker.left_epoch >= standing.halt.epoch)
+def standing_for(worker: Worker) -> Standing:
+    """`Roster.standing_for`, as the database has it now."""
+    return Roster.of(worker).standing_for(worker)
+
+
+def is_on_roster(worker: Worker) -> bool:
+    return Roster.of(worker).has(worker)
 
 
 def must_enrol_again() -> Unauthenticated:

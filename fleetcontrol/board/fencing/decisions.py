@@ -20,8 +20,9 @@ from fleetcontrol.fencing.sync import with_followers
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import at_or_below
 from fleetcontrol.validation.refusals import Invalid
-from fleetcontrol.verdicts.fence_plan import proposed
+from fleetcontrol.verdicts.fence_plan import plan_now
 from fleetcontrol.verdicts.tally import roster_under
+from fleetcontrol.workers.ancestry import with_descendants
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import find_worker
 
@@ -57,7 +58,7 @@ def fence_proposed(request: HttpRequest, authority: Authority, name: str) -> Htt
     scope = authority.find(name, Act.DECIDE)
     form = ReasonForm.of(request, initial=_AS_PROPOSED)
     if not form.is_bound:
-        workers = proposed(roster_under(scope.name))
+        workers = plan_now(roster_under(scope.name)).proposed
     elif _IDS.fullmatch(listed := request.POST.get("workers", "")):
         workers = Worker.objects.filter(at_or_below(scope.name, "scope__name"), pk__in=listed.split(","))
     else:
@@ -98,7 +99,7 @@ def _confirm_fence(
             for start in range(0, len(ids), _AT_ONCE):
                 fences.fence_workers(actor=authority.actor, workers=ids[start : start + _AT_ONCE], **form.cleaned_data)
             return _done(request, form, f"Requested the fencing of {len(ids):,} worker{pluralize(len(ids))}.", back)
-    reached = fences.with_descendants(ids)
+    reached = with_descendants(ids)
     return form.page(
         request,
         "board/fencing/fence.html",

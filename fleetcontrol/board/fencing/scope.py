@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from django.db.models import Count, Exists, Max, OuterRef, Q, QuerySet
+from django.db.models import Count, Max, Q, QuerySet
 from django.http import HttpRequest
 
 from fleetcontrol.board.fencing.credentials import toll_of
@@ -14,20 +14,24 @@ from fleetcontrol.fencing.coverage import (
     failing,
     fenceable,
     held_by,
-    holding,
     live_credentials,
     live_fences,
     needed_credentials,
     outlasting,
 )
-from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
+from fleetcontrol.fencing.models import Credential, Fence, Target
 from fleetcontrol.fencing.sync import with_followers
 from fleetcontrol.scopes.authority import Authority
-from fleetcontrol.scopes.models import Fencing
 from fleetcontrol.sweep.health import up_since
-from fleetcontrol.verdicts.fence_plan import grace_ends, proposed, short_of_killing
+from fleetcontrol.verdicts.fence_plan import (
+    grace_ends,
+    is_automatic,
+    plan_at_the_escalation,
+    plan_now,
+    short_of_killing,
+    taken_by_a_stop,
+)
 from fleetcontrol.verdicts.observers import unresolved
-from fleetcontrol.verdicts.verdict import unaccounted
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster, earliest_deadlines
 
@@ -45,7 +49,7 @@ def fencing_of(request: HttpRequest, authority: Authority, roster: Roster) -> di
         "fences": paged(request, fences, size=_SHOWN, parameter="fences"),
     }
     if any(each.halt for each in roster.standings.values()):
-        offered = proposed(roster).select_related("scope").order_by("worker_id", "pk")
+        offered = plan_now(roster).proposed.select_related("scope").order_by("worker_id", "pk")
         found |= {
             "proposed": paged(request, offered, size=_SHOWN, parameter="proposed"),
             "unresolved": _unresolved(roster),
@@ -66,12 +70,6 @@ def fences_in(roster: Roster) -> QuerySet[Fence]:
     )
 
 
-def scopes_where(roster: Roster, fencing: str, state: str | None = None) -> list[int]:
-    return [
-        pk for pk, each in roster.standings.items() if each.policy.fencing == fencing and state in (None, each.state)
-    ]
-
-
 def _under_way(credentials: QuerySet[Credential]) -> dict[str, Any]:
     return Target.objects.filter(pk__in=credentials.values("target"), error="").aggregate(
         fencing=Count("pk", filter=Q(wanted=True, read_back_at=None)),
@@ -87,7 +85,9 @@ def _unresolved(roster: Roster) -> list[dict[str, Any]]:
 
 
 def _kills_at(roster: Roster) -> datetime | None:
-    waiting = short_of_killing(scopes_where(roster, Fencing.AUTO, State.STOP))
+    waiting = short_of_killing(
+        pk for pk, each in roster.standings.items() if is_automatic(each) and each.state == State.STOP
+    )
     since = up_since() or roster.now
     scopes = waiting.order_by().values_list("scope_id", flat=True).distinct()
     return min((grace_ends(roster.standings[pk], since) for pk in scopes), default=None)
@@ -95,26 +95,21 @@ def _kills_at(roster: Roster) -> datetime | None:
 
 def _at_the_escalation(roster: Roster) -> dict[str, Any]:
     """How many paused workers are then fenced, and for how many a fence is proposed, if they stay unaccounted for."""
-    automatic = Q(scope_id__in=scopes_where(roster, Fencing.AUTO, State.PAUSE))
-    manual = Q(scope_id__in=scopes_where(roster, Fencing.MANUAL, State.PAUSE))
-    fenced = Exists(live_fences().filter(worker=OuterRef("pk")))
-    rows = unaccounted(roster).filter(automatic | manual, fenceable(), ~fenced, ~roster.missed("escalate_at"))
-    if (deadlines := earliest_deadlines(roster, rows)) is None:
+    plan = plan_at_the_escalation(roster)
+    if (deadlines := earliest_deadlines(roster, plan.automatic | plan.proposed)) is None:
         return {}
     return {
         "escalate_at": deadlines.escalate_at,
-        "to_fence": rows.filter(automatic, fenceable(Reach.OWN)).count(),
-        "to_propose": rows.filter(manual | holding(target__reach__gt=Reach.OWN, target__wanted=False)).count(),
+        "to_fence": plan.automatic.count(),
+        "to_propose": plan.proposed.count(),
     }
 
 
 def fenced_by_stop(authority: Authority, roster: Roster) -> dict[str, Any]:
-    automatic, workers = Q(scope_id__in=scopes_where(roster, Fencing.AUTO)), roster.workers()
-    idle_tokens = Q(automatic, ~Q(token__in=workers.exclude(join_token=None).values("join_token")), worker=None)
-    credentials = live_credentials().filter(held_by(workers.filter(automatic)) | idle_tokens, target__wanted=False)
+    workers = roster.workers()
     return {
-        "toll": toll_of(authority, credentials, workers),
-        "only_proposed": workers.filter(~automatic, fenceable()).count(),
+        "toll": toll_of(authority, taken_by_a_stop(roster).filter(target__wanted=False), workers),
+        "only_proposed": workers.filter(~roster.where(is_automatic), fenceable()).count(),
         "bare": workers.filter(~fenceable()).count(),
     }
 

@@ -62,6 +62,6 @@ def _activity(authority: Authority, worker: Worker, standing: Standing) -> Query
     )
     if not worker.unknown:
         events = events.filter(at__gte=worker.enrolled_at - OBSERVER_SKEW)
-    if worker.left_at and not is_on_roster(worker, standing):
+    if worker.left_at and not is_on_roster(worker):
         events = events.filter(at__lte=worker.left_at + OBSERVER_SKEW)
     return events.order_by("-at", "-pk")
