@@ -31,6 +31,7 @@ from fleetcontrol.verdicts.gate import Attempt, ask_gate
 from fleetcontrol.verdicts.observers import report_activity
 from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.verdicts.verdict import judged, verdict_of
+from fleetcontrol.verdicts.vouching import attest, note_shown
 from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.enrolment import Application, join
 from tests.fencing.switchboard import carry_here
@@ -110,6 +111,11 @@ class Fleet:
         fence_workers(actor=self.owner, workers=[worker.pk], reason="a test")
         carry_here(FENCES)
         keep_fences()
+
+    def attest(self, worker, reason="saw it end"):
+        """As an owner who has just read its verdict."""
+        note_shown(self.owner, [self.row(worker)])
+        attest(actor=self.owner, worker=worker.pk, reason=reason)
 
     def observe(self, *events, scope="fleet"):
         """Report actions. Each event has the fields in which it differs from one of `worker`, just now."""

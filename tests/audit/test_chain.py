@@ -104,7 +104,7 @@ def test_no_secret_is_in_the_database(fleet):
 @pytest.mark.parametrize("table", ["entry", "record", "ack", "attestation"])
 def test_the_database_refuses_to_rewrite_history(fleet, table):
     fleet.ack(worker := fleet.enrol(), fleet.pause().stop_epoch)
-    attest(actor=fleet.owner, worker=worker.pk, reason="seen")
+    fleet.attest(worker, "seen")
     key = history_tables()[table := f"fleetcontrol_{table}"]
     wholesale = {
         "sqlite": f"INSERT OR REPLACE INTO {table} SELECT * FROM {table}",

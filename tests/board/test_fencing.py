@@ -3,8 +3,9 @@ from django.db import connection
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
+from fleetcontrol.escalation.messages import what_will_be_fenced
 from fleetcontrol.fencing.credentials import assign_backend, attach_credential
-from fleetcontrol.fencing.fences import fence_workers
+from fleetcontrol.fencing.fences import fence_workers, lift_worker
 from fleetcontrol.models import Credential, Fence, Worker
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.tokens import add_scope_token
@@ -13,6 +14,8 @@ from fleetcontrol.validation.refusals import Conflict
 from fleetcontrol.verdicts.events import Event
 from fleetcontrol.verdicts.gate import Attempt, ask_gate
 from fleetcontrol.verdicts.observers import report_activity
+from fleetcontrol.verdicts.tally import roster_under
+from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
 from tests.board.reading import errors_beside, hidden_fields, rows, url, words
 
@@ -231,3 +234,15 @@ def test_sharing_a_credential_with_a_stopped_worker_asks_first_and_names_only_th
     with pytest.raises(Conflict, match=r"cut off 1 worker .*: 1 in scopes that you cannot see"):
         attach_credential(actor=admin, backend="vault", ref="a", worker=stopped.pk)
     attach_credential(actor=admin, backend="vault", ref="b", worker=stopped.pk)
+
+
+def test_no_page_promises_a_fence_that_an_owner_has_lifted_and_each_counts_a_parents(fleet, board, attach, run, clock):
+    lifted, parent = attach("a", fleet.enrol("lifted")), fleet.enrol("parent", "fleet/a")
+    child = attach("b", enrol_from(actor=parent, application=Application(parent.secret, "child")).worker)
+    fleet.pause(), fleet.ack(child), fence_workers(actor=fleet.owner, workers=[lifted.pk], reason="a test")
+    lift_worker(actor=fleet.owner, worker=lifted.pk, reason="it is needed")
+    assert "Fences 1 worker in 10:00" in words(board().get(SCOPE))
+    assert "Fences 1 worker in 10:00" in words(board().get(f"{SCOPE}/a"))
+    clock.shift(540), run(64)
+    assert [fleet.row(each).gate_closed_at is not None for each in (lifted, parent, child)] == [False, True, True]
+    assert what_will_be_fenced(roster_under("fleet"))[0] == "Fenced automatically: the credentials of 1 worker."

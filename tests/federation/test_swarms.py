@@ -6,7 +6,7 @@ from django.test.utils import CaptureQueriesContext
 
 from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.scopes.tree import change_settings
-from fleetcontrol.verdicts.fence_plan import proposed
+from fleetcontrol.verdicts.fence_plan import plan_now
 from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
@@ -127,7 +127,7 @@ def test_with_manual_fencing_such_a_parent_is_proposed(fleet, line, attach, cloc
     fleet.ack(middle)
     fleet.ack(bottom)
     clock.shift(600)
-    assert list(proposed(roster_under("*"))) == [top]
+    assert list(plan_now(roster_under("*")).proposed) == [top]
 
 
 def test_a_fence_reaches_a_grandchild_whose_parent_has_left(fleet, line, vault, attach, run):  # noqa: F811

@@ -3,7 +3,7 @@ import pytest
 from fleetcontrol.escalation.messages import what_will_be_fenced
 from fleetcontrol.fencing.fences import fence_workers, lift_worker
 from fleetcontrol.scopes.tree import change_settings
-from fleetcontrol.verdicts.fence_plan import proposed
+from fleetcontrol.verdicts.fence_plan import plan_now
 from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.workers.enrolment import Application, enrol_from
 
@@ -79,7 +79,7 @@ def test_a_pause_only_proposes_what_is_shared_or_kills(fleet, vault, attach, run
     lie(liar)
     run(40)
     assert (vault.off, vault.cluster.off, fleet.verdict(liar)) == ({"a"}, set(), "contradicted")
-    assert liar in proposed(roster_under("fleet"))
+    assert liar in plan_now(roster_under("fleet")).proposed
     assert "shared or kill processes: fences for 2 workers" in " ".join(what_will_be_fenced(roster_under("fleet")))
 
 
@@ -87,9 +87,9 @@ def test_manual_fencing_only_proposes(fleet, vault, attach, run):
     change_settings(actor=fleet.owner, scope="fleet", settings={"fencing": "manual"})
     worker, _, _ = attach("a", fleet.enrol()), fleet.enrol(), fleet.stop(**SOON)
     run(40)
-    assert (vault.off, list(proposed(roster_under("fleet")))) == (set(), [worker])
+    assert (vault.off, list(plan_now(roster_under("fleet")).proposed)) == (set(), [worker])
     fence_workers(actor=fleet.owner, workers=[worker.pk], reason="confirmed")
-    assert not proposed(roster_under("fleet"))
+    assert not plan_now(roster_under("fleet")).proposed
 
 
 @pytest.mark.parametrize(("both_report", "seconds"), [(True, 0), (False, 1)])

@@ -18,7 +18,7 @@ from fleetcontrol.scopes.invitations import invite
 from fleetcontrol.scopes.people import change_password, hash_password
 from fleetcontrol.scopes.tokens import find_token
 from fleetcontrol.validation.refusals import Conflict
-from tests.backups.conftest import on_postgresql, on_sqlite, put_back
+from tests.operations.conftest import on_postgresql, on_sqlite, put_back
 from tests.reports.conftest import story  # noqa: F401
 
 

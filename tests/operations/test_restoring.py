@@ -21,10 +21,9 @@ from fleetcontrol.scopes.invitations import invite
 from fleetcontrol.scopes.tokens import find_token, revoke_token, rotate_token
 from fleetcontrol.validation.refusals import Conflict, Invalid
 from fleetcontrol.verdicts.tally import roster_under, tallies
-from fleetcontrol.verdicts.vouching import attest
 from fleetcontrol.workers.leaving import sign_off
-from tests.backups.conftest import on_postgresql, on_sqlite, put_back
 from tests.fencing.switchboard import run_server
+from tests.operations.conftest import on_postgresql, on_sqlite, put_back
 
 
 def unaccounted(fleet, scope):
@@ -36,7 +35,7 @@ def test_a_restore_in_mid_halt_believes_nothing_and_only_a_person_clears_it(cloc
     attach_credential(actor=fleet.owner, backend="vault", ref="a", worker=fenced.pk)
     fleet.stop()
     fleet.ack(claimed)
-    attest(actor=fleet.owner, worker=vouched.pk, reason="host is off")
+    fleet.attest(vouched, "host is off")
     sign_off(actor=gone)
     run_server(clock, 4)
     assert [*map(fleet.verdict, workers)] == ["claimed", "attested", "claimed", "fenced"]
@@ -58,7 +57,7 @@ def test_a_restore_in_mid_halt_believes_nothing_and_only_a_person_clears_it(cloc
         assert unaccounted(fleet, "fleet/b") == 3
         assert unaccounted(fleet, "fleet/a/eu") == 1
         stand_in = Worker.objects.get(worker_id=STAND_IN, scope__name="fleet/a/eu")
-        attest(actor=fleet.owner, worker=stand_in.pk, reason="nothing runs there")
+        fleet.attest(stand_in, "nothing runs there")
         assert unaccounted(fleet, "fleet/a/eu") == 0
 
         fleet.resume("*")

@@ -7,7 +7,7 @@ from django.db import connection
 from fleetcontrol.operations.backup import back_up, unseal
 from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.validation.refusals import Conflict, Invalid, NotFound
-from tests.backups.conftest import on_sqlite
+from tests.operations.conftest import on_sqlite
 
 
 def test_a_backup_is_a_private_sqlite_file_and_names_its_checkpoint(fleet, tmp_path):

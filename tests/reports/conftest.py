@@ -10,7 +10,7 @@ from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.verdicts.events import Event
 from fleetcontrol.verdicts.observers import report_activity
-from fleetcontrol.verdicts.vouching import attest, retire
+from fleetcontrol.verdicts.vouching import retire
 from fleetcontrol.workers.acks import Outcome
 from tests.board.conftest import board  # noqa: F401
 from tests.fencing.switchboard import run_server
@@ -32,7 +32,7 @@ def story(clock, fleet, vault):
     fleet.ack(lies)
     run_server(clock, 8)
     report_activity(actor=observer, events=[Event(id="1", at=timezone.now(), action="wired money", worker_id="lies")])
-    attest(actor=fleet.owner, worker=vouched.pk, reason="host is off")
+    fleet.attest(vouched, "host is off")
     run_server(clock, 12)
     take(actor=fleet.owner, escalation_id=Escalation.objects.get().pk)
     run_server(clock, 6)

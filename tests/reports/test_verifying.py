@@ -42,7 +42,6 @@ from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.grants import revoke_grant
 from fleetcontrol.scopes.tokens import revoke_token, rotate_token
-from fleetcontrol.verdicts.vouching import attest
 from fleetcontrol.workers.leaving import sign_off
 from tests.fencing.switchboard import run_server
 
@@ -260,7 +259,7 @@ def test_a_busy_database_raises_no_false_alarm(committed_fleet):
                 fleet.pause()
                 fleet.ack(worker, seq=2)
                 fleet.ack(worker, stopped=False, seq=1)
-                attest(actor=fleet.owner, worker=worker.pk, reason="seen")
+                fleet.attest(worker, "seen")
                 sign_off(actor=worker)
                 fleet.enrol(f"w{number}", instance="first")
                 fleet.ack(worker, stopped=False)

@@ -9,7 +9,6 @@ from fleetcontrol.models import Entry, VerdictChange
 from fleetcontrol.sweep import verdict_log
 from fleetcontrol.validation.refusals import Refusal
 from fleetcontrol.verdicts.log import changes_digest
-from fleetcontrol.verdicts.vouching import attest
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
 from tests.needs import eventually
@@ -109,7 +108,7 @@ def test_the_log_ends_each_halt_with_the_verdict_that_the_board_last_showed(flee
         lambda worker: fleet.ack(worker, stopped=chance.random() < 0.6, seq=chance.randrange(3)): 8,
         lambda _: clock.shift(160): 3,
         lambda _: workers.append(fleet.enrol(f"w{len(workers)}", chance.choice(scopes), instance="first")): 0.5,
-        lambda worker: attest(actor=fleet.owner, worker=worker.pk, reason="saw it"): 1,
+        lambda worker: fleet.attest(worker, "saw it"): 1,
         lambda worker: sign_off(actor=fleet.row(worker)): 1,
         restart: 1,
         lambda _: fleet.sweep(): 1,

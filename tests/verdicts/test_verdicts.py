@@ -131,7 +131,7 @@ def test_a_declared_row_leaves_only_by_being_retired_and_never_quietly_in_a_halt
 def test_an_attestation_holds_for_the_halt_that_the_owner_saw(fleet):
     worker = fleet.enrol()
     with pytest.raises(Conflict, match="is running"):
-        attest(actor=fleet.owner, worker=worker.pk, reason="too early")
+        fleet.attest(worker, "too early")
     fleet.pause()
     attest(actor=fleet.owner, worker=worker.pk, reason="checked the host", seen_halt=1)
     fleet.stop()
@@ -199,7 +199,7 @@ def test_a_fenced_worker_that_says_it_is_busy_stays_unaccounted_for_until(fleet,
     {
         "its word": lambda: fleet.ack(worker),
         "signing off": lambda: sign_off(actor=worker),
-        "an owner": lambda: attest(actor=fleet.owner, worker=worker.pk, reason="saw it end"),
+        "an owner": lambda: fleet.attest(worker, "saw it end"),
         "the end of its workload": lambda: (
             attach_credential(actor=fleet.owner, backend="cluster", ref="a", worker=worker.pk),
             run_server(clock),
@@ -235,7 +235,7 @@ def test_a_worker_that_says_it_is_busy_after_an_owner_vouched_for_it_is_unaccoun
     worker, _ = fleet.enrol(), fleet.pause()
     if said_so_before:
         fleet.ack(worker, stopped=False)
-    attest(actor=fleet.owner, worker=worker.pk, reason="thought dead")
+    fleet.attest(worker, "thought dead")
     assert fleet.verdict(worker) == "attested"
     fleet.ack(worker, stopped=False)
     assert fleet.verdict(worker) == "draining"
@@ -245,7 +245,7 @@ def test_taking_a_vouch_back_reopens_the_contradiction_that_it_had_settled(fleet
     silent, liar, _ = fleet.enrol(), fleet.enrol(), fleet.pause()
     fleet.lie(liar), clock.shift(1)
     for worker, verdict in ((silent, "waiting"), (liar, "contradicted")):
-        attest(actor=fleet.owner, worker=worker.pk, reason="the wrong row")
+        fleet.attest(worker, "the wrong row")
         assert fleet.verdict(worker) == "attested"
         assert api("DELETE", f"/workers/{worker.pk}/attest", fleet.secret_of(fleet.owner)).status_code == 204
         assert fleet.verdict(worker) == verdict
@@ -270,3 +270,17 @@ def test_a_scopes_own_shorter_deadlines_hold_under_a_halt_from_above_unless_that
     assert [fleet.verdict(each) for each in (early, late, newest, slow)] == [verdict] * 3 + ["waiting"]
     clock.shift(295)
     assert fleet.verdict(slow) == "overdue"
+
+
+@pytest.mark.parametrize("act", ["attest", "retire"])
+@pytest.mark.parametrize("read", ["/reconciliation?scope=fleet", "/workers/{}"])
+def test_a_script_cannot_vouch_past_evidence_that_came_after_it_last_read_the_verdict(fleet, api, clock, act, read):
+    worker, secret, _ = fleet.enrol(), fleet.secret_of(fleet.owner), fleet.pause()
+    answers = []
+    for _ in range(2):
+        api("GET", read.format(worker.pk), secret)
+        fleet.lie(worker), clock.shift(1)
+        answers.append(
+            (api("POST", f"/workers/{worker.pk}/{act}", secret, {"reason": "gone"}).status_code, fleet.verdict(worker))
+        )
+    assert answers == [(409, "contradicted"), (200, "attested")]

@@ -4,7 +4,7 @@ from fleetcontrol.models import Worker
 from fleetcontrol.scopes.grants import grant_role
 from fleetcontrol.scopes.tokens import revoke_token
 from fleetcontrol.validation.refusals import Forbidden, Invalid, NotFound, Unauthenticated
-from fleetcontrol.verdicts.vouching import attest, retire
+from fleetcontrol.verdicts.vouching import retire
 from fleetcontrol.workers.enrolment import MAX_DEPTH, Application, declare, enrol_from
 from fleetcontrol.workers.leaving import sign_off
 from fleetcontrol.workers.roster import present_during
@@ -48,7 +48,7 @@ def test_a_workers_token_takes_up_a_free_row_and_otherwise_makes_a_child(fleet):
 def test_a_new_process_on_a_row_inherits_no_claim_or_attestation(fleet):
     row = with_token_of(declared(fleet), instance="first")
     fleet.ack(row, fleet.pause().stop_epoch)
-    attest(actor=fleet.owner, worker=row.pk, reason="seen")
+    fleet.attest(row, "seen")
     sign_off(actor=row)
     with_token_of(row, instance="second")
     assert fleet.verdict(row) == "waiting"

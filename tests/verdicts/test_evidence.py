@@ -300,7 +300,7 @@ def test_only_a_later_action_that_succeeded_reopens_a_settled_contradiction(
         attach_credential(actor=fleet.owner, backend="vault", ref="a", worker=worker.pk)
         run_server(clock)
     else:
-        attest(actor=fleet.owner, worker=worker.pk, reason="killed it")
+        fleet.attest(worker, "killed it")
     clock.shift(10)
     gate(worker), observe(ago=12)
     assert fleet.verdict(worker) == {"fence": "fenced", "attestation": "attested"}[settled_by]
@@ -311,7 +311,7 @@ def test_only_a_later_action_that_succeeded_reopens_a_settled_contradiction(
 
 def test_an_action_after_an_attestation_contradicts_it_even_before_the_deadline(fleet, observe, clock):
     worker, _ = fleet.enrol(), fleet.pause()
-    attest(actor=fleet.owner, worker=worker.pk, reason="thought dead")
+    fleet.attest(worker, "thought dead")
     clock.shift(3)
     observe()
     assert fleet.verdict(worker) == "contradicted"

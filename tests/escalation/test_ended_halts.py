@@ -1,7 +1,6 @@
 import pytest
 
 from fleetcontrol.models import Entry
-from fleetcontrol.verdicts.vouching import attest
 
 
 def about_halts(receiver, name="hook"):
@@ -34,7 +33,7 @@ def test_so_is_a_late_answer(fleet, clock, after, hook, receiver):
 def test_so_is_a_deadline_that_a_worker_had_missed_when_it_was_vouched_for(fleet, clock, after, hook, receiver):
     hook()
     worker = fleet.enrol("silent")
-    fleet.pause(), clock.shift(301), attest(actor=fleet.owner, worker=worker.pk, reason="gone"), fleet.resume()
+    fleet.pause(), clock.shift(301), fleet.attest(worker, "gone"), fleet.resume()
     after(), after(1)
     assert "Missed the deadline: silent" in receiver.taken(event="workers.late")[0]["text"]
 
