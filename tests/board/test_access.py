@@ -42,6 +42,7 @@ def routes(fleet, upstream, vault):
     epoch = fleet.pause("fleet/a").stop_epoch
     fenced = fleet.enrol("f", "fleet/a")
     fence_workers(actor=fleet.owner, workers=[fenced.pk], reason="suspect")
+    fleet.attest(fenced)
     credential = attach_credential(actor=fleet.owner, backend="vault", ref="a", worker=worker.pk)
     assignment = assign_backend(actor=fleet.owner, backend="vault", scope="*")
     fleet.scope("other")
@@ -75,7 +76,7 @@ def routes(fleet, upstream, vault):
         route("attest", "fleet/a", **tick, who=OWNERS, body=why | tick),
         route("worker", worker.pk, who=READERS),
         route("retire-worker", worker.pk, who=OWNERS, body=why | {"seen_halt": epoch}),
-        route("take-back-vouch", worker.pk, who=OWNERS, body=why),
+        route("take-back-vouch", fenced.pk, who=OWNERS, body=why),
         route("withdraw-worker", declared.pk, who=ADMINS, body={}),
         route("fence-worker", worker.pk, who=OWNERS, body=why),
         route("fence-proposed", "fleet/a", who=OWNERS, body=why | {"workers": worker.pk}),
