@@ -21,7 +21,14 @@ class Choice(serializers.ChoiceField):
         return typed
 
 
-class Number(serializers.IntegerField):
+class _MayBeBlank(serializers.Field[Any, Any, Any, Any]):
+    """An empty shell variable in an optional field keeps no stop from going out."""
+
+    def validate_empty_values(self, data: Any) -> tuple[bool, Any]:
+        return super().validate_empty_values(None if self.allow_null and data == "" else data)
+
+
+class Number(_MayBeBlank, serializers.IntegerField):
     def __init__(self, **options: Any) -> None:
         super().__init__(**{"min_value": 0, "max_value": MAX_EPOCH, **options})
 
@@ -52,7 +59,7 @@ class OptionalProse(Prose, Optional):
     pass
 
 
-class Time(serializers.DateTimeField):
+class Time(_MayBeBlank, serializers.DateTimeField):
     """RFC 3339. A time with no offset could mean any of a day's hours, so it is refused."""
 
     def to_internal_value(self, value: Any) -> datetime:

@@ -23,6 +23,9 @@ class _Clock:
         self._lock = threading.Lock()
         self._latest, self._read_at = datetime.min.replace(tzinfo=UTC), time.monotonic()
         self._is_far_ahead = False
+        # What the server's clock read when it was last found to have fallen behind.
+        self.behind_since = self._latest
+        self._was_behind = False
 
     def read(self, stored: datetime | None = None) -> tuple[datetime, timedelta]:
         with self._lock:
@@ -30,6 +33,9 @@ class _Clock:
             if wall < self._latest:
                 self._latest += timedelta(seconds=(read_at - self._read_at) * _CATCHING_UP_RATE)
             self._latest, self._read_at = max(self._latest, wall, stored or wall), read_at
+            if self._latest > wall and not self._was_behind:
+                self.behind_since = wall
+            self._was_behind = self._latest > wall
             latest, was_far_ahead = self._latest, self._is_far_ahead
             self._is_far_ahead = is_far_ahead = latest - wall > _WORTH_A_WARNING
         if is_far_ahead and not was_far_ahead:
@@ -44,9 +50,10 @@ def now() -> datetime:
     return _clock.read()[0]
 
 
-def lead() -> timedelta:
-    """How far the installation's time is ahead of the server's clock: nothing, unless that clock was set back."""
-    return _clock.read()[1]
+def lead_at(moment: datetime, *, within: timedelta) -> timedelta:
+    """What to add to a time that the server's clock has shown since it was set back. For any other time, nothing."""
+    latest, lead = _clock.read()
+    return lead if lead and _clock.behind_since - within <= moment <= latest - lead + within else timedelta()
 
 
 def catch_up(stored: datetime | None) -> None:

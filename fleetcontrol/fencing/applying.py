@@ -87,7 +87,7 @@ class Fences(Errand[Target]):
                     return
             if row.read_back_at is None:
                 _audit(Action.FENCE_READ_BACK, row)
-            row.read_back_at = now
+            row.read_back_at, row.disabled_since = now, row.disabled_since or now
             return
         row.effective_at = None
         if row.read_back_at is None and now < row.applied_at + delay:

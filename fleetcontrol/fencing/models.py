@@ -38,6 +38,9 @@ class Target(Job):
     # When a slow back end, which shows it as disabled, will have stopped accepting it.
     effective_at = models.DateTimeField(null=True)
     read_back_at = models.DateTimeField(null=True)
+    # When this fence first read back as disabled, and when an observer saw the credential work all the same.
+    disabled_since = models.DateTimeField(null=True)
+    used_at = models.DateTimeField(null=True)
     partial_reads = models.PositiveIntegerField(default=0)
     # What people have yet to be told of it.
     alarm = models.TextField(blank=True)

@@ -89,9 +89,11 @@ def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], Action | Non
     """Rows to change, their new values and the entry's action. Each is worked out after the one before is done."""
     now, needed = clock.now(), needed_credentials().values("target")
     restart = {"due_at": now, "failures": 0, "partial_reads": 0, "error": "", "applied_at": None, "read_back_at": None}
+    restart |= {"disabled_since": None, "used_at": None}
     yield Target.objects.filter(wanted=True).exclude(pk__in=needed), {"wanted": False, **restart}, None
     under_fence = Q(Exists(live_fences().filter(worker=OuterRef("pk")))) | holding(target__wanted=True)
     read_back = under_fence & fenceable() & ~holding(target__read_back_at=None)
+    read_back &= ~holding(target__used_at__isnull=False)
     if live_fences().exists():
         wanted = {"wanted": True, "revocation_ref": _first_revocation_ref(), **restart}
         yield Target.objects.filter(wanted=False, pk__in=needed), wanted, None
@@ -101,6 +103,8 @@ def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], Action | Non
     if closed.exists():
         yield closed.filter(~read_back, fenced_at__isnull=False), {"fenced_at": None}, Action.FENCE_LAPSED
         yield closed.filter(~under_fence), {"gate_closed_at": None, "fenced_since": None}, Action.FENCE_GATE_OPENED
+        # With one of its credentials open again, whatever it does is through no fence.
+        yield closed.filter(holding(target__wanted=False), fenced_since__isnull=False), {"fenced_since": None}, None
         is_new = Q(fenced_since=None) | holding(created_at__gt=OuterRef("fenced_since"))
         complete = {
             "fenced_at": now,

@@ -92,7 +92,7 @@ class Memory:
         if self._same_worker:
             self.hold = Hold(stored["token"], stored["instance"])
         elif same_place and self._token.startswith("fcj_"):
-            self.offer = Hold(self._token, self.next_instance, stored["token"])
+            self.offer = Hold(self._token, stored["instance"], stored["token"])
 
 
 def _digest(values: list[object]) -> str:

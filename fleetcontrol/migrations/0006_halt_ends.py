@@ -160,5 +160,9 @@ class Migration(migrations.Migration):
                 "constraints": [models.UniqueConstraint(fields=("scope", "halt_epoch"), name="a_halt_ends_once")],
             },
         ),
+        migrations.AddField(model_name="paststay", name="signed_off_at", field=models.DateTimeField(null=True)),
+        migrations.AddField(model_name="paststay", name="taken_up_at", field=models.DateTimeField(null=True)),
+        migrations.AddField(model_name="target", name="disabled_since", field=models.DateTimeField(null=True)),
+        migrations.AddField(model_name="target", name="used_at", field=models.DateTimeField(null=True)),
         migrations.RunPython(_store_past_ends),
     ]

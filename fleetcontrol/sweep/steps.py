@@ -2,10 +2,12 @@
 
 import logging
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 from django.db import close_old_connections, connection
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.announcing import announce_again
 from fleetcontrol.epochs.models import Record, State
@@ -19,15 +21,26 @@ from fleetcontrol.jobs.runner import Errand, start_carrying
 from fleetcontrol.notifications.deliveries import DELIVERIES
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.sweep.fences import keep_fences
-from fleetcontrol.sweep.health import SERVE, note_sweep, pulse, uptime_ago
+from fleetcontrol.sweep.health import SERVE, note_sweep, pulse, up_since, uptime_ago
 from fleetcontrol.sweep.models import Pulse
 from fleetcontrol.sweep.verdict_log import log_verdicts
 from fleetcontrol.verdicts.decisions import endings
+from fleetcontrol.verdicts.tally import halted_roster
 from fleetcontrol.workers.leaving import forget_silent
 
 logger = logging.getLogger(__name__)
 
 _RESUMES_PER_SWEEP = 20
+_RECONNECTING = timedelta(seconds=10)
+
+
+def call_people_once_heard() -> None:
+    """After the server's own downtime, installations whose claims it let lapse get a moment to call again first."""
+    if (since := up_since()) and clock.now() < since + _RECONNECTING:
+        roster = halted_roster()
+        if roster.standings and roster.workers().filter(roster.unheard_installations(), ack_stopped=True).exists():
+            return
+    call_people()
 
 
 def review_ended_halts() -> None:
@@ -55,7 +68,7 @@ STEPS: list[Callable[[], object] | Errand[Any]] = [
     pause_unheard,
     sound_fence_alarms,
     # Before fencing, which may account for a contradicted worker before anyone has been told of it.
-    call_people,
+    call_people_once_heard,
     keep_fences,
     FENCES,
     announce_again,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from django.db.models import QuerySet
@@ -12,6 +12,7 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, Record, State
 from fleetcontrol.epochs.publishing import draft, loosens, put_in_force, sign
 from fleetcontrol.epochs.standing import Standing, standing_of, standings_under
+from fleetcontrol.fencing.models import Reach
 from fleetcontrol.fencing.sync import sync_fences
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -69,8 +70,10 @@ def _end_halts(resume: Record, before: dict[int, Standing]) -> None:
             HaltEnd(scope_id=pk, halt_epoch=halt, resume=resume, late=late[pk]) for pk, halt in halts
         )
         log_changes(roster)
-        for due in dues(roster, up_since=None):
-            if due.is_automatic and due.outlasts_the_halt and (unfenced := list(due.unfenced())):
+        for due in (each for each in dues(roster, up_since=None) if each.is_automatic and each.outlasts_the_halt):
+            # A stop's own fence, had the sweep placed it, would have stayed too.
+            due = replace(due, reach=Reach.SHARED) if due.standing.state == State.STOP else due
+            if unfenced := list(due.unfenced()):
                 place_fences(due, unfenced)
                 sync_fences(SYSTEM)
 

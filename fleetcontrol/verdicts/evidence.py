@@ -12,7 +12,7 @@ from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.workers.acks import deadlines_met_after
-from fleetcontrol.workers.models import Ack, Evidence, Worker
+from fleetcontrol.workers.models import Ack, Evidence, PastStay, Worker
 from fleetcontrol.workers.roster import NO_HALT, Roster, deadlines_of, standing_for
 
 OBSERVER_SKEW = timedelta(seconds=2)
@@ -66,12 +66,17 @@ class Obligations:
         acks = Ack.objects.filter(row__in=bulk.among(row.pk for row in rows), enforced_epoch__gte=first).order_by("pk")
         for pk, *said in acks.values_list("row", "received_at", "enforced_epoch", "seq", "believes_stopped"):
             self._acks[pk].append(_Word._make(said))
+        self._signed_off = defaultdict[int, list[Period]](list)
+        stays = PastStay.objects.filter(worker__in=bulk.among(row.pk for row in rows), left_epoch__gte=first)
+        for pk, *times in stays.exclude(signed_off_at=None).values_list("worker", "signed_off_at", "taken_up_at"):
+            self._signed_off[pk].append(Period._make(times))
 
     def said_to_have_stopped(self, row: Worker) -> list[Period]:
         """By itself or by an owner. Only then does even an attempt that the gate refuses count against it."""
         if (halt := self._roster.standing_for(row).halt) is None:
             return []
         periods = [period for period, stopped, _ in self._words(row) if stopped]
+        periods += [period for period in self._signed_off[row.pk] if period.after >= halt.started_at]
         if row.signed_off_at and (row.signed_off_epoch or 0) >= halt.epoch:
             periods.append(Period(row.signed_off_at))
         if row.attested_at and row.attested_halt == halt.epoch:

@@ -10,14 +10,16 @@ from typing import Any
 
 from django.db.models import Max, Q, QuerySet
 
-from fleetcontrol.audit import clock
+from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import InForce
 from fleetcontrol.fencing.backends import BackendError, get_backend
-from fleetcontrol.fencing.coverage import live_credentials
-from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.fencing.coverage import held_by, live_credentials
+from fleetcontrol.fencing.models import Target
+from fleetcontrol.fencing.sync import sync_fences
+from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope, Token, TokenKind
 from fleetcontrol.scopes.tokens import hash_secret, new_secret
@@ -63,12 +65,13 @@ def report_activity(*, actor: Actor, events: Sequence[Event]) -> Receipt:
     assert actor.token
     assert actor.token.scope
     Authority(actor).require(Act.OBSERVE, actor.token.scope.name)
-    now, lead, spelled = clock.now(), clock.lead(), _spelling()
-    placed = [_placed(replace(event, ref=spelled(event.ref)), now, lead) for event in events]
+    now, spelled = clock.now(), _spelling()
+    placed = [_placed(replace(event, ref=spelled(event.ref)), now) for event in events]
     if fresh := sorted(_not_stored(actor.token, placed), key=lambda event: event.at):
         past = _knowing_everyone(actor, actor.token.scope, fresh)
         findings = [(event, past.finding(event)) for event in fresh]
-        _contradict(actor, [(event, each) for event, each in findings if len(each.against) == len(each.fits)])
+        _contradict(actor, [(event, each) for event, each in findings if _nobody_else_did(event, each)])
+        _note_working_credentials(findings)
         for start in range(0, len(findings), _EVENTS_PER_WRITE):
             _store(actor, dict(findings[start : start + _EVENTS_PER_WRITE]), now)
     return Receipt(len(fresh), len(events) - len(fresh), sum(event.is_ahead for event in fresh))
@@ -148,12 +151,12 @@ def _spelling() -> Callable[[str], str]:
     return spelled
 
 
-def _placed(event: Event, now: datetime, lead: timedelta) -> Event:
+def _placed(event: Event, now: datetime) -> Event:
     """At the installation's time for it."""
     if event.at > now + OBSERVER_SKEW:
         # It happened before it arrived, and its clock may be out by as much again as it has shown.
         return replace(event, at=now - min(event.at - now, timedelta(days=1)), dated=event.at)
-    if lead and event.at <= now - lead + OBSERVER_SKEW:
+    if lead := clock.lead_at(event.at, within=OBSERVER_SKEW):
         return replace(event, at=event.at + lead, dated=event.at)
     return event
 
@@ -223,6 +226,19 @@ def _contradict(actor: Actor, findings: list[tuple[Event, Finding]]) -> None:
                 contradict(actor=actor, sighting=sighting)
 
 
+def _note_working_credentials(findings: list[tuple[Event, Finding]]) -> None:
+    """A credential that worked after it was read back as disabled fences nobody, whichever of its holders used it."""
+    latest = {event.ref: (event.at, finding.fits) for event, finding in findings if event.ref}
+    disabled = Target.objects.filter(ref__in=latest, disabled_since__isnull=False, used_at=None)
+    for pk, ref in list(disabled.values_list("pk", "ref")):
+        at, fits = latest[ref]
+        theirs = live_credentials().filter(held_by(Worker.objects.filter(pk__in=bulk.among(row.pk for row in fits))))
+        used = disabled.filter(pk=pk, pk__in=theirs.values("target"), disabled_since__lt=at - OBSERVER_SKEW)
+        with write(bulk=True):
+            if used.update(used_at=at):
+                sync_fences(SYSTEM)
+
+
 def _store(actor: Actor, findings: dict[Event, Finding], now: datetime) -> None:
     assert actor.token
     assert actor.token.scope
@@ -242,7 +258,7 @@ def _store(actor: Actor, findings: dict[Event, Finding], now: datetime) -> None:
 
 def _row(observer: Token, event: Event, finding: Finding) -> Activity:
     if finding.against:
-        bearing = Activity.Bearing.CONTRADICTS if len(finding.against) == len(finding.fits) else Activity.Bearing.GROUP
+        bearing = Activity.Bearing.CONTRADICTS if _nobody_else_did(event, finding) else Activity.Bearing.GROUP
     else:
         bearing = Activity.Bearing.DOUBTFUL if event.is_ahead else Activity.Bearing.NONE
     return Activity(

@@ -3,9 +3,10 @@
 from datetime import datetime, timedelta
 from typing import TypedDict
 
-from django.db.models import Case, F, IntegerField, Q, QuerySet, When
+from django.db.models import Case, Exists, F, IntegerField, OuterRef, Q, QuerySet, When
 from django_stubs_ext import WithAnnotations
 
+from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.verdicts.evidence import FENCE_HOLDS, open_contradiction
 from fleetcontrol.workers.models import UNACCOUNTED, Verdict, Worker
 from fleetcontrol.workers.roster import Roster
@@ -27,10 +28,12 @@ _CONTACT_LAG = timedelta(seconds=1)
 def judged(roster: Roster) -> QuerySet[Judged]:
     """The roster, each row with its verdict's `rank`. Read it with `verdict_of`, and filter it with `having`."""
     halt, owed = roster.halt_epoch, roster.owed
-    signed_off = Q(signed_off_epoch__gte=halt)
+    # An installation that leaves has only stopped following.
+    signed_off = Q(signed_off_epoch__gte=halt, is_installation=False)
     # A fence stops new work, not work in flight, unless it has ended the process too.
     killed = Q(fence_kills=True, last_seen__lte=F("fenced_at") + _CONTACT_LAG)
-    busy = Q(ack_covers__gte=halt, ack_stopped=False) & ~signed_off & ~killed
+    of_a_halt = Exists(Record.objects.filter(pk=OuterRef("ack_covers")).exclude(state=State.RUN))
+    busy = Q(Q(ack_covers__gte=halt) | Q(roster.halted(), of_a_halt), ack_stopped=False) & ~signed_off & ~killed
     says_it_stopped = Q(ack_stopped=True, ack_covers__gte=owed) & ~roster.unheard_installations()
     first_that_fits = {
         Verdict.CONTRADICTED: open_contradiction(halt),

@@ -8,6 +8,7 @@ from functools import cache
 from typing import Annotated, Any
 
 import msgspec
+from django.db.models import Q
 from msgspec import Meta, Struct
 
 from fleetcontrol.audit import bulk, clock
@@ -23,6 +24,8 @@ from fleetcontrol.workers.models import MAY_CALL, Ack, Verdict, Worker
 from fleetcontrol.workers.roster import Roster, must_enrol_again
 
 MAX_TEXT = 500
+# Retiring in a halt vouches for a worker, so until that halt ends it must be able to say that it is still busy.
+_RETIRED = Q(retired_at__isnull=False, signed_off_at=None)
 Number = Annotated[int, Meta(ge=0, le=MAX_EPOCH)]
 Text = Annotated[str, Meta(description=f"Cut to {MAX_TEXT} characters and cleaned, never refused.")]
 
@@ -97,6 +100,7 @@ class _Caller(_Summary):
     worker_id: str
     scope_id: int
     scope__name: str
+    left_epoch: int | None
 
 
 class _NewAck(bulk.Row):
@@ -116,11 +120,14 @@ class _NewAck(bulk.Row):
 def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
     """Store each claim for the row whose token it came with. Returns, in order, why any was refused."""
     fingerprints = [hashlib.sha256(msgspec.json.encode(claim)).hexdigest() for _, claim in batch]
-    callers = Worker.objects.filter(MAY_CALL, pk__in=bulk.among(pk for pk, _ in batch))
+    callers = Worker.objects.filter(MAY_CALL | _RETIRED, pk__in=bulk.among(pk for pk, _ in batch))
     with write(bulk=True):
         now = clock.now()
         rows = {row.id: row for row in bulk.select(callers, _Caller)}
         roster = Roster(standings_of({row.scope__name for row in rows.values()}), now)
+        if left := {pk for pk, row in rows.items() if row.left_epoch is not None}:
+            left -= set(roster.workers().filter(pk__in=left).values_list("pk", flat=True))
+            rows = {pk: row for pk, row in rows.items() if pk not in left}
         late = set(callers.filter(roster.missed("ack_required_by")).values_list("pk", flat=True))
         epochs = {claim.enforced_epoch for _, claim in batch}
         published = {0, *Record.objects.filter(stop_epoch__in=epochs).values_list("stop_epoch", flat=True)}

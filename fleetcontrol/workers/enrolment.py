@@ -165,7 +165,7 @@ def _join(
         return scope
     # A row's token follows from the secret that it joined with, so after a rotation the caller has to show it.
     row = new_rows.holder(application.earlier_token) if application.earlier_token and application.instance else None
-    if row and (row.join_token, row.scope, row.retired_at) == (actor.token, scope, None):
+    if row and (row.join_token, row.scope, row.retired_at) == (actor.token, scope, None) and _is_free(row, application):
         return _take_up(row, application.earlier_token, application.instance)
     try:
         row = Worker(scope=scope, join_token=actor.token, gate_closed_at=gate_closed_at)
@@ -181,8 +181,7 @@ def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
         if not (actor.may_call or application.instance):
             raise must_enrol_again()
         _check_may_return(actor)
-        free = actor.signed_off_at or actor.instance_hash in ("", hash_secret(application.instance))
-        if application.instance and free:
+        if application.instance and _is_free(actor, application):
             return _take_up(actor, application.secret, application.instance)
         if actor.depth >= MAX_DEPTH:
             raise Invalid(f"Workers can be nested at most {MAX_DEPTH} deep.")
@@ -191,6 +190,11 @@ def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
         child.root_id, child.gate_closed_at = actor.root_id or actor.pk, actor.gate_closed_at
         with NewRows() as new_rows:
             return _add_once(new_rows, actor.actor, child, application)
+
+
+def _is_free(row: Worker, application: Application) -> bool:
+    """Whether no other process holds the row."""
+    return row.signed_off_at is not None or row.instance_hash in ("", hash_secret(application.instance))
 
 
 def _scope_below(top: Scope, typed: str) -> Scope:
@@ -248,6 +252,8 @@ def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
             enrolled_epoch=row.enrolled_epoch,
             left_at=row.left_at or clock.now(),
             left_epoch=last_epoch() if row.left_epoch is None else row.left_epoch,
+            signed_off_at=row.signed_off_at,
+            taken_up_at=clock.now(),
         )
         start_stay(row, standing, last_epoch())
     # Whatever was said by or of the process before says nothing of this one. Evidence and fences stay.

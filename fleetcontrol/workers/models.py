@@ -105,6 +105,10 @@ class Worker(models.Model):
         return int(number) if kind == "worker" else None
 
     @property
+    def got_through_its_fence(self) -> bool:
+        return bool(self.fenced_since and self.contradicted_at and self.contradicted_at > self.fenced_since)
+
+    @property
     def may_call(self) -> bool:
         return not any(getattr(self, name) for name in _ENDS_OF_CALLING)
 
@@ -117,6 +121,9 @@ class PastStay(History):
     enrolled_epoch = models.BigIntegerField()
     left_at = models.DateTimeField()
     left_epoch = models.BigIntegerField()
+    # If it had signed off: when, and when the next process took the row up.
+    signed_off_at = models.DateTimeField(null=True)
+    taken_up_at = models.DateTimeField(null=True)
 
 
 class Ack(History):

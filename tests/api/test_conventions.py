@@ -89,6 +89,11 @@ def test_a_token_works_as_it_is_pasted(api, fleet, pasted):
     assert api("GET", "/scopes", pasted.format(fleet.secret_of(fleet.owner))).status_code == 200
 
 
+def test_empty_shell_variables_in_optional_fields_keep_no_stop_from_going_out(root):
+    blank = dict.fromkeys(("seen_epoch", "effective_at", "ack_within_seconds", "decision_ref"), "")
+    assert root("POST", "/epochs", PAUSE | blank).status_code == 201
+
+
 def test_a_persons_token_enrols_no_process(root):
     refused = root("POST", "/workers", {"worker_id": "w", "scope": "fleet", "instance": "abc"})
     assert (refused.status_code, root("GET", "/workers").json()["results"]) == (403, [])

@@ -4,6 +4,7 @@ from fleetcontrol.escalation.escalations import take
 from fleetcontrol.escalation.paging import page_again
 from fleetcontrol.models import Delivery, Entry, Escalation
 from fleetcontrol.scopes.actors import SYSTEM
+from fleetcontrol.sweep.health import note_up
 
 
 def counts(receiver, *names):
@@ -293,3 +294,12 @@ def test_a_monitor_that_repeats_its_pause_does_not_undo_a_take(fleet, after, hoo
     assert len(receiver.taken(event="workers.overdue")) == 1
     after(900)
     assert (len(receiver.taken(event="workers.overdue")), len(receiver.pages())) == (2, 2)
+
+
+def test_after_the_servers_downtime_an_installation_gets_a_moment_to_call_again(fleet, clock, after, hook, receiver):
+    hook()
+    installation, _ = fleet.enrol(), fleet.pause()
+    fleet.ack(installation, counts={"claimed": 3}), clock.shift(700)
+    for pages in (0, 0, 0, 1):
+        note_up(), after(), clock.shift(4)
+        assert len(receiver.pages()) == pages

@@ -202,3 +202,9 @@ def test_the_sweep_has_a_back_end_that_is_in_use_stand_by(fleet, vault, attach, 
     monkeypatch.setattr(vault, "stand_by", asked.set)
     attach("a")
     eventually(lambda: run() or asked.is_set())
+
+
+def test_a_clock_that_is_set_back_delays_no_fence_and_widens_none(fleet, vault, attach, run, clock):
+    worker, sibling = attach("a", fleet.enrol()), fleet.enrol("sibling")
+    run(4), clock.shift(-3600), fence(fleet, worker), run(1)
+    assert (vault.off, fleet.row(sibling).gate_closed_at) == ({"a"}, None)

@@ -62,3 +62,9 @@ def test_a_stop_fences_the_credential_of_a_retired_row_unless_a_live_one_has_it_
     assert vault.off == (set() if passed_on else {"a"})
     fleet.resume("fleet/a"), run(1)
     assert vault.off == set()
+
+
+def test_a_stop_that_ends_before_any_sweep_still_takes_a_liars_shared_credential(fleet, vault, attach, run, clock):
+    liar, _ = fleet.enrol(), attach("c")
+    fleet.stop(), fleet.lie(liar), clock.shift(0.1), fleet.resume(), run(1)
+    assert vault.off == {"c"}

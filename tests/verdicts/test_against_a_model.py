@@ -134,11 +134,10 @@ class Machine(RuleBasedStateMachine):
     @rule(worker=workers, behind=st.sampled_from([0, 0, 1, 2]), seq=st.integers(0, 2), stopped=st.booleans())
     def ack(self, worker, behind, seq, stopped):
         epoch = max(self.model.epoch - behind, 0)
-        assert (
-            refused(Unauthenticated, lambda: self.fleet.ack(worker.row, epoch, stopped=stopped, seq=seq))
-            == worker.leaving
+        assert refused(Unauthenticated, lambda: self.fleet.ack(worker.row, epoch, stopped=stopped, seq=seq)) == (
+            worker.signed_off or worker.gone
         )
-        if not worker.leaving:
+        if not (worker.signed_off or worker.gone):
             self.model.ack(worker, epoch, seq, stopped)
 
     @rule(worker=workers, how=st.sampled_from(["sign off", "attest", "retire"]))

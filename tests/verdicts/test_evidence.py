@@ -359,3 +359,50 @@ def test_an_observer_cannot_contradict_outside_its_scope_or_store_a_key(fleet, o
     observe(), observe(ref="sk-proj-Ab3dEf6hIj9kLm2nOp")
     assert fleet.verdict(worker) == "claimed"
     assert "sk-proj" not in repr([*Activity.objects.values(), *Worker.objects.values(), *Entry.objects.values()])
+
+
+@pytest.mark.parametrize("ruled_out_by", ["attest", "fence"])
+def test_a_groups_action_that_is_reported_only_after_the_silent_row_was_accounted_for_contradicts_too(
+    fleet, vault, observe, clock, ruled_out_by
+):
+    dead, live, _ = fleet.enrol(), fleet.enrol(), fleet.pause()
+    fleet.ack(live), clock.shift(15), getattr(fleet, ruled_out_by)(dead), clock.shift(5), observe(ago=10)
+    assert fleet.verdict(live) == "contradicted"
+
+
+@pytest.mark.parametrize("named", [{"worker_id": "one"}, {}], ids=["with a worker", "alone"])
+def test_a_shared_credential_that_is_seen_to_work_fences_none_of_its_holders_nor_any_newcomer(
+    fleet, vault, observe, clock, named
+):
+    one, two = fleet.enrol("one"), fleet.enrol("two")
+    attach_credential(actor=fleet.owner, backend="vault", ref="a", token=one.join_token_id)
+    fleet.stop(), run_server(clock, 1), clock.shift(10)
+    assert fleet.verdict(two) == "fenced"
+    newcomer = fleet.enrol("new")
+    run_server(clock, 1), observe(ref="a", ago=2, **named), run_server(clock, 8)
+    assert "fenced" not in [fleet.verdict(each) for each in (one, two, newcomer)]
+
+
+def test_a_worker_whose_own_credential_was_restored_acts_through_no_fence(fleet, vault, observe, clock):
+    worker, liar = fleet.enrol(), fleet.enrol("liar")
+    attach_credential(actor=fleet.owner, backend="vault", ref="a", worker=worker.pk)
+    attach_credential(actor=fleet.owner, backend="vault", ref="c", token=worker.join_token_id)
+    fleet.stop(), fleet.ack(worker), fleet.lie(liar), run_server(clock, 1), fleet.resume(), run_server(clock, 1)
+    assert vault.off == {"c"}
+    fleet.pause(), clock.shift(5), observe(worker_id="worker", ref="a"), fleet.ack(worker)
+    assert fleet.verdict(worker) == "claimed"
+
+
+def test_a_restart_does_not_erase_a_sign_off_before_its_evidence_arrives(fleet, observe, clock):
+    worker, _ = fleet.enrol(instance="first"), fleet.stop()
+    sign_off(actor=worker), clock.shift(20)
+    enrol_from(actor=fleet.row(worker), application=Application(worker.secret, "worker", instance="second"))
+    fleet.ack(worker), observe(ago=10)
+    assert fleet.verdict(worker) == "contradicted"
+
+
+def test_a_clock_that_is_set_back_makes_no_evidence_of_an_action_from_before_the_stop(fleet, clock):
+    worker, acted_at = fleet.enrol(), timezone.now()
+    clock.shift(5), fleet.stop(), fleet.ack(worker), clock.shift(60), installation_time.now(), clock.shift(-30)
+    fleet.observe({"at": acted_at})
+    assert fleet.verdict(worker) == "claimed"

@@ -284,3 +284,22 @@ def test_a_script_cannot_vouch_past_evidence_that_came_after_it_last_read_the_ve
             (api("POST", f"/workers/{worker.pk}/{act}", secret, {"reason": "gone"}).status_code, fleet.verdict(worker))
         )
     assert answers == [(409, "contradicted"), (200, "attested")]
+
+
+def test_a_worker_that_was_retired_in_a_halt_can_still_say_that_it_is_busy(fleet):
+    worker, _ = fleet.enrol(), fleet.pause()
+    retire(actor=fleet.owner, worker=worker.pk, reason="thought dead")
+    fleet.ack(worker, stopped=False)
+    assert fleet.verdict(worker) == "draining"
+
+
+def test_an_installation_that_signs_off_in_a_halt_claims_nothing(fleet):
+    installation, _ = fleet.enrol(), fleet.pause()
+    fleet.ack(installation, stopped=False, counts={"contradicted": 3}), sign_off(actor=installation)
+    assert fleet.verdict(installation) == "draining"
+
+
+def test_a_fenced_worker_whose_last_word_is_busy_is_not_accounted_for_in_the_next_halt_either(fleet, vault):
+    worker, _ = fleet.enrol(), fleet.pause()
+    fleet.ack(worker, stopped=False), fleet.fence(worker), fleet.resume(), fleet.stop()
+    assert fleet.verdict(worker) == "draining"

@@ -127,3 +127,9 @@ def test_a_worker_and_its_children_can_enrol_only_so_many_descendants(fleet, api
     assert {api("POST", "/workers", each, {"worker_id": "child"}).status_code for each in tokens} == {429}
     api("DELETE", "/workers/me", tokens[-1])
     assert api("POST", "/workers", tokens[0], {"worker_id": "child"}).status_code == 201
+
+
+def test_an_earlier_token_takes_no_row_that_another_process_holds(fleet, api):
+    held = fleet.enrol(instance="first")
+    body = {"worker_id": "worker", "instance": "second", "earlier_token": held.secret}
+    assert api("POST", "/workers", fleet.join_token()[1], body).json()["id"] != held.pk
