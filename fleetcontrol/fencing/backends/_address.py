@@ -1,21 +1,16 @@
-"""Reaching a back end. No error here quotes its URL, since any part of a malformed one may be a password."""
+"""A back end's URL, and the logins in it. No error here quotes it: any part of a malformed one may be a password."""
 
-import json
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 from urllib.parse import parse_qs, parse_qsl, unquote, urlsplit
 
-from fleetcontrol.fencing.backends._interface import TIMEOUT_SECONDS, BackendError
-from fleetcontrol.guard._outbound import http_client
+from fleetcontrol.fencing.backends._interface import BackendError
 
 MALFORMED = (
     "The URL is malformed. Write it as scheme://user:secret@host:port, and percent-encode any / ? # or @ in the secret."
 )
 SECRET_OPTION = re.compile(r"(?:pass|password|secret|token|key)=([^&]+)", re.IGNORECASE)
-MAX_ANSWER_BYTES = 1_000_000
 
 
 class Address:
@@ -64,22 +59,6 @@ class Address:
                 f"The token is missing, or is not one word. Write {self.scheme}://:TOKEN@host, or add ?token_file=PATH."
             )
         return token
-
-
-def exchange(method: str, url: str, *, ca: str | None, **request: Any) -> tuple[int, dict[str, Any]]:
-    """The status, and the answer if it is a JSON object. Redirects are not followed."""
-    body = b""
-    with http_client(ca=ca, timeout=TIMEOUT_SECONDS) as client, client.stream(method, url, **request) as response:
-        deadline = time.monotonic() + TIMEOUT_SECONDS
-        for chunk in response.iter_bytes():
-            body += chunk
-            if len(body) > MAX_ANSWER_BYTES or time.monotonic() > deadline:
-                raise BackendError("The answer was over 1 MB or too slow. Check that the URL names the right service.")
-    try:
-        answer = json.loads(body)
-    except ValueError:
-        answer = None
-    return response.status_code, answer if isinstance(answer, dict) else {}
 
 
 def logins_in(url: str, option: str) -> set[str]:

@@ -4,7 +4,8 @@ import hashlib
 import re
 from typing import Any
 
-from fleetcontrol.fencing.backends._address import Address, exchange
+from fleetcontrol.fencing.backends._address import Address
+from fleetcontrol.fencing.backends._http import exchange
 from fleetcontrol.fencing.backends._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
 
 # Each of LiteLLM's processes caches a key for so long, unless its `user_api_key_cache_ttl` is set.

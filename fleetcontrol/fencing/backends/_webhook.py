@@ -8,7 +8,8 @@ from typing import Any
 
 import standardwebhooks
 
-from fleetcontrol.fencing.backends._address import Address, exchange
+from fleetcontrol.fencing.backends._address import Address
+from fleetcontrol.fencing.backends._http import exchange
 from fleetcontrol.fencing.backends._interface import Backend, BackendError, Prior, ReadBack, Refused, UnknownReference
 
 
