@@ -27,6 +27,9 @@ FLEETCONTROL = (sys.executable, "-P", "-m", "fleetcontrol")
 
 
 def main(command: str, arguments: list[str]) -> int:
+    if command == "claude" and arguments in (["-h"], ["--help"]):
+        print("usage: fleetcontrol claude [ARGUMENT ...]\n\nStart Claude Code, guarded. See `claude --help`.")
+        return 0
     if command == "claude":
         _start_claude(arguments)
     parser = ArgumentParser(f"fleetcontrol {command}", description="Guard Claude Code, as its hook.")
