@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from fleetcontrol.guard._admission import Admission, Label
 from fleetcontrol.guard._current import current
-from fleetcontrol.guard._handoffs import INSIDE, Inside, enclosing
+from fleetcontrol.guard._handoffs import INSIDE, Inside, enclosing, follow_event_loops
 from fleetcontrol.guard._progress import Progress
 from fleetcontrol.guard._waiting import Sleeps, block, suspend, until_admitted
 
@@ -63,6 +63,7 @@ class Action:
 
     def _enter(self) -> Sleeps | None:
         """Nothing if it was admitted at once."""
+        follow_event_loops()
         if progress := self._progress or current(self._admission):
             return progress.until_admitted(self._label, enter=True, effect=self._effect)
         if self._admission.enter(self._label):

@@ -120,12 +120,12 @@ class Guard:
 
     def wait_until_running(self, timeout: float | None = None) -> bool:
         """Sit out a pause, a stop or lost contact. False after `timeout` seconds; `OutOfContact` once closed."""
-        block(self._admission, until_running(self._admission, timeout))
+        block(self._admission, until_running(self._admission, timeout), timed=timeout is not None)
         return self.state == "run"
 
     async def wait_until_running_async(self, timeout: float | None = None) -> bool:  # noqa: ASYNC109
         """As `wait_until_running`."""
-        await suspend(self._admission, until_running(self._admission, timeout))
+        await suspend(self._admission, until_running(self._admission, timeout), timed=timeout is not None)
         return self.state == "run"
 
     def on_stop(self, callback: Callback) -> Callback:

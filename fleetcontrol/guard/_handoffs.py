@@ -1,4 +1,4 @@
-"""Work that an action hands to a thread or a pool, which is in flight until it ends.
+"""Work that an action hands to a thread, a pool, a process or an asyncio task, which is in flight until it ends.
 
 Cancelling the task that awaits such work ends the wait and not the work. No pool tells a third party of its jobs, so
 their ways in are wrapped, as tracing libraries do. Outside an action, each wrapper only passes the call on.
@@ -8,17 +8,21 @@ import os
 import sys
 import sysconfig
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from functools import cache, partial, wraps
 from importlib import import_module
 from inspect import currentframe
 from typing import Any
 
 from fleetcontrol.guard._admission import Admission, Label
+from fleetcontrol.guard._changes import log
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+# Modules that start work on their caller's behalf.
+_GO_BETWEENS = (f"{__name__}.", "asyncio.tasks.", "asyncio.taskgroups.", "opentelemetry.", "sentry_sdk.")
 _program_packages = {"__main__"}
 
 
@@ -31,17 +35,14 @@ class Inside:
         self, owner: object, admission: Admission, label: Label, handoff: "Handoff | None" = None, threads: bool = True
     ) -> None:
         self.owner, self.admission, self.label, self.handoff = owner, admission, label, handoff
-        self.threads = (
-            threads  # Whether the threads that it starts are its work. A task's have boundaries of their own.
-        )
+        # Whether the threads, processes and asyncio tasks that it starts are its work. A task's have boundaries.
+        self.threads = threads
         self.open = True
         outer = INSIDE.get()
         while outer and not outer.open:
             outer = outer.outer
         self.outer: Inside | None = outer
         INSIDE.set(self)
-        if not _anyio_is_followed and "asyncio" in sys.modules:
-            _follow_anyio()
 
     def leave(self) -> None:
         """An asyncio task that it started keeps it, and may hand work over later. Any other caller loses it."""
@@ -65,25 +66,34 @@ def enclosing() -> Iterator[Inside]:
 
 
 class Handoff:
-    """One job or thread. It is in flight for each guard whose action handed it over."""
+    """One piece of work. It is in flight for each guard whose action handed it over, or the job that it `follows`."""
 
-    def __init__(self, note: str = "") -> None:
+    def __init__(self, note: str = "", follows: "Handoff | None" = None) -> None:
         labels = {inside.admission: inside.label for inside in reversed(list(enclosing()))}
-        self._labels = {admission: (kind, f"{text} {note}".strip()) for admission, (kind, text) in labels.items()}
+        labels |= follows._labels if follows else {}
+        self._ended = False
+        self._labels: dict[Admission, Label] = {
+            admission: (kind, f"{text} {note}".strip()) for admission, (kind, text) in labels.items()
+        }
         self._held: dict[Admission, Label] = {}
         for admission in self._labels:
             self.hold(admission)
 
     def hold(self, admission: Admission) -> None:
-        admission.hold(self._labels[admission])
-        self._held[admission] = self._labels[admission]
+        with admission.lock:
+            if not self._ended and admission not in self._held:
+                admission.hold(self._labels[admission])
+                self._held[admission] = self._labels[admission]
 
     def release(self, admission: Admission) -> bool:
-        if label := self._held.pop(admission, None):
+        with admission.lock:
+            label = self._held.pop(admission, None)
+        if label:
             admission.leave(label, False)
         return label is not None
 
     def end(self, *_: object) -> None:
+        self._ended = True
         for admission in self._labels:
             self.release(admission)
 
@@ -97,6 +107,12 @@ class Handoff:
         finally:
             INSIDE.reset(token)
 
+    def run_to_the_end(self, work: Callable[..., Any], /, *args: Any) -> Any:
+        try:
+            return self.run(work, *args)
+        finally:
+            self.end()
+
     @contextmanager
     def ended_on_failure(self) -> Iterator[None]:
         try:
@@ -107,15 +123,17 @@ class Handoff:
 
 
 def parked(admission: Admission, sleeps: Iterator[float | None]) -> Iterator[float | None]:
-    """A thread that sits out a halt in the guard is not in flight meanwhile."""
+    """Work that sits out a halt in the guard is not in flight meanwhile. It is again, however the wait ends."""
     handoff = next((inside.handoff for inside in enclosing() if inside.admission is admission), None)
     released = False
-    for seconds in sleeps:
-        if handoff and admission.status().state != "run":
-            released |= handoff.release(admission)
-        yield seconds
-    if handoff and released and admission.status().state == "run":
-        handoff.hold(admission)
+    try:
+        for seconds in sleeps:
+            if handoff and admission.status().state != "run":
+                released |= handoff.release(admission)
+            yield seconds
+    finally:
+        if handoff and released:
+            handoff.hold(admission)
 
 
 def follow_handoffs() -> None:
@@ -123,17 +141,31 @@ def follow_handoffs() -> None:
     frame = currentframe()
     while frame and _package(frame.f_globals) == "fleetcontrol":
         frame = frame.f_back
-    if frame:
-        _program_packages.add(_package(frame.f_globals))
+    # A pool that was handed `Guard` to call is not the program.
+    if frame and (package := _package(frame.f_globals)) not in {*sys.stdlib_module_names, "anyio"}:
+        _program_packages.add(package)
     _follow_standard_library()
+
+
+def follow_event_loops() -> None:
+    """Call it before work is counted. These are slow to import, so they are left to programs that have loaded them."""
+    for module, follow in _unfollowed.copy().items():
+        if module in sys.modules:
+            try:
+                follow()
+            except Exception as error:
+                log.warning("The guard cannot follow all work that is handed to %s: %r", module, error)
+            _unfollowed.pop(module, None)
 
 
 @cache
 def _follow_standard_library() -> None:
-    from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-    from multiprocessing import pool
+    from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
+    from multiprocessing import pool, process
 
     _wrap(threading.Thread, "start", _start_thread)
+    _wrap(process.BaseProcess, "start", _start_process)
+    _wrap(Future, "add_done_callback", _add_callback)
     _wrap(ThreadPoolExecutor, "submit", _submit_to_thread)
     _wrap(ProcessPoolExecutor, "submit", _submit_to_process)
     # Every kind of job is in this table until it is done. Nothing public tells when one of `imap` is.
@@ -152,34 +184,66 @@ def _wrap(owner: type, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, method)
 
 
-# Threads.
+# Threads and processes.
 
 
 def _start_thread(start: Callable[..., None], thread: threading.Thread) -> None:
-    if not any(inside.threads for inside in enclosing()) or thread.ident is not None or not _is_the_programs(thread):
+    if not _owns_what_it_starts() or thread.ident is not None or not _is_the_programs(_written_in(thread)):
         return start(thread)
     handoff, run = Handoff(f"(thread {thread.name})"), thread.run
 
     def run_in_flight() -> None:
         try:
-            handoff.run(run)
+            handoff.run_to_the_end(run)
         finally:
             vars(thread).pop("run", None)
-            handoff.end()
 
     vars(thread)["run"] = run_in_flight
     with handoff.ended_on_failure():
         return start(thread)
 
 
-def _is_the_programs(thread: threading.Thread) -> bool:
-    """Whether the program starts it, or wrote what it runs. A library's own thread serves the process for good."""
+def _start_process(start: Callable[..., None], process: Any) -> None:
+    from multiprocessing.connection import wait
+
+    if not _owns_what_it_starts() or not _is_the_programs(_written_in(process)):
+        return start(process)
+    with (handoff := Handoff(f"(process {process.name})")).ended_on_failure():
+        start(process)
+
+    def outlast(sentinel: int) -> None:
+        try:
+            wait([sentinel])  # Not `join`, which would take the exit status from under the program's own.
+        finally:
+            handoff.end()
+            if sys.platform != "win32":
+                os.close(sentinel)
+
+    with handoff.ended_on_failure():
+        # A copy, since the program may close the process's own.
+        return _in_background(
+            partial(outlast, process.sentinel if sys.platform == "win32" else os.dup(process.sentinel))
+        )
+
+
+def _in_background(work: Callable[[], None]) -> None:
+    Context().run(threading.Thread(target=work, name="fleetcontrol-draining", daemon=True).start)
+
+
+def _owns_what_it_starts() -> bool:
+    return any(inside.threads for inside in enclosing())
+
+
+def _written_in(runner: Any) -> dict[str, Any] | None:
+    target = getattr(runner, "_target", None) or runner.run
+    return getattr(getattr(target, "func", target), "__globals__", None)
+
+
+def _is_the_programs(written_in: dict[str, Any] | None) -> bool:
+    """Whether the program starts this work, or wrote what it runs. A library's own serves the process for good."""
     frame = currentframe()
-    # Past this module, and past tracing libraries' wrappers of `start`.
-    while frame and (frame.f_globals is globals() or _package(frame.f_globals) in ("opentelemetry", "sentry_sdk")):
+    while frame and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
         frame = frame.f_back
-    target = getattr(thread, "_target", None) or thread.run
-    written_in = getattr(getattr(target, "func", target), "__globals__", None)
     return any(_is_program(names) for names in (frame and frame.f_globals, written_in) if names)
 
 
@@ -201,8 +265,7 @@ def _submit_to_thread(submit: Callable[..., Any], executor: object, work: Any, /
         return _submit_to_process(submit, executor, work, *args, **kwargs)
     with (handoff := Handoff()).ended_on_failure():
         future = submit(executor, partial(handoff.run, work), *args, **kwargs)
-    future.add_done_callback(handoff.end)
-    return future
+    return _ending_with(future, handoff)
 
 
 def _submit_to_process(submit: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -210,8 +273,20 @@ def _submit_to_process(submit: Callable[..., Any], /, *args: Any, **kwargs: Any)
         return submit(*args, **kwargs)
     with (handoff := Handoff()).ended_on_failure():
         future = submit(*args, **kwargs)
+    return _ending_with(future, handoff)
+
+
+def _ending_with(future: Any, handoff: Handoff) -> Any:
     future.add_done_callback(handoff.end)
+    future.fleetcontrol_handoff = handoff
     return future
+
+
+def _add_callback(add: Callable[..., None], future: object, fn: Callable[..., object]) -> None:
+    job = getattr(future, "fleetcontrol_handoff", None)
+    if not job or getattr(fn, "__module__", None) == "asyncio.futures":  # That one only wakes the job's waiter.
+        return add(future, fn)
+    return add(future, partial(Handoff(follows=job).run_to_the_end, fn))
 
 
 # The pools of multiprocessing.
@@ -237,25 +312,48 @@ def _terminate_pool(terminate: Callable[..., None], pool: Any) -> None:
 
     terminate(pool)
     if _handoffs_of(pool._cache):
-        threading.Thread(target=outlast, name="fleetcontrol-draining", daemon=True).start()
+        _in_background(outlast)
 
 
 def _handoffs_of(jobs: object) -> dict[int, Handoff]:
     return vars(jobs).setdefault("fleetcontrol_handoffs", {})  # type: ignore[no-any-return]
 
 
-# AnyIO, which comes with httpx. It is slow to import, so it is left to programs that have an event loop.
-
-_anyio_is_followed = False
+# Event loops, and AnyIO, which comes with httpx.
 
 
-def _follow_anyio() -> None:
-    global _anyio_is_followed
-    # Not `to_thread.run_sync`, which libraries have imported by name.
-    backend = import_module("anyio._backends._asyncio").AsyncIOBackend
+def _follow_asyncio() -> None:
+    _wrap(import_module("asyncio").BaseEventLoop, "create_task", _create_task)
+    # Not `to_thread.run_sync`, which libraries have imported by name. Before version 4, the module is the backend.
+    module = import_module("anyio._backends._asyncio")
+    backend: Any = getattr(module, "AsyncIOBackend", module)
     run_sync = backend.run_sync_in_worker_thread
     backend.run_sync_in_worker_thread = staticmethod(partial(_run_in_anyio_thread, run_sync))
-    _anyio_is_followed = True
+
+
+def _follow_uvloop() -> None:
+    _wrap(import_module("uvloop").Loop, "create_task", _create_task)
+
+
+_unfollowed = {"asyncio": _follow_asyncio, "uvloop": _follow_uvloop}
+
+
+def _create_task(create: Callable[..., Any], loop: Any, coro: Any, **options: Any) -> Any:
+    context = options.get("context")
+    if (
+        not _owns_what_it_starts()
+        or not loop.is_running()  # Whoever runs the loop waits for it.
+        or (context is not None and not context.get(INSIDE))
+        or not _is_the_programs(getattr(getattr(coro, "cr_frame", None), "f_globals", None))
+    ):
+        return create(loop, coro, **options)
+    with (handoff := Handoff(f"(task {getattr(coro, '__name__', '')})")).ended_on_failure():
+        task = handoff.run(create, loop, coro, **options)
+    task.add_done_callback(handoff.end)
+    dropped = weakref.finalize(task, handoff.end)  # One that is dropped with its loop is never done.
+    dropped.atexit = False
+    task.add_done_callback(lambda _: dropped.detach())
+    return task
 
 
 async def _run_in_anyio_thread(run_sync: Callable[..., Any], work: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from fleetcontrol.guard._admission import Admission, Label
 from fleetcontrol.guard._changes import log
 from fleetcontrol.guard._current import CURRENT
 from fleetcontrol.guard._errors import Canceled, Halted, Stopped
-from fleetcontrol.guard._handoffs import Inside
+from fleetcontrol.guard._handoffs import Inside, follow_event_loops
 from fleetcontrol.guard._kinds import known_kind
 from fleetcontrol.guard._masking import mask_secrets
 from fleetcontrol.guard._outcome import Kept, Outcome, answered, cut_short, failed
@@ -93,6 +93,7 @@ class Task:
             return self._outcome
 
     def _begin(self) -> bool:
+        follow_event_loops()
         self._admission.notice_fork()
         with self._admission.lock:
             if (outcome := self._outcome) and self._is_stopped_no_more(outcome):

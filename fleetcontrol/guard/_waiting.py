@@ -56,15 +56,16 @@ def until_tasks_end(admission: Admission, timeout: float) -> Sleeps:
         yield left
 
 
-def block(admission: Admission, sleeps: Sleeps) -> None:
+def block(admission: Admission, sleeps: Sleeps, *, timed: bool = False) -> None:
+    """A `timed` wait may end while the halt lasts, so handed-off work stays in flight through it."""
     admission.notice_fork()
     bell = Bell()
     with admission.changes.waking(bell.ring):
-        for seconds in parked(admission, sleeps):
+        for seconds in sleeps if timed else parked(admission, sleeps):
             bell.wait(admission.nap(seconds))
 
 
-async def suspend(admission: Admission, sleeps: Sleeps) -> None:
+async def suspend(admission: Admission, sleeps: Sleeps, *, timed: bool = False) -> None:
     import asyncio  # Slow to import, and already loaded wherever this runs.
 
     admission.notice_fork()
@@ -75,7 +76,7 @@ async def suspend(admission: Admission, sleeps: Sleeps) -> None:
             loop.call_soon_threadsafe(woken.set)
 
     with admission.changes.waking(wake):
-        for seconds in parked(admission, sleeps):
+        for seconds in sleeps if timed else parked(admission, sleeps):
             with suppress(TimeoutError):
                 async with asyncio.timeout(admission.nap(seconds)):
                     await woken.wait()

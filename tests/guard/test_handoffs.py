@@ -3,6 +3,8 @@ import logging.handlers
 import multiprocessing.pool
 import os
 import queue
+import subprocess
+import sys
 import threading
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
@@ -12,6 +14,7 @@ from functools import partial
 import pytest
 from anyio.to_thread import run_sync
 
+from fleetcontrol.guard import Stopped
 from fleetcontrol.guard.testing import FakeGuard
 from tests.needs import eventually
 
@@ -148,3 +151,138 @@ def test_an_action_that_ended_in_another_context_counts_no_later_work(guard, rel
     threading.Thread(target=released.wait).start()
     guard.stop()
     assert guard.believes_stopped
+
+
+@pytest.mark.parametrize(
+    ("backend", "said"),
+    [
+        ("backend.run_sync_in_worker_thread = vars(backend).pop('AsyncIOBackend').run_sync_in_worker_thread", ""),
+        ("del backend.AsyncIOBackend", "cannot follow"),
+    ],
+    ids=["laid out as version 3", "unknown"],
+)
+def test_another_version_of_anyio_neither_fails_an_action_nor_keeps_it_in_flight(backend, said):
+    program = f"""
+import anyio._backends._asyncio as backend
+from fleetcontrol.guard import Stopped
+from fleetcontrol.guard.testing import FakeGuard
+{backend}
+with (guard := FakeGuard()).action("send"):
+    guard.stop()
+assert guard.believes_stopped
+"""
+    ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    assert said in ended.stderr if said else not ended.stderr
+
+
+@pytest.mark.parametrize("hand_over", [asyncio.to_thread, run_sync])
+def test_a_guard_made_in_a_pool_does_not_count_idle_pools(hand_over):
+    async def main():
+        guard, both = await hand_over(FakeGuard), threading.Barrier(2)
+        async with guard.action("send"):
+            await asyncio.gather(hand_over(both.wait, 30), hand_over(both.wait, 30))
+        guard.stop()
+        eventually(lambda: guard.believes_stopped)
+
+    asyncio.run(main())
+
+
+def test_a_jobs_callback_is_in_flight_until_it_ends(guard, released):
+    added, called = threading.Event(), threading.Event()
+    with guard.action("send"):
+        job = ThreadPoolExecutor().submit(added.wait, 30)
+    job.add_done_callback(lambda _: (called.set(), released.wait(30)))
+    added.set()
+    called.wait(30)
+    guard.stop()
+    assert not guard.believes_stopped
+    released.set()
+    eventually(lambda: guard.believes_stopped)
+
+
+def test_a_thread_whose_wait_has_a_timeout_stays_in_flight(guard, released):
+    paused, carried_on = threading.Event(), threading.Event()
+    with guard.action("send"):
+        steps = [paused.wait, partial(guard.wait_until_running, 0.05), carried_on.set, released.wait]
+        threading.Thread(target=lambda: [step() for step in steps]).start()
+    guard.pause()
+    paused.set()
+    while not carried_on.wait(0.005):
+        assert not guard.believes_stopped
+    assert not guard.believes_stopped
+
+
+def test_a_thread_whose_wait_is_refused_is_in_flight_again(guard, released):
+    paused, refused = threading.Event(), threading.Event()
+
+    def work():
+        paused.wait(30)
+        with suppress(Stopped), guard.action("send", wait=True):
+            return
+        refused.set()
+        released.wait(30)
+
+    with guard.action("delegate"):
+        threading.Thread(target=work).start()
+    guard.pause()
+    paused.set()
+    eventually(lambda: guard.believes_stopped)
+    guard.stop()
+    refused.wait(30)
+    assert not guard.believes_stopped
+
+
+def test_a_process_is_in_flight_until_it_ends(guard, tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with guard.action("send"):
+        (process := SPAWN.Process(target=path.read_text, daemon=True)).start()
+    guard.stop()
+    with path.open("w"):
+        assert not guard.believes_stopped
+    process.join()
+    process.close()
+    eventually(lambda: guard.believes_stopped)
+
+
+@pytest.mark.parametrize("loop", ["asyncio", "uvloop"])
+@pytest.mark.parametrize("hand_over", [asyncio.shield, asyncio.create_task])
+def test_an_asyncio_task_is_in_flight_until_it_ends(guard, loop, hand_over):
+    async def main():
+        async with guard.action("send"):
+            task = hand_over((released := asyncio.Event()).wait())
+        guard.stop()
+        assert not guard.believes_stopped
+        released.set()
+        await task
+        assert guard.believes_stopped
+
+    pytest.importorskip(loop).run(main())
+
+
+def test_an_asyncio_task_that_sits_out_a_halt_is_not_in_flight_meanwhile(guard):
+    async def main():
+        async with guard.action("send"):
+            task = asyncio.create_task(guard.wait_until_running_async())
+        guard.pause()
+        await asyncio.sleep(0)
+        assert guard.believes_stopped
+        task.cancel()
+        await asyncio.wait([task])
+        assert guard.believes_stopped
+
+    asyncio.run(main())
+
+
+def test_a_librarys_background_task_and_one_in_an_empty_context_are_not_in_flight(guard):
+    library = {"__name__": "library", "__file__": "site-packages/library.py", "asyncio": asyncio}
+    exec("def connect(): return asyncio.create_task(asyncio.sleep(600))", library)
+
+    async def main():
+        async with guard.action("send"):
+            tasks = [library["connect"](), asyncio.create_task(asyncio.sleep(600), context=Context())]
+        guard.stop()
+        await asyncio.sleep(0)
+        assert guard.believes_stopped
+        assert not any(task.done() for task in tasks)
+
+    asyncio.run(main())
