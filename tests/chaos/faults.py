@@ -1,11 +1,15 @@
 """Each fault, as a context in which something is broken. Leaving the context mends it."""
 
 import signal
+import time
 from collections import namedtuple
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
+import psutil
+
 from tests.chaos.catching import freeze_in_a_write
+from tests.chaos.checkers.guards import NOTICING_SECONDS
 from tests.chaos.restoring import restored
 from tests.services.receiver import HANG
 
@@ -44,6 +48,23 @@ def _server_faults(name, server, env):
     yield Fault("freeze server in a write", name, 2, partial(between, catch, thaw))
 
 
+@contextmanager
+def _full_disk(server, recorder):
+    """The fault's own length comes on top of the time that the server has to notice."""
+
+    def let_files_grow_to(size):
+        for process in server.processes():
+            with suppress(psutil.NoSuchProcess):
+                process.rlimit(psutil.RLIMIT_FSIZE, (size, most))
+
+    usual, most = psutil.Process().rlimit(psutil.RLIMIT_FSIZE)
+    with between(partial(let_files_grow_to, 1), partial(let_files_grow_to, usual)):
+        began = time.monotonic()
+        time.sleep(NOTICING_SECONDS)
+        yield
+        recorder.note("full_disk", began=began)
+
+
 def _cable_faults(kind, name, cable):
     yield Fault(f"cut {kind}", name, 1, partial(between, cable.cut, cable.mend))
     for trouble in ("delay", "stall"):
@@ -74,6 +95,8 @@ def faults_of(stage):
     site = stage.site
     for name, server in site.servers.items():
         yield from _server_faults(name, server, site.first.env)
+        if "DATABASE_URL" not in server.env:
+            yield Fault("fill server's disk", name, 0.5, partial(_full_disk, server, stage.recorder))
     for name, process in (site.services | site.celery).items():
         yield from _process_faults(name, name, 2, process)
     for name, cable in site.cables.items():

@@ -120,7 +120,7 @@ class _Handler(BaseHTTPRequestHandler):
                 epoch, state = said.get("stop_epoch"), said.get("state")
                 if said:
                     self.link.old_answers.setdefault((epoch, state), answer)
-                facts = {"after": int(query["after"]), "epoch": epoch, "state": state}
+                facts = {"row": row, "after": int(query["after"]), "epoch": epoch, "state": state}
                 return "replay" if replayed else "feed", facts | {"lease": said.get("lease_seconds")}
             case "acks":
                 claim = {"epoch": sent["enforced_epoch"], "stopped": sent["believes_stopped"], "seq": sent["seq"]}

@@ -17,6 +17,45 @@ def fault(target, began, at):
     return event("fault", at, fault="kill", target=target, load=1) | {"began": began}
 
 
+def reading(at, **verdicts):
+    return event("verdicts", at, status=200, unaccounted=2, rows=rows(**verdicts))
+
+
+def ack(at, seq, *, stopped, status=201):
+    return call("ack", at, status=status, row=1, epoch=1, stopped=stopped, seq=seq)
+
+
+def decision(act, at, status=200):
+    return event("decision", at, status=status, act=act, row=1, ref="vouch")
+
+
+def full_disk(began, at):
+    return {"full": event("full_disk", at) | {"began": began}}
+
+
+def polled(at, epoch, state):
+    return call("feed", at, row=1, after=epoch, epoch=epoch, state=state, lease=2)
+
+
+VOUCHED = [*CHANGES, "worker.attested vouch"]
+BUSY = {"claim": {"stopped": False}, "ledger": {"acks": [[1, 1, False, 1], [1, 1, True, 2], ACKS[1]]}}
+BUSY_SINCE_ATTESTED = {
+    "attest": decision("attest", 5.2),
+    **BUSY,
+    "ledger": BUSY["ledger"] | {"changes": VOUCHED, "audited": VOUCHED},
+    **shown(honest="attested"),
+}
+ACTED_THROUGH_A_FENCE = {
+    "resume": None,
+    "second_notice": None,
+    "cursor": None,
+    "ledger": {"records": [PAUSE]},
+    "seen": event("observed", 11.5, status=201, row=1, happened=11),
+    "later": reading(14),
+}
+GONE_WITH_A_LEASE = {"early": reading(2, honest=None)}
+STALE_PAUSE = {"stale": polled(13, 1, "pause")}
+
 BROKEN = {
     "durable": {
         "a record is lost": {"ledger": {"records": [PAUSE]}},
@@ -31,12 +70,16 @@ BROKEN = {
         "an epoch is given twice": {"resume": {"epoch": 1}},
         "a retry publishes again": {"ledger": {"records": [PAUSE, RESUME, record(3, "run", 15, ref="ref-2")]}},
         "a feed goes back": {"later_poll": {"epoch": 0, "state": "run"}},
+        "a feed stays in a halt that is over": STALE_PAUSE,
     },
     "no_action_after_halt": {
         "it acts after its claim": {"try_paused": ACTED},
         "it acts after polling past the halt": {"claim": None, "late": call("try", 7, admitted=True)},
         "it trusts a replayed run": {"replay": call("replay", 5.7, after=1, epoch=2, state="run"), "try_paused": ACTED},
         "it claims with an action in flight": {"effect": {"at": 5.8}},
+        "it claims with a job still on a thread": {
+            "job": call("effect", 6.2, guarded=True, ref="key") | {"began": 1.5}
+        },
         "the gate stays open": {"gate": {"status": 200}},
     },
     "check_first": {
@@ -46,6 +89,8 @@ BROKEN = {
     "lease": {
         "a replayed answer renews it": {"try_past_the_lease": ACTED},
         "it runs from the answer": {"first_answer": {"delivered": 3}, "try_past_the_lease": ACTED},
+        "a server with a full disk renews it": {**full_disk(3, 18), "poll": polled(16, 2, "run")},
+        "a server with a full disk opens the gate": {**full_disk(3, 18), "asks": call("gate", 16, "liar", row=2)},
     },
     "no_accidental_resume": {
         "by a responder": {"resume": {"role": "responder"}},
@@ -59,6 +104,7 @@ BROKEN = {
         "it is shown as attested": shown(ghost="attested"),
         "its deadline is put off": shown(ghost="waiting"),
         "it leaves the roster": shown(ghost=None),
+        "it is forgotten with its lease running": GONE_WITH_A_LEASE,
         "it is not counted": {"verdicts": {"unaccounted": 0}},
         "an old claim covers a new record": {"claim": {"epoch": 0}, **shown(honest="claimed")},
     },
@@ -69,6 +115,9 @@ BROKEN = {
             **shown(liar="claimed"),
         },
         "a claim is shown as more": shown(honest="attested"),
+        "an attestation outlives a busy acknowledgement": BUSY_SINCE_ATTESTED,
+        "a later claim revives an attestation": BUSY_SINCE_ATTESTED | {"done": ack(6, 2, stopped=True)},
+        "a refused attempt accuses one that claimed nothing": {"lie": None},
     },
     "escalated": {
         "nobody is told": {"paged": None, "ledger": {"escalated": []}},
@@ -85,6 +134,11 @@ BROKEN = {
         "it read back as on": {"read_back": {"step": "read on"}},
         "it was lifted since": {"lift": event("fence", 7.5, ref="key", step="lifted")},
         "it has no credential": shown(ghost="fenced"),
+        "it says that it is busy": BUSY,
+        "it has taken its claim back": {"again": ack(6, 2, stopped=False)},
+        "it was seen to act since": ACTED_THROUGH_A_FENCE,
+        "the same fence is only read back again": ACTED_THROUGH_A_FENCE
+        | {"reread": event("fence", 12, ref="key", step="read off")},
     },
     "audited": {
         "a change has no entry": {"ledger": {"audited": CHANGES[1:]}},
@@ -108,6 +162,30 @@ HARMLESS = {
         "race": event("verdicts", 10.02, status=200, unaccounted=0, rows=rows(ghost="running"))
     },
     "a claim that got no answer is stored": {"claim": {"status": 0}, **shown(honest="claimed")},
+    "a fenced worker is shown as busy": BUSY | shown(honest="overdue"),
+    "a claim races a reading of a fenced worker": BUSY | {"done": ack(8.05, 2, stopped=True)},
+    "a busy worker's claim got no answer": BUSY | {"done": ack(6, 2, stopped=True, status=0)},
+    "a busy worker signs off": BUSY | {"off": call("sign_off", 6, status=204, row=1)},
+    "a busy worker is restarted": BUSY | {"restart": call("enrol", 6, status=201, row=1)},
+    "a busy acknowledgement races a reading": BUSY | {"claim": {"stopped": False, "began": 7.8, "at": 7.95}},
+    "an attestation races a busy acknowledgement": BUSY_SINCE_ATTESTED | {"attest": decision("attest", 5.45)},
+    "an attestation with no answer comes late": BUSY_SINCE_ATTESTED | {"attest": decision("attest", 5.2, status=0)},
+    "a busy acknowledgement was overtaken": BUSY_SINCE_ATTESTED | {"done": ack(5.1, 2, stopped=True)},
+    "an action is within the skew of a read-back": ACTED_THROUGH_A_FENCE
+    | {"seen": event("observed", 11.5, status=201, row=1, happened=9.5)},
+    "a new fence settles an action": ACTED_THROUGH_A_FENCE | {"anew": event("fence", 12, ref="key", step="applied")},
+    "a worker is forgotten as its lease ends": {"early": reading(2.95, honest=None)},
+    "a worker signs off with a lease": GONE_WITH_A_LEASE | {"off": call("sign_off", 1.8, status=204, row=1)},
+    "a worker is retired with a lease": GONE_WITH_A_LEASE | {"retire": decision("retire", 1.8)},
+    "a refused attempt accuses nobody": {"lie": None, **shown(liar="overdue")},
+    "an attempt follows a claim that got no answer": {"lie": {"status": 0}},
+    "an attempt follows a sign-off": {"lie": call("sign_off", 5.5, "liar", 204, row=2)},
+    "an attempt follows a restart": {"restart": call("enrol", 6, "liar", 201, row=2), **shown(liar="overdue")},
+    "a refusal cannot be stored": {"fault": fault("postgresql", 6.8, 7.5), **shown(liar="claimed")},
+    "a refusal finds its connection broken": {"fault": fault("postgresql", 0.6, 0.8), **shown(liar="claimed")},
+    "a halt is served from memory": STALE_PAUSE | {"fault": fault("postgresql", 11, 14)},
+    "a full disk is not yet noticed": {**full_disk(14, 18), "poll": polled(16, 2, "run")},
+    "a server with a full disk serves a halt": full_disk(-5, 8),
 }
 
 

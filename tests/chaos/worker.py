@@ -11,11 +11,14 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 from urllib.parse import urlsplit
 
 from fleetcontrol.guard import Guard, Halted
+
+_pool = ThreadPoolExecutor()
 
 
 def report(kind, began, **facts):
@@ -32,14 +35,21 @@ def side_effect(port, credentials):
     return None
 
 
+def work(port, credentials, delay):
+    began = time.monotonic()
+    time.sleep(delay)
+    report("effect", began, ref=side_effect(port, credentials), guarded=True)
+
+
 def obey(guard, port, credentials):
     began = time.monotonic()
     try:
         with guard.action("write", "a counter"):
             report("try", began, admitted=True)
-            began, ref = time.monotonic(), side_effect(port, credentials)
-            time.sleep(random.choice([0, 0, 0.1, 0.4]))
-            report("effect", began, ref=ref, guarded=True)
+            if random.random() < 0.2:
+                _pool.submit(work, port, credentials, delay=0.4)  # It outlives the action.
+            else:
+                work(port, credentials, delay=random.choice([0, 0, 0.1, 0.4]))
     except Halted:
         report("try", began, admitted=False)
 

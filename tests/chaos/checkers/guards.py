@@ -8,6 +8,9 @@ from tests.chaos.checkers.records import TRUSTED_SECONDS
 from tests.chaos.eras import eras
 from tests.chaos.history import grouped, succeeded
 
+# How long a server may take to notice that it can store nothing. An idle machine needs a fraction of this.
+NOTICING_SECONDS = 10
+
 
 class _Highest:
     """The highest value so far, at any moment, of some (time, value) pairs."""
@@ -47,13 +50,18 @@ def check_first(history):
 
 
 def lease(history):
-    """A case is a try that began with the lease over. A lease runs from when its request was sent."""
+    """A case is a try with the lease over, which runs from its request, or a call to a server with a full disk."""
     for process in _processes(history):
         ends = _Highest((answer.delivered, answer.asked + answer.lease) for answer in process.trusted)
         for attempt in process.events["try"]:
             if -inf < ends.by(attempt.began) < attempt.began:
                 late = attempt.began - ends.by(attempt.at)
                 yield not attempt.admitted or late < 0, attempt, f"{process.name} acted {late:.2f} s after its lease"
+    for full in history.of("full_disk"):
+        for call in history.of("feed", "gate"):
+            if call.status and full.began + NOTICING_SECONDS < call.began and call.at < full.at:
+                let_act = succeeded(call) and (call.kind == "gate" or call.state == "run")
+                yield not let_act, call, f"the {call.kind} let {call.worker} act, though no stop could be stored"
 
 
 def no_action_after_halt(history):

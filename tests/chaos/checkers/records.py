@@ -7,6 +7,24 @@ from tests.chaos.history import grouped, succeeded
 
 # A server answers from no view of the database that is older than this.
 TRUSTED_SECONDS = 1.0
+# It waits a little longer than this for its database, and may then answer from memory.
+_PATIENCE_SECONDS = 2.5
+_RECONNECTING_SECONDS = 5
+_DATABASE = ("postgresql", "database link")
+
+
+def had_its_database(history, call):
+    """Whether a worker's call surely found the database. If not, a halt is served from memory and nothing is stored."""
+    since = call.began - _RECONNECTING_SECONDS
+    near = (each.target for each in history.of("fault", "outage") if each.began <= call.at and since <= each.at)
+    troubled = any(target.endswith(("server", "everything", *_DATABASE)) for target in near)
+    return call.at - call.began < _PATIENCE_SECONDS and not troubled
+
+
+def was_surely_stored(era, refusal):
+    """Whether the gate surely recorded a refusal. A connection that broke long ago fails at its next use."""
+    earlier = (each.target for each in era.own("fault") if each.began <= refusal.at)
+    return had_its_database(era.history, refusal) and not any(target.endswith(_DATABASE) for target in earlier)
 
 
 def monotonic(history):
@@ -20,7 +38,8 @@ def monotonic(history):
             yield page.epochs == due, page, f"after {page.after} the cursor gave {page.epochs}, and not {due}"
         for answer in filter(succeeded, era.own("feed")):
             due = era.standing(scopes[answer.worker], era.seen_by(answer.began - TRUSTED_SECONDS)).epoch
-            yield answer.epoch >= due, answer, f"{answer.worker} was given epoch {answer.epoch}, long after {due}"
+            kept = answer.epoch >= due or (answer.state != "run" and not had_its_database(history, answer))
+            yield kept, answer, f"{answer.worker} was given epoch {answer.epoch}, long after {due}"
 
 
 def _numbered_in_order(era):
