@@ -1,12 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip
+PYTEST := $(BIN)/pytest --dist loadgroup --no-loadscope-reorder
 EXTRAS := dev,celery,claude-code,httpx,a2a,langchain,mcp,openai-agents,pydantic-ai
 
 # Modules are compiled as they are first used, and the many processes that tests start must not each do it again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo stack test fuzz bench chaos lint pins wheels
+.PHONY: demo stack test test-slow test-all fuzz bench chaos lint pins wheels
 
 demo: .venv/installed
 	@exec $(BIN)/fleetcontrol demo $(ARGS)
@@ -14,8 +15,15 @@ demo: .venv/installed
 stack: .venv/installed
 	@exec $(BIN)/fleetcontrol stack $(ARGS)
 
+# tests/planning.py says which are slow.
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 4 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(PYTEST) --numprocesses 2 -m "not slow" $(ARGS)
+
+test-slow: .venv/installed-dev
+	$(PYTEST) --numprocesses 4 -m slow $(ARGS)
+
+test-all: .venv/installed-dev
+	$(PYTEST) --numprocesses 4 $(ARGS)
 
 # Each SEED draws another sample.
 fuzz: .venv/installed-dev

@@ -48,14 +48,18 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(planning.group_of(item)))
         if planning.depends_on_the_database(item):
             item.add_marker("database")
+        if planning.is_slow(item.nodeid):
+            item.add_marker("slow")
     yield
     items.sort(key=planning.turn_of)
 
 
 def pytest_ignore_collect(collection_path, config):
-    """Only for speed: it has no `database` test, and imports every SDK."""
+    """Only for speed: these would all be deselected, and some import every SDK."""
     if config.option.markexpr == "database" and collection_path.match("tests/guard/integrations"):
         return True
+    if config.option.markexpr == "not slow" and collection_path.match("test_*.py"):
+        return planning.is_slow(collection_path.relative_to(config.rootpath).as_posix()) or None
     return None
 
 

@@ -1,11 +1,18 @@
-"""Which tests run again on PostgreSQL, and how the tests are shared out between processes."""
+"""Which tests are slow, which run again on PostgreSQL, and how the tests are shared out between processes."""
 
 import re
 
+# What `make test` runs: the rules in process, and the main job on a real server with real workers.
+_QUICK = re.compile(
+    r"tests/(audit|demo|epochs|escalation|scopes|sweep|workers)/|tests/api/test_conventions|tests/front/test_pools"
+    r"|tests/board/test_(decisions|scope)|tests/fencing/test_(fences|policy|returning)|tests/reports/test_incident"
+    r"|tests/guard/test_(action|handoffs|promises)|tests/verdicts/test_(evidence|verdicts)"
+)
 _DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "either"}
 # These take long, and what they prove does not depend on the database. docs/contributing.md lists them.
 _SQLITE_ONLY = re.compile(
-    r"^tests/(guard|cli|deploy)/|test_gateways|test_real_workers|test_access.py::(?!test_bad_input)"
+    r"^tests/(guard|cli|deploy)/|test_gateways|test_agreement|with_no_room_for_a_stop|test_real_workers"
+    r"|test_access.py::(?!test_bad_input)"
     r"|::test_killing_serve_alone|test_real_installations.py::(?!test_a_crash|test_a_link_cut)|^tests/front/.*[-\[]drf\b"
 )
 # A package whose servers are slow to start stays in one process. Elsewhere, a module does.
@@ -22,6 +29,8 @@ _LONGEST = (
     "tests/bad_input",
     "tests/federation/test_real_installations.py",
     "tests/guard/test_real_fleet.py",
+    "tests/guard/test_hosts.py",
+    "tests/verdicts/test_agreement.py",
     "tests/board/test_access.py",
     "tests/api/test_access.py",
     "tests/deploy",
@@ -39,6 +48,10 @@ _LONGEST = (
 def depends_on_the_database(test):
     fixtures = set(test.fixturenames)
     return fixtures & _DATABASE_FIXTURES and "chromium" not in fixtures and not _SQLITE_ONLY.search(test.nodeid)
+
+
+def is_slow(path):
+    return not _QUICK.match(path)
 
 
 def group_of(test):
