@@ -56,6 +56,9 @@ class FeedView(WorkerEndpoint):
         query, row, arrived = self.query(FeedQuery), self.worker, time.monotonic()
         feed = self._read()
         self._note_contact(feed)
+        # It may have been forgotten just before that.
+        row.refresh_from_db(fields=["signed_off_at", "left_at"])
+        feed = self._read()
         if (query["after"] or 0) > feed.stop_epoch:
             note_ahead(actor=row.actor, worker=row.pk, worker_id=row.worker_id, scope=row.scope, epoch=query["after"])
         news, first_lease = threading.Event(), feed.lease_seconds

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,7 @@ R = TypeVar("R")
 _FILLING_STEPS, _FILLING_STEP_SECONDS = 10, 0.01
 CONTACTS_PER_BATCH = 2000
 CONTACT_SECONDS = 0.5
+_TIDY_SECONDS = 60
 
 
 class DatabaseThread:
@@ -93,15 +95,33 @@ class Batches(Generic[T, R]):
             await asyncio.sleep(_FILLING_STEP_SECONDS)
 
 
+def note_returns(batch: Sequence[tuple[int, int]]) -> list[None]:
+    """Each is a worker, and the lease that it is about to be given."""
+    for lease_seconds in {lease for _, lease in batch}:
+        note_contact([pk for pk, lease in batch if lease == lease_seconds], clock.now(), lease_seconds)
+    return [None] * len(batch)
+
+
 class Contacts:
-    """Last-seen times, which nobody waits for."""
+    """Last-seen times. Nobody waits for them, except a worker that is back after a silence."""
 
     def __init__(self) -> None:
         self._thread = DatabaseThread("note_contact")
         self._seen: defaultdict[int, set[int]] = defaultdict(set)
+        self._recent_until: dict[int, float] = {}
+        self._tidy_at = 0.0
 
     def saw(self, worker: int, lease_seconds: int = 0) -> None:
         self._seen[lease_seconds].add(worker)
+        if lease_seconds:
+            self._recent_until[worker] = time.monotonic() + lease_seconds * 2 / 3
+
+    def saw_lately(self, worker: int) -> bool:
+        """Whether it is too far from being forgotten for a note that is stored a moment late to matter."""
+        if (now := time.monotonic()) > self._tidy_at:
+            self._recent_until = {pk: until for pk, until in self._recent_until.items() if until > now}
+            self._tidy_at = now + _TIDY_SECONDS
+        return self._recent_until.get(worker, 0) > now
 
     async def run(self) -> None:
         with self._thread:

@@ -13,7 +13,7 @@ from fleetcontrol.api.feed import STORED
 from fleetcontrol.api.gate import ALLOWED
 from fleetcontrol.api.workers import NewWorker, show_enrolment
 from fleetcontrol.audit import clock
-from fleetcontrol.front.batches import Batches, Contacts
+from fleetcontrol.front.batches import CONTACTS_PER_BATCH, Batches, Contacts, note_returns
 from fleetcontrol.front.http import Answer, Call, read_poll
 from fleetcontrol.front.scheduling import Scheduler
 from fleetcontrol.front.view import View
@@ -64,10 +64,12 @@ class Routes:
     def __init__(self, scheduler: Scheduler) -> None:
         self.view = View(scheduler)
         self.contacts = Contacts()
+        self.returns = Batches(note_returns, scheduler, at_most=CONTACTS_PER_BATCH)
         self.claims = Batches(store_acks, scheduler, at_most=1000)
         self.attempts = Batches(ask_gate, scheduler, at_most=250)
         self.joiners = Batches(join_together, scheduler, at_most=200)
-        self.loops = (self.view.follow, self.contacts.run, self.claims.run, self.attempts.run, self.joiners.run)
+        batches = (self.returns, self.claims, self.attempts, self.joiners)
+        self.loops = (self.view.follow, self.contacts.run, *(each.run for each in batches))
 
     async def enrol(self, call: Call) -> Answer | None:
         if len(call.body) > _USUAL_BYTES or not call.secret.startswith(prefix_of(TokenKind.JOIN)):
@@ -84,7 +86,11 @@ class Routes:
         after, wait, nonce = query
 
         found = await self.view.lookup(secret, fresh=False)
-        if found and not found[1].hold_seconds(after, wait):
+        is_back = found is not None and not found[1].halts and not self.contacts.saw_lately(found[0].pk)
+        # Stored before it is told to run, or the sweep could forget it just as its lease begins.
+        if found and is_back and (refusal := await self.returns.submit((found[0].pk, found[1].lease_seconds))):
+            return Answer.refusing(refusal)
+        if found and (is_back or not found[1].hold_seconds(after, wait)):
             # Another process may just have published. A worker that starts after that must not be told to run.
             found = await self.view.lookup(secret, fresh=True)
         if found is None or (after or 0) > found[1].stop_epoch:

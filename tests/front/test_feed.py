@@ -144,3 +144,10 @@ def test_a_query_and_header_as_typed_by_hand_give_the_same_answer(either):
 def test_an_unknown_caller_gets_401(either, header):
     answer = httpx.get(f"{either.url}/api/v1/feed", headers=header, trust_env=False)
     assert (answer.status_code, answer.headers["WWW-Authenticate"]) == (401, "Bearer")
+
+
+def test_a_worker_that_is_back_after_a_silence_is_known_to_hold_a_lease_before_it_is_told_to_run(either):
+    for _ in range(5):
+        declared = either.post("/workers", worker_id="cron", scope=either.scope())
+        assert poll(either, declared).json()["state"] == "run"
+        assert either.get(f"/workers/{declared['id']}")["last_seen"]
