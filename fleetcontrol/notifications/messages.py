@@ -12,6 +12,7 @@ from django.conf import settings
 from django.urls import reverse, set_script_prefix
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.hashing import digest
 from fleetcontrol.audit.models import Head
 from fleetcontrol.audit.writing import write
@@ -107,7 +108,7 @@ def post(recipient: Recipient, *, scope: Scope, cause: str, message: Message) ->
         ringing=message.tone == Tone.ALARM and bool(message.thread),
     )
     SYSTEM.audit(
-        "delivery.recorded", scope.name, delivery.subject, event=message.event, digest=delivery_digest(delivery)
+        Action.DELIVERY_RECORDED, scope.name, delivery.subject, event=message.event, digest=delivery_digest(delivery)
     )
     return delivery
 
