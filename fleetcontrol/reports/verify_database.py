@@ -33,8 +33,8 @@ def verify(
     # The ends of the tables come first: whatever is written from here on is then no stranger to the head.
     last_entry, last_rows = _last(Entry.objects.all()), [_last(mirror.rows) for mirror in SINGLE]
     head = current_head()
+    broken = _check_chain(head, last_entry or 0, checkpoint, progress)
     found = [
-        _check_chain(head, last_entry or 0, checkpoint, progress),
         *(mirror.check(head.entry, last) for mirror, last in zip(SINGLE, last_rows, strict=True)),
         *(mirror.check(head.entry) for mirror in BATCHED),
         check_in_force(),
@@ -42,6 +42,8 @@ def verify(
         *check_changing_rows(),
         _check_triggers(),
     ]
+    if broken:  # A row that differs from a broken entry may be the one that is right.
+        found = [broken, *(finding for finding in found if finding and finding.entry != broken.entry)]
     told = earliest_first(_as_told(authority, finding) for finding in found if finding)
     return Verification(head, tuple(dict.fromkeys(told)), checkpoint)
 
