@@ -86,7 +86,7 @@ def test_a_guard_that_does_not_check(fleet, monkeypatch):
 
 
 def test_a_gate_that_lets_a_paused_worker_through(fleet, monkeypatch):
-    monkeypatch.setattr(gate, "_refusal", lambda *_: None)
+    monkeypatch.setattr(gate, "_refusal", lambda *_, is_present: None)
     assert rehearse(fleet) == ("caught", "The gate did not refuse a paused worker.")
 
 

@@ -37,6 +37,7 @@ class Row:
     worker_id: str
     token: str
     instance: str | None
+    enrolled_with: str
     parent: "Row | None" = None
     standing: str = "on"  # Or "signed off", "forgotten" or "retired".
     acks: list = field(default_factory=list)
@@ -128,11 +129,13 @@ class ScriptedServer:
             return Reply(401, {"detail": "Unknown token."})
         instance = request.body.get("instance")
         with self._changed:
-            row = next((row for row in self.rows if instance and row.instance == instance), None)
+            theirs = [row for row in self.rows if request.token in (row.token, row.enrolled_with)]
+            row = next((row for row in theirs if instance and row.instance == instance), None)
             if row is None and own and instance and (own.instance is None or own.standing == "signed off"):
                 row = own
             if row is None:
-                self.rows.append(row := Row(request.body["worker_id"], f"fcw_{len(self.rows)}", instance, own))
+                row = Row(request.body["worker_id"], f"fcw_{len(self.rows)}", instance, request.token, own)
+                self.rows.append(row)
             row.instance, row.standing = instance, "on"
         seq = max((ack["seq"] for ack in row.acks), default=0)
         return Reply(201, {"id": 1, "worker_id": row.worker_id, "scope": self.scope, "token": row.token, "seq": seq})
