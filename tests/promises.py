@@ -15,9 +15,9 @@ _WAIT_ON_REDIS = "    __import__('fleetcontrol.tasks.sweeping').tasks.sweeping.s
 BREAKAGES = [
     ("durable", "front/routes.py", "await self.claims.submit((found[0].pk, claim))", "None"),
     ("monotonic", "epochs/publishing.py", 'value=F("value") + 1', 'value=F("value") + 2'),
-    ("no_action_after_halt", "guard/_admission.py", 'view.state == "run" and ', ""),
-    ("check_first", "guard/_view.py", "earlier.state_epoch)", "earlier.state_epoch, lease_ends=inf)"),
-    ("lease", "guard/_view.py", "sent_at + answer.lease_seconds", "inf"),
+    ("no_action_after_halt", "guard/admission.py", 'view.state == "run" and ', ""),
+    ("check_first", "guard/feed.py", "earlier.state_epoch)", "earlier.state_epoch, lease_ends=inf)"),
+    ("lease", "guard/feed.py", "sent_at + answer.lease_seconds", "inf"),
     ("no_accidental_resume", "verdicts/decisions.py", "!= current.stop_epoch", "is None"),
     ("silence_is_not_stoppage", "epochs/publishing.py", "standing.halt or Halt(", "Halt("),
     (

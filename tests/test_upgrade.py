@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from fleetcontrol.guard import Guard
-from fleetcontrol.guard._state_folder import StateFolder
+from fleetcontrol.guard.state_folder import StateFolder
 from tests.installation import Installation
 from tests.logins.forms import log_in
 from tests.needs import eventually

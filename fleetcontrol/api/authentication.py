@@ -7,7 +7,7 @@ from rest_framework.authentication import BaseAuthentication
 from rest_framework.permissions import BasePermission
 from rest_framework.request import Request
 
-from fleetcontrol.guard._settings import pasted_token
+from fleetcontrol.guard.settings import pasted_token
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.tokens import find_token, note_use
 from fleetcontrol.validation.refusals import Forbidden, Unauthenticated

@@ -71,8 +71,8 @@ def _is_accounted_for(report: dict[str, Any]) -> bool:
     return any(report["counts"].values()) and not report["unaccounted"] and not report.get("backlog")
 
 
-def _wait(remote: Remote, record: dict[str, Any], patience: float) -> int:
-    deadline, said = time.monotonic() + patience, ""
+def _wait(remote: Remote, record: dict[str, Any], wait_before_refusing: float) -> int:
+    deadline, said = time.monotonic() + wait_before_refusing, ""
     while True:
         report, last_chance = None, time.monotonic() >= deadline
         try:

@@ -45,11 +45,11 @@ def main(command: str, arguments: list[str]) -> int:
     return 0 if drill["passed"] else 1
 
 
-def _follow(remote: Remote, drill: dict[str, Any], patience: float) -> Iterator[dict[str, Any]]:
+def _follow(remote: Remote, drill: dict[str, Any], wait_before_refusing: float) -> Iterator[dict[str, Any]]:
     """Each reading of it, up to the one in which it has ended. It rides out a restart of the server."""
     started = heard = time.monotonic()
     while drill["passed"] is None:
-        if time.monotonic() > started + patience:
+        if time.monotonic() > started + wait_before_refusing:
             raise Failure(f"Drill {drill['id']} has not ended, so it has not passed. See the server's log.")
         time.sleep(_POLL_SECONDS)
         try:

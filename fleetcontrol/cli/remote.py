@@ -8,8 +8,8 @@ from typing import Any
 import httpx
 
 from fleetcontrol.cli import Failure
-from fleetcontrol.guard._outbound import http_client
-from fleetcontrol.guard._settings import is_token, pasted_token, server_url, setting
+from fleetcontrol.guard.outbound import http_client
+from fleetcontrol.guard.settings import is_token, pasted_token, server_url, setting
 
 _ATTEMPTS = 4
 

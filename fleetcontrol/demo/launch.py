@@ -23,7 +23,7 @@ from rich.text import Text
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.arguments import port
 from fleetcontrol.demo.worker import CAST, LATE_START_SECONDS, OWNER, Part
-from fleetcontrol.guard._outbound import http_client
+from fleetcontrol.guard.outbound import http_client
 
 _MANNERS = {"obeys": "", "slow": "slow to finish", "offline": "starts late", "ignores": "ignores a halt"}
 _STYLES = {"did": "green", "holding": "blue", "still": "yellow", "refused": "red"}

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import httpx
 
 from fleetcontrol.guard import Guard, Halted
-from fleetcontrol.guard._outbound import http_client
+from fleetcontrol.guard.outbound import http_client
 
 TOP = "acme"
 OWNER = "demo"

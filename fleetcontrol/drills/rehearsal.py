@@ -35,7 +35,7 @@ from fleetcontrol.fencing.credentials import attach_credential, detach_credentia
 from fleetcontrol.fencing.models import Step, Target
 from fleetcontrol.fencing.sync import release_fences, sync_fences
 from fleetcontrol.guard import Guard, Halted
-from fleetcontrol.guard._outbound import http_client
+from fleetcontrol.guard.outbound import http_client
 from fleetcontrol.notifications.models import Delivery, Tone
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import live_scopes

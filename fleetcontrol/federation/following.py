@@ -21,9 +21,8 @@ from fleetcontrol.federation.mirroring import mirror
 from fleetcontrol.federation.models import Upstream, random_name
 from fleetcontrol.federation.upstreams import end_upstream
 from fleetcontrol.federation.wire import UpstreamWire
-from fleetcontrol.guard._answers import Row
-from fleetcontrol.guard._backoff import Backoff
-from fleetcontrol.guard._wire import THREAD_PREFIX, CallFailed
+from fleetcontrol.guard.connection import THREAD_PREFIX, Backoff, CallFailed
+from fleetcontrol.guard.feed import Row
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.validation.refusals import Refusal
 from fleetcontrol.verdicts.tally import roster_under, tallies

@@ -17,8 +17,8 @@ from fleetcontrol.epochs.publishing import draft
 from fleetcontrol.epochs.standing import Standing, standing_of
 from fleetcontrol.federation.models import Upstream
 from fleetcontrol.federation.wire import Reading
-from fleetcontrol.guard._answers import RecordState, clean_text
-from fleetcontrol.guard._view import View
+from fleetcontrol.guard.feed import RecordState, View
+from fleetcontrol.guard.masking import clean_text
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.policy import Policy
 from fleetcontrol.validation.text import MAX_NAME, MAX_REASON
@@ -32,7 +32,7 @@ def mirror(*, actor: Actor, link: Upstream, reading: Reading) -> str:
     standing, answer = standing_of(link.scope), reading.answer
     before = View(cast(RecordState, link.state), "", link.epoch, link.state_epoch, link.ack_epoch)
     lease = min(answer.lease_seconds, standing.policy.lease_seconds)
-    if not (doubt := before.doubt(answer)) and (clock.now() - reading.asked_at).total_seconds() >= lease:
+    if not (doubt := before.why_untrusted(answer)) and (clock.now() - reading.asked_at).total_seconds() >= lease:
         doubt, answer = _TOO_LATE, replace(answer, live=False)
     view = before.after(answer, sent_at=0)
     link.state, link.epoch, link.state_epoch, link.ack_epoch = view.state, view.epoch, view.state_epoch, view.ack_epoch

@@ -16,8 +16,8 @@ from fleetcontrol.federation.lineage import identity, mark_of
 from fleetcontrol.federation.mirroring import mirror, publish_for
 from fleetcontrol.federation.models import Upstream
 from fleetcontrol.federation.wire import Reading, UpstreamWire
-from fleetcontrol.guard._settings import checked_url, is_token
-from fleetcontrol.guard._wire import CallFailed
+from fleetcontrol.guard.connection import CallFailed
+from fleetcontrol.guard.settings import checked_url, is_token
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.validation.refusals import Conflict, Invalid, Refusal

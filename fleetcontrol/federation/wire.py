@@ -7,8 +7,8 @@ from typing import Any
 
 from fleetcontrol.audit import clock
 from fleetcontrol.federation.lineage import Lineage, read_lineage
-from fleetcontrol.guard._answers import Answer, Unreadable, is_count, read_feed
-from fleetcontrol.guard._wire import CallFailed, Wire
+from fleetcontrol.guard.connection import CallFailed, Connection
+from fleetcontrol.guard.feed import Answer, Unreadable, is_count, read_feed
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Reading:
     ruling: dict[str, Any] = field(default_factory=dict)
 
 
-class UpstreamWire(Wire):
+class UpstreamWire(Connection):
     def read(self, token: str, *, scope: str, after: int, wait: float = 0, patience: float = 10) -> Reading:
         asked_at, nonce = clock.now(), secrets.token_hex(12)
         query = {"after": after, "wait": f"{wait:.2f}", "nonce": nonce}

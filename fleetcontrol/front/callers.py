@@ -14,7 +14,7 @@ from django.http import parse_cookie
 
 from fleetcontrol.front.batches import DatabaseThread
 from fleetcontrol.front.http import Call
-from fleetcontrol.guard._settings import pasted_token
+from fleetcontrol.guard.settings import pasted_token
 from fleetcontrol.scopes.tokens import hash_secret, working_old_secrets, working_tokens
 from fleetcontrol.verdicts.gate import TOKEN_HEADER
 from fleetcontrol.workers.models import Worker

@@ -17,7 +17,7 @@ from fleetcontrol.front.batches import CONTACTS_PER_BATCH, Batches, Contacts, no
 from fleetcontrol.front.http import Answer, Call, read_poll
 from fleetcontrol.front.scheduling import Scheduler
 from fleetcontrol.front.view import View
-from fleetcontrol.guard._settings import pasted_token
+from fleetcontrol.guard.settings import pasted_token
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import TokenKind
 from fleetcontrol.scopes.tokens import prefix_of

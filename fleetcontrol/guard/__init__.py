@@ -2,7 +2,7 @@
 
 from fleetcontrol.guard._errors import Canceled, Halted, OutOfContact, Paused, Stopped
 from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._outcome import Outcome
-from fleetcontrol.guard._task import Task
+from fleetcontrol.guard._tasks import Task
+from fleetcontrol.guard.outcomes import Outcome
 
 __all__ = ["Canceled", "Guard", "Halted", "OutOfContact", "Outcome", "Paused", "Stopped", "Task"]

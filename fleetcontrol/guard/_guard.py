@@ -1,25 +1,26 @@
-"""The guard's public face."""
+"""`Guard`, the class that a worker uses, and the callbacks that it runs on a stop."""
 
+import inspect
 import os
-from collections.abc import Callable
+import sys
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from contextvars import Context
 from functools import cached_property, partial
 from typing import NoReturn, Protocol, Self, TypeVar
 
-from fleetcontrol.guard._action import Action
-from fleetcontrol.guard._admission import Admission
-from fleetcontrol.guard._answers import Row
-from fleetcontrol.guard._changes import State, Status
-from fleetcontrol.guard._clock import lease_clock
-from fleetcontrol.guard._current import current
-from fleetcontrol.guard._kinds import KINDS, known_kind
-from fleetcontrol.guard._settings import Settings, checked_worker_id, read_settings
-from fleetcontrol.guard._stop_callback import StopCallback
-from fleetcontrol.guard._task import Task
-from fleetcontrol.guard._tasks import Tasks
-from fleetcontrol.guard._waiting import Sleeps, block, suspend, until_admitted, until_running
+from fleetcontrol.guard._actions import Action, current
+from fleetcontrol.guard._tasks import Task, Tasks
+from fleetcontrol.guard._waiting import Delays, block, suspend, until_admitted, until_running
+from fleetcontrol.guard.admission import KINDS, Admission, State, Status, known_kind, log
+from fleetcontrol.guard.feed import Row, lease_clock
+from fleetcontrol.guard.settings import Settings, checked_worker_id, read_settings
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
+
+BLOCKED_SECONDS = 1.0
 
 
 class Link(Protocol):
@@ -61,10 +62,10 @@ class Guard:
         return guard
 
     def _connect(self, settings: Settings) -> None:
-        from fleetcontrol.guard import _link, _uwsgi  # httpx takes longer to import than all the rest.
+        from fleetcontrol.guard import _links  # httpx takes longer to import than all the rest.
 
         link = (
-            _uwsgi.LoadingLink(settings) if _uwsgi.is_loading() else _link.ServerLink(settings, Admission(lease_clock))
+            _links.LoadingLink(settings) if _links.is_loading() else _links.ServerLink(settings, Admission(lease_clock))
         )
         self._admission: Admission = link.admission
         self._link: Link = link
@@ -99,7 +100,7 @@ class Guard:
         if sleeps := self._check(kind):
             await suspend(self._admission, sleeps)
 
-    def _check(self, kind: str, *, wait: bool = False) -> Sleeps | None:
+    def _check(self, kind: str, *, wait: bool = False) -> Delays | None:
         admission = self._admission
         if progress := current(admission):
             return progress.until_admitted((kind, ""), enter=False, effect=False)
@@ -193,3 +194,69 @@ class Guard:
             "A guard answers for one process, and cannot be copied to another. Pass guard.child_env(worker_id) "
             "instead, and in the child call os.environ.update() with it and then Guard()."
         )
+
+
+class StopCallback:
+    """Runs once for each stop: on the event loop that registered it, or else on a thread of its own."""
+
+    def __init__(self, admission: Admission, callback: Callable[[], object]) -> None:
+        import asyncio  # Slow to import, so left to the programs that need it.
+
+        self._admission = admission
+        self._callback = callback
+        self._called: dict[int, object] = {}
+        self._pid = os.getpid()
+        self._loop = None
+        with suppress(RuntimeError):
+            self._loop = asyncio.get_running_loop()
+
+    def call_if_stopped(self, *_: object) -> None:
+        stop, claim = self._admission.last_stop, object()
+        if stop is None or not self._admission.cancelling():
+            return
+        # One atomic step, because the thread that registers races with the one that announces.
+        if self._called.setdefault(id(stop), (stop, claim)) == (stop, claim):
+            self._start()
+
+    def _start(self) -> None:
+        import asyncio
+
+        if self._loop and self._pid != os.getpid():
+            return  # The loop and its tasks are the parent's.
+        owed = [True]  # Whoever takes this runs the callback.
+        on_loop = self._loop is not None and self._loop.is_running()
+        if self._loop and on_loop:
+            asyncio.run_coroutine_threadsafe(self._run_on_loop(owed), self._loop)
+        # A notebook's cells run inside its kernel's loop, and block it for as long as they work.
+        if not on_loop or "ipykernel" in sys.modules:
+            delay = BLOCKED_SECONDS if on_loop else 0
+            threading.Thread(target=self._run_on_thread, args=(owed, delay), name="on_stop", daemon=True).start()
+
+    async def _run_on_loop(self, owed: list[bool]) -> None:
+        await self._finish(self._call(owed))
+
+    def _run_on_thread(self, owed: list[bool], delay: float) -> None:
+        import asyncio
+
+        time.sleep(delay)
+        if work := self._call(owed):
+            asyncio.run(self._finish(work))
+
+    def _call(self, owed: list[bool]) -> Awaitable[object] | None:
+        try:
+            owed.pop()
+        except IndexError:
+            return None
+        try:
+            result = self._callback()
+        except Exception:
+            log.exception("An on_stop callback failed.")
+            return None
+        return result if inspect.isawaitable(result) else None
+
+    async def _finish(self, work: Awaitable[object] | None) -> None:
+        try:
+            if work:
+                await work
+        except Exception:
+            log.exception("An on_stop callback failed.")

@@ -17,16 +17,15 @@ from importlib import import_module
 from inspect import currentframe
 from typing import Any
 
-from fleetcontrol.guard._admission import Admission, Label
-from fleetcontrol.guard._changes import log
+from fleetcontrol.guard.admission import Admission, Label, log
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Modules that start work on their caller's behalf.
-_GO_BETWEENS = (f"{__name__}.", "asyncio.tasks.", "asyncio.taskgroups.", "opentelemetry.", "sentry_sdk.")
+_INTERMEDIARIES = (f"{__name__}.", "asyncio.tasks.", "asyncio.taskgroups.", "opentelemetry.", "sentry_sdk.")
 _program_packages = {"__main__"}
 
 
-class Inside:
+class ActionContext:
     """An action or a task that the calling code is inside, or was started from. `owner` tells it from the others."""
 
     __slots__ = ("admission", "handoff", "label", "open", "outer", "owner", "threads")
@@ -38,27 +37,27 @@ class Inside:
         # Whether the threads, processes and asyncio tasks that it starts are its work. A task's have boundaries.
         self.threads = threads
         self.open = True
-        outer = INSIDE.get()
+        outer = ACTION_CONTEXT.get()
         while outer and not outer.open:
             outer = outer.outer
-        self.outer: Inside | None = outer
-        INSIDE.set(self)
+        self.outer: ActionContext | None = outer
+        ACTION_CONTEXT.set(self)
 
     def leave(self) -> None:
         """An asyncio task that it started keeps it, and may hand work over later. Any other caller loses it."""
         self.open = False
-        if INSIDE.get() is self:
-            INSIDE.set(self.outer)
+        if ACTION_CONTEXT.get() is self:
+            ACTION_CONTEXT.set(self.outer)
         else:
             self.owner = None
 
 
-INSIDE: ContextVar[Inside | None] = ContextVar("fleetcontrol_action", default=None)
+ACTION_CONTEXT: ContextVar[ActionContext | None] = ContextVar("fleetcontrol_action", default=None)
 
 
-def enclosing() -> Iterator[Inside]:
+def enclosing() -> Iterator[ActionContext]:
     """Innermost first."""
-    inside = INSIDE.get()
+    inside = ACTION_CONTEXT.get()
     while inside:
         if inside.owner is not None:
             yield inside
@@ -99,13 +98,13 @@ class Handoff:
 
     def run(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """On the thread that does the work, so that what it hands on in turn is counted too."""
-        token = INSIDE.set(None)
+        token = ACTION_CONTEXT.set(None)
         try:
             for admission, label in self._labels.items():
-                Inside(self, admission, label, self)
+                ActionContext(self, admission, label, self)
             return work(*args, **kwargs)
         finally:
-            INSIDE.reset(token)
+            ACTION_CONTEXT.reset(token)
 
     def run_to_the_end(self, work: Callable[..., Any], /, *args: Any) -> Any:
         try:
@@ -211,7 +210,7 @@ def _start_process(start: Callable[..., None], process: Any) -> None:
     with (handoff := Handoff(f"(process {process.name})")).ended_on_failure():
         start(process)
 
-    def outlast(sentinel: int) -> None:
+    def wait_for_end(sentinel: int) -> None:
         try:
             wait([sentinel])  # Not `join`, which would take the exit status from under the program's own.
         finally:
@@ -222,7 +221,7 @@ def _start_process(start: Callable[..., None], process: Any) -> None:
     with handoff.ended_on_failure():
         # A copy, since the program may close the process's own.
         return _in_background(
-            partial(outlast, process.sentinel if sys.platform == "win32" else os.dup(process.sentinel))
+            partial(wait_for_end, process.sentinel if sys.platform == "win32" else os.dup(process.sentinel))
         )
 
 
@@ -242,7 +241,7 @@ def _written_in(runner: Any) -> dict[str, Any] | None:
 def _is_the_programs(written_in: dict[str, Any] | None) -> bool:
     """Whether the program starts this work, or wrote what it runs. A library's own serves the process for good."""
     frame = currentframe()
-    while frame and f"{frame.f_globals.get('__name__')}.".startswith(_GO_BETWEENS):
+    while frame and f"{frame.f_globals.get('__name__')}.".startswith(_INTERMEDIARIES):
         frame = frame.f_back
     return any(_is_program(names) for names in (frame and frame.f_globals, written_in) if names)
 
@@ -305,14 +304,14 @@ def _remove_job(remove: Callable[..., None], jobs: object, number: int) -> None:
 
 
 def _terminate_pool(terminate: Callable[..., None], pool: Any) -> None:
-    def outlast() -> None:
+    def wait_for_end() -> None:
         pool.join()  # A pool of threads cannot end the jobs that have begun.
         for handoff in list(_handoffs_of(pool._cache).values()):
             handoff.end()
 
     terminate(pool)
     if _handoffs_of(pool._cache):
-        _in_background(outlast)
+        _in_background(wait_for_end)
 
 
 def _handoffs_of(jobs: object) -> dict[int, Handoff]:
@@ -343,7 +342,7 @@ def _create_task(create: Callable[..., Any], loop: Any, coro: Any, **options: An
     if (
         not _owns_what_it_starts()
         or not loop.is_running()  # Whoever runs the loop waits for it.
-        or (context is not None and not context.get(INSIDE))
+        or (context is not None and not context.get(ACTION_CONTEXT))
         or not _is_the_programs(getattr(getattr(coro, "cr_frame", None), "f_globals", None))
     ):
         return create(loop, coro, **options)

@@ -5,23 +5,22 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from math import inf
 
-from fleetcontrol.guard._admission import CLOSED, Admission
-from fleetcontrol.guard._changes import Bell
 from fleetcontrol.guard._errors import OutOfContact, Stopped
 from fleetcontrol.guard._handoffs import parked
+from fleetcontrol.guard.admission import CLOSED, Admission, Wakeup
 
-Sleeps = Iterator[float | None]
+Delays = Iterator[float | None]
 
 
-def until_admitted(admission: Admission, attempt: Callable[[], bool], *, wait: bool) -> Sleeps:
+def until_admitted(admission: Admission, attempt: Callable[[], bool], *, wait: bool) -> Delays:
     admission.prepare()
     earlier_stop = admission.last_stop
     while not attempt():
-        patience = admission.patience()
+        wait_before_refusing = admission.wait_before_refusing()
         if (refusal := admission.refusal()) is None:
             continue
-        if patience:
-            yield patience
+        if wait_before_refusing:
+            yield wait_before_refusing
         elif wait and not admission.closed and not isinstance(refusal, Stopped):
             yield None
         else:
@@ -31,41 +30,41 @@ def until_admitted(admission: Admission, attempt: Callable[[], bool], *, wait: b
             raise Stopped(stop.epoch, stop.reason)
 
 
-def until_running(admission: Admission, timeout: float | None) -> Sleeps:
+def until_running(admission: Admission, timeout: float | None) -> Delays:
     admission.prepare()
     deadline = inf if timeout is None else time.monotonic() + timeout
     while admission.status().state != "run":
-        if admission.closed and not admission.patience():
+        if admission.closed and not admission.wait_before_refusing():
             raise OutOfContact(admission.view.epoch, CLOSED)
         if not (left := deadline - time.monotonic()) > 0:
             return
-        yield min(left, admission.patience() or inf) if left < inf or admission.closed else None
+        yield min(left, admission.wait_before_refusing() or inf) if left < inf or admission.closed else None
 
 
-def until_idle(admission: Admission, timeout: float) -> Sleeps:
+def until_idle(admission: Admission, timeout: float) -> Delays:
     """Only for a closed guard: an open one wakes nobody when its last action ends."""
     deadline = time.monotonic() + timeout
     while not admission.idle() and (left := deadline - time.monotonic()) > 0:
         yield left
 
 
-def until_tasks_end(admission: Admission, timeout: float) -> Sleeps:
+def until_tasks_end(admission: Admission, timeout: float) -> Delays:
     """A task that was waiting when the guard closed is not in flight, but is about to have an outcome."""
     deadline = time.monotonic() + timeout
     while admission.unreported.expected and (left := deadline - time.monotonic()) > 0:
         yield left
 
 
-def block(admission: Admission, sleeps: Sleeps, *, timed: bool = False) -> None:
+def block(admission: Admission, sleeps: Delays, *, timed: bool = False) -> None:
     """A `timed` wait may end while the halt lasts, so handed-off work stays in flight through it."""
     admission.notice_fork()
-    bell = Bell()
-    with admission.changes.waking(bell.ring):
+    wakeup = Wakeup()
+    with admission.changes.waking(wakeup.wake):
         for seconds in sleeps if timed else parked(admission, sleeps):
-            bell.wait(admission.nap(seconds))
+            wakeup.wait(admission.limit_sleep(seconds))
 
 
-async def suspend(admission: Admission, sleeps: Sleeps, *, timed: bool = False) -> None:
+async def suspend(admission: Admission, sleeps: Delays, *, timed: bool = False) -> None:
     import asyncio  # Slow to import, and already loaded wherever this runs.
 
     admission.notice_fork()
@@ -78,6 +77,6 @@ async def suspend(admission: Admission, sleeps: Sleeps, *, timed: bool = False) 
     with admission.changes.waking(wake):
         for seconds in sleeps if timed else parked(admission, sleeps):
             with suppress(TimeoutError):
-                async with asyncio.timeout(admission.nap(seconds)):
+                async with asyncio.timeout(admission.limit_sleep(seconds)):
                     await woken.wait()
             woken.clear()

@@ -1,12 +1,11 @@
 """A guard for your own tests."""
 
-from fleetcontrol.guard._admission import Admission, Label
-from fleetcontrol.guard._answers import Answer, RecordState
 from fleetcontrol.guard._guard import Guard
 from fleetcontrol.guard._handoffs import follow_handoffs
-from fleetcontrol.guard._outcome import Outcome
-from fleetcontrol.guard._settings import child_environment
-from fleetcontrol.guard._unreported import Unreported
+from fleetcontrol.guard.admission import Admission, Label
+from fleetcontrol.guard.feed import Answer, RecordState
+from fleetcontrol.guard.outcomes import Outcome, OutcomeQueue
+from fleetcontrol.guard.settings import child_environment
 
 __all__ = ["FakeGuard"]
 
@@ -54,14 +53,14 @@ class FakeGuard(Guard):
         self._admission.lose_contact("a test cut the contact")
 
     def regain_contact(self) -> None:
-        self._admission.hear(self._published, self._admission.ask())
+        self._admission.receive(self._published, self._admission.begin_poll())
 
     def _publish(self, state: RecordState, reason: str) -> None:
         self._published = Answer(state, self._published.epoch + 1, reason, lease_seconds=1, live=True)
         self.regain_contact()
 
 
-class _RecordingUnreported(Unreported):
+class _RecordingQueue(OutcomeQueue):
     def __init__(self) -> None:
         super().__init__()
         self.added: list[Outcome] = []
@@ -71,11 +70,11 @@ class _RecordingUnreported(Unreported):
 
 
 class _RecordingAdmission(Admission):
-    unreported: _RecordingUnreported
+    unreported: _RecordingQueue
 
     def __init__(self) -> None:
         super().__init__(clock=lambda: 0)
-        self.unreported = _RecordingUnreported()
+        self.unreported = _RecordingQueue()
         self.admitted: list[Label] = []
 
     def enter(self, label: Label) -> bool:

@@ -17,7 +17,7 @@ from allauth.socialaccount.providers.oauth2.client import OAuth2Client, OAuth2Er
 from allauth.socialaccount.providers.oauth2.utils import generate_code_challenge
 from django.conf import settings
 
-from fleetcontrol.guard._outbound import bad_settings
+from fleetcontrol.guard.outbound import bad_settings
 from fleetcontrol.settings.oidc import Oidc
 from fleetcontrol.validation.refusals import Forbidden, Unavailable
 from fleetcontrol.validation.text import mask_secrets

@@ -12,8 +12,8 @@ from django.core.management import BaseCommand, CommandError, call_command
 from django.db import Error, connection
 from filelock import FileLock
 
-from fleetcontrol.guard._outbound import http_client
-from fleetcontrol.guard._settings import server_url, setting
+from fleetcontrol.guard.outbound import http_client
+from fleetcontrol.guard.settings import server_url, setting
 from fleetcontrol.operations.backup import TABLE as BACKUP_TABLE
 from fleetcontrol.operations.databases import describe, has_tables, make_private, refuse_foreign
 from fleetcontrol.sweep.models import Pulse

@@ -11,8 +11,8 @@ import platformdirs
 from csp.constants import NONE, SELF
 from django.core.exceptions import ImproperlyConfigured
 
-from fleetcontrol.guard._outbound import spare_loopback
-from fleetcontrol.guard._settings import unquoted
+from fleetcontrol.guard.outbound import spare_loopback
+from fleetcontrol.guard.settings import unquoted
 from fleetcontrol.settings.environment import read_or_create_secret_key, read_public_url
 from fleetcontrol.settings.logs import logging_config
 from fleetcontrol.settings.oidc import read_oidc

@@ -2,8 +2,8 @@
 
 import re
 
-from fleetcontrol.guard._masking import MASK as MASK
-from fleetcontrol.guard._masking import mask_secrets as mask_secrets
+from fleetcontrol.guard.masking import MASK as MASK
+from fleetcontrol.guard.masking import mask_secrets as mask_secrets
 from fleetcontrol.validation.refusals import Invalid
 
 MAX_REASON = 2000

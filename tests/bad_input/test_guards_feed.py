@@ -16,8 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcontrol.guard import Halted
-from fleetcontrol.guard._backoff import Backoff
-from fleetcontrol.guard._wire import CallFailed, Wire
+from fleetcontrol.guard.connection import Backoff, CallFailed, Connection
 from fleetcontrol.guard.integrations.jobs import JobGuard
 from tests.bad_input import values
 from tests.bad_input.answers import HEADERS, LOCATIONS, Answer, answers, feeds, good_feed, written
@@ -36,7 +35,7 @@ def job(feed, monkeypatch):  # noqa: F811
     """`with job() as admits`. Each call of `admits` comes after any lease has ended, and so reads the feed."""
     now = [0.0]
     monkeypatch.setattr("fleetcontrol.guard.integrations.jobs.lease_clock", lambda: now[0])
-    monkeypatch.setattr("fleetcontrol.guard._admission.FIRST_ANSWER_SECONDS", 0)
+    monkeypatch.setattr("fleetcontrol.guard.admission.FIRST_ANSWER_SECONDS", 0)
     feed.script("acks", Reply(201, {}))
 
     class Job(closing):
@@ -137,7 +136,7 @@ def test_an_endless_answer_is_given_up_with_no_other_thread_to_cut_it(feed, part
             time.sleep(0.02 if pace == "dribbled" else 0)
         outlasted.append(True)
 
-    with closing(Wire(feed.url)) as wire:
+    with closing(Connection(feed.url)) as wire:
         row = wire.enrol(JOIN_TOKEN, worker_id="w")
         feed.script("feed", Reply(body=endless()))
         with pytest.raises(CallFailed):
@@ -177,7 +176,7 @@ def test_a_poller_expects_all_of_it_and_still_hears_a_stop(feed, connect, monkey
         states.add(eventually(lambda: guards)[0].state)
         return (waiting.pop() if waiting else Answer(written(good_feed("stop", 2**53 - 1)))).reply(request)
 
-    monkeypatch.setattr("fleetcontrol.guard._poller.SHORTEST_ROUND", 0)
+    monkeypatch.setattr("fleetcontrol.guard.session.SHORTEST_ROUND", 0)
     feed.script("feed", reply), feed.script("acks", Reply(201, {}))
     with caplog.at_level(logging.WARNING):
         guards.append(guard := connect(heard=False))

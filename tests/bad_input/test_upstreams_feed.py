@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from fleetcontrol.federation.following import Follower
 from fleetcontrol.federation.mirroring import pause_unheard
-from fleetcontrol.guard._wire import CallFailed
+from fleetcontrol.guard.connection import CallFailed
 from fleetcontrol.validation.refusals import Refusal
 from tests.bad_input import values
 from tests.bad_input.answers import Answer, answers, feeds, good_feed, written

@@ -6,7 +6,7 @@ from collections import Counter
 
 import uvloop
 
-from fleetcontrol.guard._backoff import Backoff
+from fleetcontrol.guard.connection import Backoff
 from tests.benchmarks.figures import Figure, default_server, progress
 from tests.benchmarks.light_http import HttpConnection
 from tests.benchmarks.our_fleet import OurWorker

@@ -3,7 +3,7 @@ from contextlib import suppress
 import pytest
 
 from fleetcontrol.federation.following import Follower
-from fleetcontrol.guard._wire import CallFailed
+from fleetcontrol.guard.connection import CallFailed
 from fleetcontrol.models import Record
 from tests.board.conftest import board  # noqa: F401
 from tests.guard.conftest import spawn  # noqa: F401

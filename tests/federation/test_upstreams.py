@@ -3,7 +3,7 @@ import pytest
 from fleetcontrol.epochs.models import LOCAL
 from fleetcontrol.federation.lineage import lineage_of, mark_of
 from fleetcontrol.federation.upstreams import end_upstream
-from fleetcontrol.guard._wire import CallFailed
+from fleetcontrol.guard.connection import CallFailed
 from fleetcontrol.models import Entry, Upstream
 from fleetcontrol.operations.retiring import retire_scope
 from fleetcontrol.validation.refusals import Conflict, Invalid

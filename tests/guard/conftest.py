@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from fleetcontrol.guard import Guard
-from fleetcontrol.guard._clock import lease_clock
+from fleetcontrol.guard.feed import lease_clock
 from tests.guard.programs import OBEDIENT, Program
 from tests.guard.scripted_server import JOIN_TOKEN, ScriptedServer
 from tests.needs import eventually
@@ -45,7 +45,7 @@ def connect(feed):
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr("fleetcontrol.guard._admission.FIRST_ANSWER_SECONDS", 0.01)
+    monkeypatch.setattr("fleetcontrol.guard.admission.FIRST_ANSWER_SECONDS", 0.01)
 
 
 @pytest.fixture

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fleetcontrol.guard._answers import STRICTNESS, Answer, Unreadable, read_feed
-from fleetcontrol.guard._view import View
+from fleetcontrol.guard.feed import STRICTNESS, Answer, Unreadable, View, read_feed
 from tests.guard.scripted_server import SCOPE, feed_body
 
 DAMAGE = {

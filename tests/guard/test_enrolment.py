@@ -7,8 +7,8 @@ import pytest
 
 from fleetcontrol.cli.remote import Remote
 from fleetcontrol.guard import Guard, OutOfContact, Paused
-from fleetcontrol.guard._admission import Admission
-from fleetcontrol.guard._answers import Answer
+from fleetcontrol.guard.admission import Admission
+from fleetcontrol.guard.feed import Answer
 from tests.guard.scripted_server import JOIN_TOKEN, Reply
 from tests.needs import eventually
 
@@ -78,9 +78,9 @@ def test_a_retired_worker_gets_a_new_row_and_acknowledges_again(feed, connect):
 
 def test_an_answer_overtaken_by_a_401_gives_no_lease():
     admission = Admission(clock=lambda: 0)
-    question = admission.ask()
+    question = admission.begin_poll()
     admission.lose_contact("401")
-    admission.hear(Answer("run", 1, lease_seconds=60, live=True), question)
+    admission.receive(Answer("run", 1, lease_seconds=60, live=True), question)
     assert not admission.admits("claim")
 
 

@@ -5,7 +5,7 @@ import pytest
 import requests
 
 from fleetcontrol.cli.remote import Remote
-from fleetcontrol.guard._outbound import BadSetting, bad_settings, http_client, spare_loopback
+from fleetcontrol.guard.outbound import BadSetting, bad_settings, http_client, spare_loopback
 from fleetcontrol.jobs.runner import Failed
 from fleetcontrol.notifications.kinds.webhook import post_to
 from tests.guard.scripted_server import JOIN_TOKEN, Reply

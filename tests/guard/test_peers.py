@@ -41,7 +41,7 @@ def test_an_epoch_from_nowhere_changes_nothing_costs_one_reading_and_is_never_se
 
 @pytest.mark.parametrize("reply", [Reply(503), "hang"])
 def test_a_feed_that_does_not_answer_holds_the_worker_for_a_moment_only(feed, guard, reply, monkeypatch):
-    monkeypatch.setattr("fleetcontrol.guard._link.LONGEST_WAIT", 0.1)
+    monkeypatch.setattr("fleetcontrol.guard._links.CATCH_UP_SECONDS", 0.1)
     feed.script("feed", feed.hang if reply == "hang" else reply)
     catch_up(guard, 9)
     assert (guard.state, guard.epoch) == ("run", 1)

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from fleetcontrol.guard import Guard, OutOfContact
-from fleetcontrol.guard._backoff import Backoff
+from fleetcontrol.guard.connection import Backoff
 from tests.guard.scripted_server import JOIN_TOKEN, Reply, echoing, feed_body
 from tests.needs import eventually, free_port
 
@@ -25,7 +25,7 @@ def test_starting_does_not_fail_for_an_unreachable_server(impatient):
 
 
 def test_the_first_action_waits_for_the_first_answer_without_blocking_the_loop(feed, monkeypatch):
-    monkeypatch.setattr("fleetcontrol.guard._admission.FIRST_ANSWER_SECONDS", 30)
+    monkeypatch.setattr("fleetcontrol.guard.admission.FIRST_ANSWER_SECONDS", 30)
 
     async def main():
         feed.script("feed", Reply(503))

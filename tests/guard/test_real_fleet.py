@@ -69,7 +69,7 @@ def test_fifty_redeploys_leave_no_stale_rows(shared_server, spawn, tmp_path):
     server, scope = shared_server, shared_server.scope()
     source = f"""
         import multiprocessing
-        import fleetcontrol.guard._link, httpcore  # Once, and not in each of a hundred processes.
+        import fleetcontrol.guard._links, httpcore  # Once, and not in each of a hundred processes.
 
         def work(name, state_dir, ready):
             guard = Guard(worker_id=name, state_dir=state_dir)

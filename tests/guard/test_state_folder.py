@@ -46,7 +46,7 @@ def test_the_folder_is_private_and_logs_each_halt(feed, connect, folder, caplog)
 
 
 def test_the_stop_log_is_bounded(feed, connect, folder, monkeypatch):
-    monkeypatch.setattr("fleetcontrol.guard._state_folder.LARGEST_LOG", 200)
+    monkeypatch.setattr("fleetcontrol.guard.state_folder.LARGEST_LOG", 200)
     guard = connect(state_dir=folder)
     for _ in range(8):
         feed.publish("pause")
@@ -151,7 +151,7 @@ def test_a_failing_disk_does_not_keep_a_guard_from_halting_and_acknowledging(
     if disk == "unusable":
         folder.write_text("a file")
     guard = connect(state_dir=folder)
-    monkeypatch.setattr("fleetcontrol.guard._state_folder._private", full)
+    monkeypatch.setattr("fleetcontrol.guard.state_folder._private", full)
     feed.publish("pause")
     eventually(lambda: feed.rows[0].claim == (1, True))
     with pytest.raises(Paused):

@@ -183,7 +183,7 @@ def test_long_async_work_is_cancelled_and_its_caller_is_not(guard, interrupt):
 
 
 def test_the_timer_makes_a_guard_with_no_thread_look(guard, monkeypatch):
-    monkeypatch.setattr("fleetcontrol.guard._interrupting.TIMER_SECONDS", 0.01)
+    monkeypatch.setattr("fleetcontrol.guard._tasks.TIMER_SECONDS", 0.01)
 
     async def work(task):
         await asyncio.sleep(0.05)

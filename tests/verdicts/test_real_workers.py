@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from fleetcontrol.guard import Guard, Halted
-from fleetcontrol.guard._wire import Wire
+from fleetcontrol.guard.connection import Connection
 from fleetcontrol.guard.integrations.httpx import GuardedTransport
 from tests.installation import Installation
 from tests.needs import eventually
@@ -66,14 +66,14 @@ def work(guard, url, told, ended):
 @pytest.fixture
 def told(monkeypatch):
     """Gets `(epoch, "claimed")` once the server has stored a guard's claim. Asking the server would take far longer."""
-    news, acknowledge = queue.Queue(), Wire.acknowledge
+    news, acknowledge = queue.Queue(), Connection.acknowledge
 
     def overheard(wire, row, ack):
         acknowledge(wire, row, ack)
         if ack["believes_stopped"]:
             news.put((ack["enforced_epoch"], "claimed"))
 
-    monkeypatch.setattr(Wire, "acknowledge", overheard)
+    monkeypatch.setattr(Connection, "acknowledge", overheard)
     return news
 
 

@@ -23,7 +23,7 @@ from fleetcontrol.cli.run.kernel import end_as
 from fleetcontrol.cli.run.relay import Relay
 from fleetcontrol.cli.run.wrapper import fork_keeper
 from fleetcontrol.guard import Guard
-from fleetcontrol.guard._settings import Settings, checked_worker_id, read_settings
+from fleetcontrol.guard.settings import Settings, checked_worker_id, read_settings
 
 
 def main(command: str, arguments: list[str]) -> int:
@@ -79,7 +79,7 @@ def _listen_for_signals(proxy: Proxy, relay: Relay | None) -> None:
             proxy.wake()
 
     if relay:
-        relay.ring_for_children()
+        relay.wake_on_child_exit()
         threading.Thread(target=pass_on, args=(relay,), daemon=True).start()
     else:
         for number in ENDING_SIGNALS:

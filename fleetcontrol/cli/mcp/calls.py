@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from fleetcontrol.guard._admission import Admission, Label
 from fleetcontrol.guard._errors import Stopped
-from fleetcontrol.guard._outcome import Outcome, OutcomeState, cut_short
-from fleetcontrol.guard._stop_log import describe
-from fleetcontrol.guard._view import View
+from fleetcontrol.guard.admission import Admission, Label, describe
+from fleetcontrol.guard.feed import View
 from fleetcontrol.guard.integrations._mcp_messages import UNCONFIRMED
+from fleetcontrol.guard.outcomes import Outcome, OutcomeState, cut_short
 
 
 @dataclass(eq=False)

@@ -20,7 +20,6 @@ from fleetcontrol.cli import Failure
 from fleetcontrol.cli.mcp.calls import Calls, ToolCall
 from fleetcontrol.cli.mcp.server import Outlet, Server
 from fleetcontrol.guard import Guard, Halted
-from fleetcontrol.guard._outcome import OutcomeState
 from fleetcontrol.guard.integrations._mcp_messages import (
     GUARDED,
     TASK_ENDINGS,
@@ -31,6 +30,7 @@ from fleetcontrol.guard.integrations._mcp_messages import (
     task_in,
     tool_name,
 )
+from fleetcontrol.guard.outcomes import OutcomeState
 
 LOOK_SECONDS = 0.25
 PARSE_ERROR, INVALID_REQUEST = -32700, -32600

@@ -20,8 +20,8 @@ import psutil
 
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.arguments import seconds
-from fleetcontrol.guard._answers import clean_text
-from fleetcontrol.guard._settings import LONGEST_WORKER_ID, Settings, read_settings
+from fleetcontrol.guard.masking import clean_text
+from fleetcontrol.guard.settings import LONGEST_WORKER_ID, Settings, read_settings
 
 
 def main(command: str, arguments: list[str]) -> int:

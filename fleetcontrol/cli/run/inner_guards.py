@@ -11,9 +11,9 @@ from typing import Any
 
 import psutil
 
-from fleetcontrol.guard._changes import Bell
-from fleetcontrol.guard._enrolment import SIGN_OFF_SECONDS
-from fleetcontrol.guard._wire import THREAD_PREFIX, CallFailed, Wire
+from fleetcontrol.guard.admission import Wakeup
+from fleetcontrol.guard.connection import THREAD_PREFIX, CallFailed, Connection
+from fleetcontrol.guard.session import SIGN_OFF_SECONDS
 
 LAST_WORD_SECONDS = 10.0
 _CREDENTIALS = struct.Struct("3i")
@@ -31,7 +31,7 @@ class InnerGuards:
         self._acknowledged: dict[str, int] = {}
         self._halt: tuple[str, int] | None = None
         self._gone = False
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.bind(f"\0{self.address}")
@@ -43,12 +43,12 @@ class InnerGuards:
         """Give the scope and epoch of the halt in force while the tree is frozen or gone, and else None."""
         if halt != self._halt:
             self._halt = halt
-            self._bell.ring()
+            self._wakeup.wake()
 
     def sign_off(self) -> None:
         """Once the tree is gone."""
         self._gone = True
-        self._bell.ring()
+        self._wakeup.wake()
         self._speaker.join(LAST_WORD_SECONDS)
 
     def _listen(self) -> None:
@@ -64,30 +64,30 @@ class InnerGuards:
             self._enrolments[said["instance"]] = {name: said[name] for name in ("token", "worker_id", "scope")}
 
     def _speak(self) -> None:
-        with closing(Wire(self._url)) as wire:
+        with closing(Connection(self._url)) as connection:
             gone = False
             while not gone:
-                self._bell.wait(None)
+                self._wakeup.wait(None)
                 gone = self._gone
                 for instance, enrolment in self._enrolments.copy().items():
                     try:
-                        self._speak_for(wire, instance, enrolment, gone=gone)
+                        self._speak_for(connection, instance, enrolment, gone=gone)
                     except CallFailed as failure:
                         if failure.status in {401, 403}:
                             self._enrolments.pop(instance, None)
                         elif gone:
                             log.warning("Cannot sign off %s: %s", enrolment["worker_id"], failure)
 
-    def _speak_for(self, wire: Wire, instance: str, enrolment: dict[str, str], *, gone: bool) -> None:
+    def _speak_for(self, connection: Connection, instance: str, enrolment: dict[str, str], *, gone: bool) -> None:
         scope, epoch = halt = self._halt or ("", 0)
         owed = epoch > self._acknowledged.get(instance, 0)
         if not (owed or gone):
             return
-        row = wire.enrol(**enrolment, instance=instance)
+        row = connection.enrol(**enrolment, instance=instance)
         # One in another scope would not hear of the resume, and so would never take the claim back.
         if owed and halt == self._halt and (scope == "*" or f"{row.scope}/".startswith(f"{scope}/")):
             said = {"last_completed_action": "", "stop_log_ref": "", "seq": row.seq + 1}
-            wire.acknowledge(row, {"enforced_epoch": epoch, "believes_stopped": True, **said})
+            connection.acknowledge(row, {"enforced_epoch": epoch, "believes_stopped": True, **said})
         self._acknowledged[instance] = epoch
         if gone:
-            wire.sign_off(row, SIGN_OFF_SECONDS)
+            connection.sign_off(row, SIGN_OFF_SECONDS)

@@ -15,10 +15,10 @@ from fleetcontrol.cli.run.program import Program
 from fleetcontrol.cli.run.relay import Relay
 from fleetcontrol.cli.run.tree import Tree, reap, send
 from fleetcontrol.guard import Guard, Stopped
-from fleetcontrol.guard._enrolment import KEEPER
-from fleetcontrol.guard._outcome import Outcome, cut_short
-from fleetcontrol.guard._settings import Settings, child_environment
-from fleetcontrol.guard._stop_log import describe
+from fleetcontrol.guard.admission import describe
+from fleetcontrol.guard.outcomes import Outcome, cut_short
+from fleetcontrol.guard.session import SUPERVISOR_VARIABLE
+from fleetcontrol.guard.settings import Settings, child_environment
 
 TRY_LATER = os.EX_TEMPFAIL
 STOPPED = 128 + signal.SIGTERM
@@ -54,8 +54,8 @@ class Keeper:
 
     def keep(self, *, wait: bool, grace: float) -> int:
         """Returns the exit status, or minus the signal to die of."""
-        self._relay.ring_for_children()
-        with self._admission.changes.waking(self._relay.ring):
+        self._relay.wake_on_child_exit()
+        with self._admission.changes.waking(self._relay.wake):
             try:
                 code = self._follow(grace) if self._start(wait) else self._program.code or TRY_LATER
             except Ended as ended:
@@ -77,11 +77,11 @@ class Keeper:
             if self._admit() and (row := self._guard._link.row()):
                 url, epoch = self._settings.url, self._guard.epoch
                 environment = child_environment(url=url, token=row.token, worker_id=row.worker_id, epoch=epoch)
-                self._program.start(environment | {KEEPER: self._inner_guards.address})
+                self._program.start(environment | {SUPERVISOR_VARIABLE: self._inner_guards.address})
                 self._effects = (describe(self._label),)
                 return True
             self._count(False)
-            if not self._admission.patience() and (refusal := self._admission.refusal()):
+            if not self._admission.wait_before_refusing() and (refusal := self._admission.refusal()):
                 self._say(f"{'Waiting to start' if wait else 'Not starting'}. {refusal}")
                 if not wait:
                     break

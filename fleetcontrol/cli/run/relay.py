@@ -20,7 +20,7 @@ class Relay:
     def __init__(self) -> None:
         self._wrapper = psutil.Process()
         self._receiving, self._sending = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
-        self._bell, self._rope = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        self._wakeup, self._wakeup_sender = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
 
     def send(self, number: int, *, delivered: bool) -> None:
         with suppress(BlockingIOError):
@@ -29,21 +29,21 @@ class Relay:
     def keep_receiving_end(self) -> None:
         os.close(self._sending)
 
-    def ring_for_children(self) -> None:
+    def wake_on_child_exit(self) -> None:
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        signal.set_wakeup_fd(self._rope, warn_on_full_buffer=False)
+        signal.set_wakeup_fd(self._wakeup_sender, warn_on_full_buffer=False)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
 
-    def ring(self) -> None:
+    def wake(self) -> None:
         """End a `receive` early, from any thread."""
         with suppress(BlockingIOError):
-            os.write(self._rope, b"\0")
+            os.write(self._wakeup_sender, b"\0")
 
     def receive(self, seconds: float) -> list[Signal]:
         """The wrapper's death reads as the SIGKILL that it most likely was."""
-        ready = select.select([self._receiving, self._bell], [], [], seconds)[0]
-        if self._bell in ready:
-            os.read(self._bell, 65_536)
+        ready = select.select([self._receiving, self._wakeup], [], [], seconds)[0]
+        if self._wakeup in ready:
+            os.read(self._wakeup, 65_536)
         if self._receiving not in ready:
             return []
         received = os.read(self._receiving, 65_536) or [signal.SIGKILL]

@@ -45,7 +45,7 @@ class Tree:
             due = _eldest(moving) if spent < PARENT_SECONDS else moving
             self._stopped.update(dict.fromkeys(due))
             send(due, signal.SIGSTOP)
-            self._stopped.update(dict.fromkeys(_ambush(signal.SIGSTOP, min(0.002 + spent / 4, 0.05))))
+            self._stopped.update(dict.fromkeys(_signal_new_orphans(signal.SIGSTOP, min(0.002 + spent / 4, 0.05))))
         return False
 
     def is_frozen(self) -> bool:
@@ -65,7 +65,7 @@ class Tree:
     def kill(self) -> None:
         """One round. The caller reaps, and repeats it while there are members."""
         send(self.members(), signal.SIGKILL)
-        _ambush(signal.SIGKILL, 0.02)
+        _signal_new_orphans(signal.SIGKILL, 0.02)
 
     def _is_still(self, process: Process) -> bool:
         try:
@@ -96,7 +96,7 @@ def reap(options: int = 0) -> Iterator[tuple[int, int]]:
             yield child
 
 
-def _ambush(number: int, seconds: float) -> list[Process]:
+def _signal_new_orphans(number: int, seconds: float) -> list[Process]:
     """Signal each orphan as it is adopted: a process that keeps forking and exiting outruns a listing of them all."""
     deadline, known, caught = time.monotonic() + seconds, _own_children(), []
     while time.monotonic() < deadline:

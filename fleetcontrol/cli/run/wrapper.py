@@ -16,7 +16,7 @@ from fleetcontrol.cli.run.kernel import adopt_orphans, end_as, let_go_of_streams
 from fleetcontrol.cli.run.program import Program
 from fleetcontrol.cli.run.relay import Relay
 from fleetcontrol.cli.run.tree import Tree, reap
-from fleetcontrol.guard._settings import Settings
+from fleetcontrol.guard.settings import Settings
 
 _SENT_BY_KERNEL = 0x80
 _LAST_KILL_SECONDS = 10.0

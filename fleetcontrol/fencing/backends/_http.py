@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from fleetcontrol.fencing.backends._interface import TIMEOUT_SECONDS, BackendError
-from fleetcontrol.guard._outbound import http_client
+from fleetcontrol.guard.outbound import http_client
 
 MAX_ANSWER_BYTES = 1_000_000
 

@@ -93,7 +93,7 @@ def explained(variable: str, secrets: list[str]) -> Iterator[None]:
     except BackendError as error:
         raise BackendError(f"{variable}: {_safe(str(error), secrets)}") from None
     except Exception as error:
-        from fleetcontrol.guard._outbound import bad_settings  # Late, since it loads httpx.
+        from fleetcontrol.guard.outbound import bad_settings  # Late, since it loads httpx.
 
         cause = _safe(f"{type(error).__name__}: {error}", secrets).rstrip(".")
         advice = "Check the URL, that the back end is up, and that its account has the permissions in the docs."

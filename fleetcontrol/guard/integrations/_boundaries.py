@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from fleetcontrol.guard._action import Action
-from fleetcontrol.guard._call import Call
+from fleetcontrol.guard._actions import Action
 from fleetcontrol.guard._guard import Guard
+from fleetcontrol.guard._tasks import Call
 from fleetcontrol.guard._waiting import block, suspend
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fleetcontrol.guard._errors import Halted
-from fleetcontrol.guard._outcome import OutcomeState
+from fleetcontrol.guard.outcomes import OutcomeState
 
 EPOCH_KEY = "io.fleetcontrol/epoch"
 # The requests that set a tool going: its call, and the input that its task waits for.

@@ -13,8 +13,8 @@ from typing import Any
 import agents
 from agents import FunctionTool, Model, ModelProvider, RunHooks
 
-from fleetcontrol.guard._call import Call
 from fleetcontrol.guard._errors import Stopped
+from fleetcontrol.guard._tasks import Call
 from fleetcontrol.guard.integrations._boundaries import Boundaries
 
 RUN: ContextVar[Boundaries | None] = ContextVar("fleetcontrol_openai_run", default=None)

@@ -9,10 +9,10 @@ from celery.exceptions import Ignore
 from kombu.entity import Queue
 from kombu.exceptions import OperationalError
 
-from fleetcontrol.guard._call import Call
 from fleetcontrol.guard._errors import Halted, OutOfContact
 from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._outcome import Outcome
+from fleetcontrol.guard._tasks import Call
+from fleetcontrol.guard.outcomes import Outcome
 
 __all__ = ["GuardedWorkers"]
 

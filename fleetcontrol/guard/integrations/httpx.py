@@ -16,9 +16,8 @@ from typing import Any, Self
 
 import httpx
 
-from fleetcontrol.guard._admission import Admission, Label
 from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._kinds import known_kind
+from fleetcontrol.guard.admission import Admission, Label, known_kind
 
 __all__ = ["AsyncGuardedTransport", "GuardedTransport"]
 

@@ -3,10 +3,10 @@
 import math
 from typing import Self
 
-from fleetcontrol.guard._clock import lease_clock
 from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._settings import read_settings
-from fleetcontrol.guard._threadless import ThreadlessAdmission, ThreadlessLink
+from fleetcontrol.guard._links import ThreadlessAdmission, ThreadlessLink
+from fleetcontrol.guard.feed import lease_clock
+from fleetcontrol.guard.settings import read_settings
 
 __all__ = ["JobGuard"]
 

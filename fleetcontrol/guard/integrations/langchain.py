@@ -9,9 +9,9 @@ from typing import Any, TypeVar, cast
 from langchain.agents.middleware import AgentMiddleware
 from langgraph.errors import GraphBubbleUp
 
-from fleetcontrol.guard._call import Call
 from fleetcontrol.guard._errors import Halted
 from fleetcontrol.guard._guard import Guard
+from fleetcontrol.guard._tasks import Call
 from fleetcontrol.guard.integrations._boundaries import Boundaries
 
 __all__ = ["GuardMiddleware"]

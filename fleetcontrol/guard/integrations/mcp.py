@@ -11,12 +11,11 @@ from mcp import MCPError, StdioServerParameters
 from mcp.types import CONNECTION_CLOSED, INVALID_PARAMS, REQUEST_TIMEOUT, Request
 from pydantic import TypeAdapter
 
-from fleetcontrol.guard._call import Call
+from fleetcontrol.guard._actions import Progress
 from fleetcontrol.guard._errors import Canceled, Halted
 from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._outcome import Outcome, cut_short
-from fleetcontrol.guard._progress import Progress
-from fleetcontrol.guard._waiting import Sleeps, suspend
+from fleetcontrol.guard._tasks import Call
+from fleetcontrol.guard._waiting import Delays, suspend
 from fleetcontrol.guard.integrations._boundaries import Boundaries
 from fleetcontrol.guard.integrations._mcp_messages import (
     EPOCH_KEY,
@@ -30,6 +29,7 @@ from fleetcontrol.guard.integrations._mcp_messages import (
     task_in,
     tool_name,
 )
+from fleetcontrol.guard.outcomes import Outcome, cut_short
 
 __all__ = ["ClientGuard", "ServerGuard", "as_child"]
 
@@ -158,7 +158,7 @@ class _OpenTask:
             self._admission.unreported.add(outcome)
             self._admission.changes.wake()
 
-    def _until_due(self) -> Sleeps:
+    def _until_due(self) -> Delays:
         if self._cancelled or not self.progress.interruption():
             yield _POLL_SECONDS if self._admission.view.state == "run" else _POLL_SECONDS_IN_HALT
 

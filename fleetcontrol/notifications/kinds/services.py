@@ -6,7 +6,7 @@ import threading
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
-from fleetcontrol.guard._outbound import bad_settings
+from fleetcontrol.guard.outbound import bad_settings
 from fleetcontrol.jobs.runner import Failed
 from fleetcontrol.notifications.kinds.kind import Kind
 from fleetcontrol.notifications.kinds.webhook import post_to

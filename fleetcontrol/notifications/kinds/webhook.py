@@ -10,7 +10,7 @@ import standardwebhooks
 from django.utils import timezone
 
 from fleetcontrol.audit.chain import rfc3339
-from fleetcontrol.guard._outbound import BadSetting, http_client
+from fleetcontrol.guard.outbound import BadSetting, http_client
 from fleetcontrol.jobs.runner import Failed
 from fleetcontrol.notifications.kinds.kind import TIMEOUT_SECONDS, Kind
 from fleetcontrol.notifications.models import Channel, Delivery

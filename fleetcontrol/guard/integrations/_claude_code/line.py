@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from fleetcontrol.guard._settings import read_settings
+from fleetcontrol.guard.settings import read_settings
 
 
 class Line:

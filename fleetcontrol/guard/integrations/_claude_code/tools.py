@@ -5,9 +5,8 @@ from dataclasses import dataclass
 
 import psutil
 
-from fleetcontrol.guard._admission import Admission, Label
-from fleetcontrol.guard._outcome import Outcome, cut_short
-from fleetcontrol.guard._stop_log import describe
+from fleetcontrol.guard.admission import Admission, Label, describe
+from fleetcontrol.guard.outcomes import Outcome, cut_short
 
 
 @dataclass

@@ -12,9 +12,9 @@ from typing import Any
 import psutil
 
 from fleetcontrol.guard import Guard, Stopped
-from fleetcontrol.guard._outcome import cut_short
-from fleetcontrol.guard._settings import read_settings
 from fleetcontrol.guard.integrations._claude_code.tools import Tools
+from fleetcontrol.guard.outcomes import cut_short
+from fleetcontrol.guard.settings import read_settings
 
 TICK_SECONDS = 0.5
 HOOK_SECONDS = 5.0
@@ -58,7 +58,11 @@ class Worker:
         if not missed and self._admit(request):
             return {"again": False, "refusal": ""}
         refusal = missed or self._admission.refusal()
-        if not refusal or self._admission.patience() or not (request["last"] or isinstance(refusal, Stopped)):
+        if (
+            not refusal
+            or self._admission.wait_before_refusing()
+            or not (request["last"] or isinstance(refusal, Stopped))
+        ):
             return {"again": True, "last_stop": last_stop}
         if "start" in request:
             self._admission.unreported.add(cut_short(request["tool"], refusal, (), None))

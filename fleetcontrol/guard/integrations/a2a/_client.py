@@ -9,15 +9,14 @@ from a2a.client import Client, ClientCallContext
 from a2a.client.service_parameters import ServiceParametersFactory, with_a2a_extensions
 from a2a.types import SendMessageRequest, StreamResponse
 
-from fleetcontrol.guard._current import CURRENT
+from fleetcontrol.guard._actions import CURRENT, Progress
 from fleetcontrol.guard._errors import Halted
 from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._outcome import Outcome
-from fleetcontrol.guard._progress import Progress
 from fleetcontrol.guard._waiting import suspend
 from fleetcontrol.guard.integrations._boundaries import Boundaries
 from fleetcontrol.guard.integrations.a2a._delegation import Delegation
 from fleetcontrol.guard.integrations.a2a._extension import PARKED, URI
+from fleetcontrol.guard.outcomes import Outcome
 
 
 class GuardedClient:

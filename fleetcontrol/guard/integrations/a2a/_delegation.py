@@ -11,12 +11,12 @@ from a2a.helpers import get_message_text
 from a2a.types import CancelTaskRequest, GetTaskRequest, SendMessageRequest, StreamResponse, Task, TaskState, TaskStatus
 from a2a.utils.errors import A2AError, TaskNotCancelableError, TaskNotFoundError
 
-from fleetcontrol.guard._backoff import Backoff
+from fleetcontrol.guard._actions import Progress
 from fleetcontrol.guard._errors import Halted
-from fleetcontrol.guard._outcome import Outcome, OutcomeState
-from fleetcontrol.guard._progress import Progress
-from fleetcontrol.guard._waiting import Sleeps, suspend
+from fleetcontrol.guard._waiting import Delays, suspend
+from fleetcontrol.guard.connection import Backoff
 from fleetcontrol.guard.integrations.a2a._extension import AT_REST, PARKED, TERMINAL, effects, notes
+from fleetcontrol.guard.outcomes import Outcome, OutcomeState
 
 CALL_SECONDS = 5.0
 LONGEST_DELAY = 2.0
@@ -63,7 +63,7 @@ class Delegation:
             self.events.put_nowait(None)
             self.reported.set()
 
-    def _until_over(self, following: asyncio.Task[None]) -> Sleeps:
+    def _until_over(self, following: asyncio.Task[None]) -> Delays:
         while not self.interruption() and not (following.done() and self.state not in PARKED):
             # A guarded agent that sits out the same pause answers for itself, and would keep this one draining.
             if self._guarded and self._admission.view.state == "pause" and self.caller_is_waiting:

@@ -9,9 +9,9 @@ from a2a.server.events import EventQueue
 from a2a.types import Message
 from a2a.utils.errors import A2AError, TaskNotCancelableError
 
-from fleetcontrol.guard._changes import log
 from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._task import Task
+from fleetcontrol.guard._tasks import Task
+from fleetcontrol.guard.admission import log
 from fleetcontrol.guard.integrations.a2a._extension import notes
 from fleetcontrol.guard.integrations.a2a._turn import Turn
 

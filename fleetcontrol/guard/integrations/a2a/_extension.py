@@ -5,7 +5,7 @@ from typing import Any
 from a2a.types import TaskState
 from google.protobuf.json_format import MessageToDict
 
-from fleetcontrol.guard._outcome import OutcomeState
+from fleetcontrol.guard.outcomes import OutcomeState
 
 URI = "urn:fleetcontrol:a2a:v1"
 

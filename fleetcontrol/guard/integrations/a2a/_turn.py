@@ -16,9 +16,9 @@ from google.protobuf.json_format import ParseError
 
 from fleetcontrol.guard._errors import Halted
 from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._outcome import Kept, Outcome, answered
-from fleetcontrol.guard._task import Task
+from fleetcontrol.guard._tasks import Task
 from fleetcontrol.guard.integrations.a2a._extension import AT_REST, STATES, TERMINAL, URI, effects
+from fleetcontrol.guard.outcomes import Outcome, PartialResult, answered
 
 HOW_TO_ANSWER = 'Answer "keep" or "discard".'
 PUBLISHED = "the artifacts published so far"
@@ -96,7 +96,7 @@ class Turn(Task, EventQueue):
             return
         self._exists = True
         if self._kept is None and (isinstance(event, TaskArtifactUpdateEvent) or getattr(event, "artifacts", None)):
-            self._kept = Kept(PUBLISHED)
+            self._kept = PartialResult(PUBLISHED)
         if state is not None:
             self.state = state if state in AT_REST else None
             self._said = get_message_text(event.status.message)

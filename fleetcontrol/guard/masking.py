@@ -1,4 +1,4 @@
-"""Finding secrets in text. The server masks by this rule too."""
+"""Making text safe to log or send: masking secrets, and cleaning lines. The server masks by this rule too."""
 
 import re
 
@@ -86,3 +86,13 @@ def _is_random(text: str) -> bool:
 
 def _parts(text: str) -> list[str]:
     return re.split("[-_]", text)
+
+
+def clean_text(text: str, limit: int) -> str:
+    """One line that any log, terminal or JSON parser will take."""
+    return "".join(character if character.isprintable() else " " for character in text[:limit])
+
+
+def masked_text(text: str, limit: int) -> str:
+    """As `clean_text`, with no secret. It is masked before it is cut, since half a key no longer looks like one."""
+    return clean_text(mask_secrets(text[: limit * 4]), limit)

@@ -184,7 +184,7 @@ def _authorities_setting() -> Setting | None:
 
 @cache
 def _usual_tls(authorities: Setting | None, _: type) -> ssl.SSLContext:
-    """Kept, because loading the certificates costs more than a call does. By class, since gevent replaces that."""
+    """The TLS context for these authorities. Cached, since it is slow to load; by class, since gevent replaces that."""
     if authorities is None:
         return _trusting(cafile=certifi.where())
     try:

@@ -1,31 +1,70 @@
-"""The one place that admits an action. It reads memory and the clock, and nothing else."""
+"""The one place that admits an action and counts it as in flight. It reads memory and the clock, and nothing else."""
 
+import logging
 import os
+import queue
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import inf
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from fleetcontrol.guard._answers import Answer
-from fleetcontrol.guard._changes import Changes, Status
-from fleetcontrol.guard._clock import Clock
 from fleetcontrol.guard._errors import Halted, OutOfContact, Paused, Stopped
-from fleetcontrol.guard._kinds import known_kind
-from fleetcontrol.guard._peers import Peers
-from fleetcontrol.guard._unreported import Unreported
-from fleetcontrol.guard._view import View
+from fleetcontrol.guard.feed import Answer, Clock, View
+from fleetcontrol.guard.masking import mask_secrets, masked_text
+from fleetcontrol.guard.outcomes import OutcomeQueue
+
+KINDS = ("claim", "handoff", "send", "spend", "write", "delete", "delegate", "message", "transition", "retry")
 
 FIRST_ANSWER_SECONDS = 5.0
 CLOSED = "this guard is closed"
 FORGOTTEN = "out of contact for so long that the server may have forgotten this worker"
 REFUSALS: dict[str, type[Halted]] = {"pause": Paused, "stop": Stopped, "out_of_contact": OutOfContact}
 
+LONGEST_DESCRIPTION = 500
+CATCH_UP_SECONDS = 2.0
+CATCH_UP_GAP_SECONDS = 0.2
+# A wake-up does not reach gevent if it comes from a thread that was started before the monkey patching.
+LONGEST_SLEEP = 1.0
+
 Label = tuple[str, str]  # An action's kind and description.
+State = Literal["run", "pause", "stop", "out_of_contact"]
 
 
-class Question(NamedTuple):
+def _mask_failure(record: logging.LogRecord) -> bool:
+    """The program's exceptions quote the URLs that it called. One that holds a secret is logged as masked text."""
+    if record.exc_info:
+        record.msg, record.args = mask_secrets(record.getMessage()), ()
+        trace = logging.Formatter().formatException(record.exc_info)
+        if (masked := mask_secrets(trace)) != trace:
+            record.exc_info, record.exc_text = None, masked
+    return True
+
+
+log = logging.getLogger("fleetcontrol.guard")
+log.addFilter(_mask_failure)
+
+
+def known_kind(kind: object) -> str:
+    if isinstance(kind, str) and (cleaned := kind.strip().lower()) in KINDS:
+        return cleaned
+    raise ValueError(f"{kind!r} is not a kind of action. Use one of: {', '.join(KINDS)}.")
+
+
+def describe(label: Label | None) -> str:
+    return masked_text(": ".join(filter(None, label or ())), LONGEST_DESCRIPTION)
+
+
+class Status(NamedTuple):
+    state: State
+    epoch: int
+    reason: str
+
+
+class PendingPoll(NamedTuple):
     """Taken before a request is sent, and handed back with its answer."""
 
     sent_at: float
@@ -51,12 +90,12 @@ class Admission:
         self._in_flight: dict[Label, int] = {}
         self._contact = 0
         self._first_answer_due = self._exit_due = -inf
-        self.peers = Peers(lambda: self.view.epoch, lambda: self.reread())
-        self.unreported = Unreported()
+        self.peers = PeerEpochs(lambda: self.view.epoch, lambda: self.reread())
+        self.unreported = OutcomeQueue()
         self.kinds: frozenset[str] = frozenset()
         self.last_completed: Label | None = None
         self.last_stop: View | None = None
-        self._given_up: View | None = None
+        self._assumed_stop: View | None = None
         self.trouble = "the server has not answered yet"
 
     def after_fork(self) -> None:
@@ -132,7 +171,7 @@ class Admission:
 
     def cancelling(self) -> bool:
         """Whether work in flight is to be cancelled: in a stop, or after too long out of contact."""
-        return self.status().state == "stop" or self._given_up is not None
+        return self.status().state == "stop" or self._assumed_stop is not None
 
     def snapshot(self) -> tuple[View, list[Label]]:
         """The view and what is in flight, at one instant."""
@@ -142,12 +181,12 @@ class Admission:
     def idle(self) -> bool:
         return not self.snapshot()[1]
 
-    def patience(self) -> float:
+    def wait_before_refusing(self) -> float:
         """For how long a caller should wait and not be refused: until the first answer, or the process's end."""
         due = self._exit_due if self.closed or self.view.heard else self._first_answer_due
         return max(due - time.monotonic(), 0)
 
-    def nap(self, seconds: float | None) -> float | None:
+    def limit_sleep(self, seconds: float | None) -> float | None:
         """How much of a wait to sleep through. All of it, where a thread follows the feed and wakes the waiter."""
         return seconds
 
@@ -159,13 +198,13 @@ class Admission:
     def inherit(self, earlier: View) -> None:
         self._change(lambda view: view.at_least(earlier))
 
-    def ask(self) -> Question:
-        return Question(self.clock(), self._contact)
+    def begin_poll(self) -> PendingPoll:
+        return PendingPoll(self.clock(), self._contact)
 
-    def hear(self, answer: Answer, question: Question) -> None:
+    def receive(self, answer: Answer, poll: PendingPoll) -> None:
         def heard(view: View) -> View:
             # An answer that a 401 overtook must not restore the lease that the 401 ended.
-            return view.after(answer, question.sent_at if question.contact == self._contact else -inf)
+            return view.after(answer, poll.sent_at if poll.contact == self._contact else -inf)
 
         self._change(heard)
 
@@ -182,7 +221,7 @@ class Admission:
         with self.lock:
             if self.clock() < self.view.forgotten_at or self.cancelling():
                 return False
-            self.last_stop = self._given_up = replace(self.view, state="stop", reason=FORGOTTEN)
+            self.last_stop = self._assumed_stop = replace(self.view, state="stop", reason=FORGOTTEN)
         self.changes.wake()
         self.changes.announce(again=True)
         return True
@@ -200,10 +239,110 @@ class Admission:
             before, was_open = self.view, self.clock() < self._open_until
             self.view = view = change(before)
             self._open_until = view.lease_ends if view.state == "run" and not self.closed else -inf
-            if self._given_up and self.clock() < view.forgotten_at:
-                self._given_up = None
+            if self._assumed_stop and self.clock() < view.forgotten_at:
+                self._assumed_stop = None
             if view.heard and view.state == "stop" and not (before.heard and before.state == "stop"):
                 self.last_stop = view
         if not was_open or replace(before, lease_ends=view.lease_ends) != view:
             self.changes.wake()
         self.changes.announce()
+
+
+class Wakeup:
+    """Wakes one thread. Unlike an Event, it may be used by a signal handler that interrupted that thread."""
+
+    def __init__(self) -> None:
+        self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()  # Looked up now, since gevent replaces it.
+
+    def wake(self) -> None:
+        if self._signals.empty():
+            self._signals.put(None)
+
+    def wait(self, seconds: float | None) -> None:
+        """It may return early, so look again afterwards."""
+        with suppress(queue.Empty):
+            self._signals.get(timeout=LONGEST_SLEEP if seconds is None else min(max(seconds, 0), LONGEST_SLEEP))
+
+
+class Changes:
+    """Wakers are told to look again, whatever happened. Listeners get each new state or epoch, in order."""
+
+    def __init__(self, status: Callable[[], Status]) -> None:
+        self._status = status
+        self._listeners: dict[object, Callable[[Status], None]] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        self._wakers: dict[object, Callable[[], None]] = {}
+        self._announcing = threading.RLock()
+        self._announced = self._status()
+
+    @contextmanager
+    def waking(self, waker: Callable[[], None]) -> Iterator[None]:
+        wakers, key = self._wakers, object()
+        wakers[key] = waker
+        try:
+            yield
+        finally:
+            del wakers[key]
+
+    def wake(self) -> None:
+        for waker in self._wakers.copy().values():
+            waker()
+
+    def listen(self, listener: Callable[[Status], None]) -> Callable[[], object]:
+        """Returns the way to stop listening. A listener runs on a thread of the guard's, and must not block."""
+        key = object()
+        self._listeners[key] = listener
+        return lambda: self._listeners.pop(key, None)
+
+    def announce(self, *, again: bool = False) -> None:
+        with self._announcing:
+            status = self._status()
+            if (status.state, status.epoch) == (self._announced.state, self._announced.epoch) and not again:
+                return
+            self._announced = status
+            for listener in self._listeners.copy().values():
+                try:
+                    listener(status)
+                except Exception:
+                    log.exception("A listener of the guard failed.")
+
+
+class PeerEpochs:
+    """`reread` reads the feed once, and says whether it could."""
+
+    def __init__(self, known: Callable[[], int], reread: Callable[[], bool]) -> None:
+        self._known = known
+        self._reread = reread
+        self._lock = threading.Lock()
+        self._read_at = -inf
+        self._answered = False
+        # A peer in another scope is ahead for good. Not just the highest, which a single peer could set out of reach.
+        self._looked_into: deque[object] = deque(maxlen=64)
+
+    def catch_up(self, epoch: object) -> None:
+        heard_at = time.monotonic()
+        if not self._is_news(epoch) or not self._lock.acquire(timeout=CATCH_UP_SECONDS):
+            return
+        try:
+            if self._read_at < heard_at:
+                time.sleep(max(self._read_at + CATCH_UP_GAP_SECONDS - time.monotonic(), 0))
+                self._read_at = time.monotonic()
+                self._answered = self._reread()
+            if self._answered:
+                self._looked_into.append(epoch)
+        finally:
+            self._lock.release()
+
+    async def catch_up_async(self, epoch: object) -> None:
+        import asyncio
+
+        if self._is_news(epoch):
+            await asyncio.wait(
+                [asyncio.get_running_loop().run_in_executor(None, self.catch_up, epoch)], timeout=CATCH_UP_SECONDS
+            )
+
+    def _is_news(self, epoch: object) -> bool:
+        # Protocol Buffers turn integers into floats.
+        return isinstance(epoch, int | float) and epoch > self._known() and epoch not in self._looked_into

@@ -1,4 +1,4 @@
-"""The HTTP calls of a worker. Each is one attempt, bounded in time and size."""
+"""A worker's HTTP calls to the server, each one attempt bounded in time and size, and the back-off between them."""
 
 import encodings.idna  # noqa: F401  Imported by a thread's first connection, it could be half done at a fork.
 import json
@@ -11,13 +11,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import inf
-from typing import Any
+from random import SystemRandom
+from typing import Any, NoReturn
 
 import httpx
 
-from fleetcontrol.guard._answers import Answer, Row, Unreadable, clean_text, read_feed, read_row
-from fleetcontrol.guard._clock import sleep_for_good
-from fleetcontrol.guard._outbound import http_client
+from fleetcontrol.guard.feed import Answer, Row, Unreadable, read_feed, read_row
+from fleetcontrol.guard.masking import clean_text
+from fleetcontrol.guard.outbound import http_client
 
 LARGEST_ANSWER = 1_000_000
 CALL_SECONDS = 10.0
@@ -26,6 +27,12 @@ THREAD_PREFIX = "fleetcontrol-guard"
 
 # httpx logs each request at INFO, which would fill a worker's log with polls.
 logging.getLogger("httpx").addFilter(lambda record: not (record.threadName or "").startswith(THREAD_PREFIX))
+
+FIRST_DELAY = 0.1
+LONGEST_RETRY_AFTER = 60.0
+
+# Not the shared generator: a fleet that seeds it alike would retry in step.
+_random = SystemRandom()
 
 
 class CallFailed(Exception):
@@ -37,7 +44,7 @@ class CallFailed(Exception):
         self.retry_after = retry_after
 
 
-class Wire:
+class Connection:
     """One connection, for one thread at a time. Any thread may cut it."""
 
     def __init__(self, url: str) -> None:
@@ -93,7 +100,7 @@ class Wire:
     def stay_if_abandoned(self) -> None:
         """Keep a thread that has survived a fork from speaking for the parent."""
         if self._abandoned:
-            sleep_for_good()
+            sleep_forever()
 
     def close(self) -> None:
         self.cut()
@@ -165,3 +172,22 @@ def _retry_after(headers: httpx.Headers) -> float:
     # The header's other form is a date, and the wall clock decides nothing.
     text = headers.get("Retry-After", "")
     return float(text) if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text) else 0
+
+
+def sleep_forever() -> NoReturn:
+    """For a thread of gevent's, which lives on in a forked child. There it may neither go on nor end cleanly."""
+    while True:
+        time.sleep(86_400)
+
+
+class Backoff:
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._ceiling = FIRST_DELAY
+
+    def next_delay(self, *, at_most: float, retry_after: float = 0) -> float:
+        ceiling = min(self._ceiling, at_most)
+        self._ceiling = ceiling * 2
+        return min(retry_after, LONGEST_RETRY_AFTER) + _random.uniform(ceiling / 2, ceiling)

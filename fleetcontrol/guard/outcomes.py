@@ -1,19 +1,70 @@
-"""Outcomes on their way to the server."""
+"""How a task ends, and the queue of outcomes on their way to the server."""
 
 import json
 import threading
 from collections import OrderedDict
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from fleetcontrol.guard._answers import masked_text
-from fleetcontrol.guard._masking import mask_secrets
-from fleetcontrol.guard._outcome import Outcome
+from fleetcontrol.guard.masking import mask_secrets, masked_text
+
+# The last three are only ever said of work that was handed to another agent or to a tool's server.
+OutcomeState = Literal["completed", "failed", "canceled", "input_required", "working", "unreachable", "unknown"]
 
 LONGEST_TEXT = 500
 MOST_IN_AN_ACK = 1000
 LARGEST_ACK = 800_000
 LARGEST_BACKLOG = 8_000_000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a task ended. `"completed"`, `"failed"` and `"canceled"` are final.
+
+    `effects` lists the side effects that ran, or may have. `result` is the whole result, or with `partial` a part of
+    it. `error` is what the work raised, or the `Halted` that cut it short.
+    """
+
+    task: str
+    state: OutcomeState
+    reason: str = ""
+    effects: tuple[str, ...] = ()
+    result: Any = None
+    partial: bool = False
+    error: BaseException | None = field(default=None, compare=False, repr=False)
+
+
+class PartialResult(NamedTuple):
+    """A partial result, and what to ask the client if only it can say whether that has value."""
+
+    result: Any
+    question: str = ""
+
+
+def cut_short(task: str, cause: BaseException, effects: tuple[str, ...], kept: PartialResult | None) -> Outcome:
+    """For work that a stop or a cancel kept from finishing."""
+    failure = failed(task, cause, str(cause), effects, kept)
+    if effects:
+        return failure
+    if kept is None:
+        return replace(failure, state="canceled")
+    if kept.question:
+        return replace(failure, state="input_required", reason=f"{cause}. {kept.question}")
+    return replace(failure, state="completed")
+
+
+def failed(
+    task: str, error: BaseException, reason: str, effects: tuple[str, ...], kept: PartialResult | None
+) -> Outcome:
+    return Outcome(task, "failed", reason, effects, kept.result if kept else None, kept is not None, error)
+
+
+def answered(asking: Outcome, keep: bool) -> Outcome:
+    if keep:
+        return replace(asking, state="completed", reason=f"{asking.error}. The client kept the partial result.")
+    reason = f"{asking.error}. The client declined the partial result."
+    return replace(asking, state="canceled", reason=reason, result=None, partial=False)
 
 
 class Batch(NamedTuple):
@@ -22,7 +73,7 @@ class Batch(NamedTuple):
     outcomes: list[dict[str, Any]]
 
 
-class Unreported:
+class OutcomeQueue:
     """An outcome stays until the server has stored it. When there is no room the oldest go, and that is reported."""
 
     def __init__(self) -> None:

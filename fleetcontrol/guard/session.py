@@ -1,0 +1,415 @@
+"""One process's time on the roster: enrolling, polling the feed, acknowledging and signing off."""
+
+import json
+import logging
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from math import inf
+from typing import NamedTuple
+
+from fleetcontrol.guard._waiting import block, until_tasks_end
+from fleetcontrol.guard.admission import FORGOTTEN, Admission, Wakeup, describe, log
+from fleetcontrol.guard.connection import LONGEST_RETRY_AFTER, THREAD_PREFIX, Backoff, CallFailed, Connection
+from fleetcontrol.guard.feed import Answer, Row, View
+from fleetcontrol.guard.outcomes import Batch
+from fleetcontrol.guard.settings import Settings, default_worker_id
+from fleetcontrol.guard.state_folder import Identity, SavedState, StateFolder, StopLog, new_instance
+
+LAST_ACK_SECONDS = 1.5
+LAST_TASK_SECONDS = 0.5
+LAST_POLL_SECONDS = 0.25
+# Sleeping threads do not count system sleep, so the lease is looked at this often.
+TICK_SECONDS = 1.0
+
+SIGN_OFF_SECONDS = 3.0
+SIGN_OFF_ATTEMPTS = 3
+SUPERVISOR_VARIABLE = "FLEETCONTROL_KEEPER"
+
+LONGEST_WAIT = 30
+SHORTEST_ROUND = 0.2
+LEASE_UNTIL_TOLD = 20.0
+SILENCE = "the server has not answered within the lease"
+
+GATHER_SECONDS = 0.5
+FLUSH_SECONDS = 3.0
+NO_OUTCOMES = Batch([], 0, [])
+LONGEST_DELAY = 3.0
+LONGEST_DELAY_IF_REFUSED = 30.0
+
+
+class Session:
+    def __init__(self, settings: Settings, admission: Admission, parent_token: str = "") -> None:
+        self._admission = admission
+        self._feed_connection, self._ack_connection, self._sign_off_connection = (
+            Connection(settings.url) for _ in range(3)
+        )
+        self._folder = StateFolder(settings.state_dir) if settings.state_dir else None
+        self.saved = SavedState(settings, self._folder)
+        if parent_token:
+            self.saved.identity = Identity(parent_token, new_instance())
+        admission.inherit(self.saved.view_before_enrolling())
+        admission.inherit(View(epoch=settings.parent_epoch))
+        self._stop_log = stop_log = StopLog(admission, self._folder)
+        self._stop_logging = admission.changes.listen(stop_log.note_status)
+        self.enrolment = Enrolment(settings, admission, self.saved, stop_log)
+        self._poller = Poller(admission, self.enrolment, self.saved, self._feed_connection)
+        self._acknowledger = Acknowledger(admission, self.enrolment, stop_log, self._ack_connection, self.lose)
+        self._finished = threading.Event()
+        self.ended = threading.Event()
+
+    def start(self, on_end: Callable[[], None]) -> None:
+        feed = _start_thread("feed", self._poller.run, self._finished)
+        acks = _start_thread("acks", self._acknowledger.run, self._finished)
+        # This thread also signs off, because no new one can be started once the interpreter is exiting.
+        _start_thread("lease", self._run_until_closed, feed, acks, on_end)
+
+    def lose(self, row: Row, refusal: CallFailed) -> None:
+        """After a 401 on another connection than the feed's, whose held poll would delay enrolling again."""
+        if self.enrolment.lose(row, refusal):
+            self._feed_connection.cut()
+
+    def notice_silence(self) -> None:
+        if self._admission.notice_silence():
+            self._stop_log.note("cancelling", logging.WARNING, reason=FORGOTTEN)
+
+    def abandon(self) -> None:
+        """In a forked child, where the row, the sockets and the folder are the parent's."""
+        self._stop_logging()
+        for connection in (self._feed_connection, self._ack_connection, self._sign_off_connection):
+            connection.abandon()
+        if self._folder:
+            self._folder.abandon()
+
+    def _run_until_closed(self, feed: threading.Thread, acks: threading.Thread, on_end: Callable[[], None]) -> None:
+        self._watch_lease()
+        self._feed_connection.stay_if_abandoned()
+        try:
+            block(self._admission, until_tasks_end(self._admission, LAST_TASK_SECONDS))
+            self._finished.set()
+            self._admission.changes.wake()
+            acks.join(FLUSH_SECONDS if self._admission.unreported else LAST_ACK_SECONDS)
+            self._acknowledger.log_undelivered()
+            self.enrolment.sign_off(self._sign_off_connection)
+        finally:
+            # Closed before its thread has woken, the socket's number could be reused, and the thread wait on that.
+            self._feed_connection.cut()
+            feed.join(LAST_POLL_SECONDS)
+            for connection in (self._feed_connection, self._ack_connection, self._sign_off_connection):
+                connection.close()
+            if self._folder:
+                self._folder.release()
+            on_end()
+            self.ended.set()
+
+    def _watch_lease(self) -> None:
+        """Until the guard is closed with nothing in flight. Admission judges the lease itself; this tells listeners."""
+        admission, wakeup = self._admission, Wakeup()
+        with admission.changes.waking(wakeup.wake):
+            while not (admission.closed and admission.idle()):
+                self._feed_connection.stay_if_abandoned()
+                left = admission.view.lease_ends - admission.clock()
+                admission.changes.announce()
+                self.notice_silence()
+                self._feed_connection.cut_if_late()
+                self._ack_connection.cut_if_late()
+                wakeup.wait(left if 0 < left < TICK_SECONDS else TICK_SECONDS)
+        admission.changes.announce()
+
+
+def _start_thread(name: str, target: Callable[..., None], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=target, args=args, name=f"{THREAD_PREFIX}-{name}", daemon=True)
+    thread.start()
+    return thread
+
+
+class Enrolment:
+    def __init__(self, settings: Settings, admission: Admission, saved: SavedState, stop_log: StopLog) -> None:
+        self._settings = settings
+        self._admission = admission
+        self._saved = saved
+        self._stop_log = stop_log
+        self._changing = threading.Lock()
+        self._left = False
+        self.row: Row | None = None
+
+    def enrol(self, connection: Connection) -> None:
+        with self._changing:
+            if self._left:
+                return
+            self._saved.save()
+            row, instance = self._take_row(connection)
+            self._admission.inherit(self._saved.enrolled(row, instance))
+            self._saved.save(self._admission.view)
+            self.row = row
+        self._stop_log.note("enrolled", worker_id=row.worker_id, scope=row.scope)
+        self._admission.changes.wake()
+
+    def lose(self, row: Row, refusal: CallFailed) -> bool:
+        """After a 401. False if that row was given up already."""
+        if self.row is not row:
+            return False
+        self.row = None
+        self._admission.lose_contact(str(refusal))
+        return True
+
+    def sign_off(self, connection: Connection) -> None:
+        # Waits for an enrolment under way, whose row would otherwise be left on the roster.
+        with self._changing:
+            self._left = True
+            row, self.row = self.row, None
+        if row is None:
+            return
+        try:
+            _sign_off(connection, row)
+        except CallFailed as failure:
+            self._stop_log.note("sign_off_failed", logging.WARNING, reason=str(failure))
+        else:
+            self._stop_log.note("signed_off", epoch=self._admission.view.epoch)
+            if self._saved.identity:
+                _tell_supervisor(instance=self._saved.identity.instance)
+
+    def _take_row(self, connection: Connection) -> tuple[Row, str]:
+        if self._saved.identity:
+            try:
+                return self._ask(connection, self._saved.identity)
+            except CallFailed as failure:
+                if failure.status != 401:
+                    raise
+        return self._ask(
+            connection, self._saved.unconfirmed or Identity(self._settings.token, self._saved.next_instance)
+        )
+
+    def _ask(self, connection: Connection, identity: Identity) -> tuple[Row, str]:
+        settings = self._settings
+        asked = {"worker_id": settings.name or settings.worker_id or default_worker_id(), "scope": settings.scope}
+        _tell_supervisor(url=settings.url, token=identity.token, instance=identity.instance, **asked)
+        row = connection.enrol(
+            identity.token, instance=identity.instance, earlier_token=identity.earlier_token, **asked
+        )
+        _tell_supervisor(url=settings.url, token=row.token, instance=identity.instance, **asked)
+        return row, identity.instance
+
+
+def _tell_supervisor(**enrolment: str) -> None:
+    """Under `fleetcontrol run`, which speaks for this row while it has this process frozen, and once it has ended."""
+    if address := os.environ.get(SUPERVISOR_VARIABLE):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+            sender.settimeout(1)
+            sender.sendto(json.dumps(enrolment).encode(), f"\0{address}")
+
+
+def _sign_off(connection: Connection, row: Row) -> None:
+    backoff, deadline = Backoff(), time.monotonic() + SIGN_OFF_SECONDS
+    for attempts_left in reversed(range(SIGN_OFF_ATTEMPTS)):
+        try:
+            return connection.sign_off(row, SIGN_OFF_SECONDS)
+        except CallFailed as failure:
+            if failure.status == 401:
+                return None  # It is off the roster already.
+            delay = backoff.next_delay(at_most=1, retry_after=failure.retry_after)
+            if not attempts_left or time.monotonic() + delay > deadline:
+                raise
+            time.sleep(delay)
+    return None
+
+
+class Poller:
+    def __init__(self, admission: Admission, enrolment: Enrolment, saved: SavedState, connection: Connection) -> None:
+        self._admission = admission
+        self._enrolment = enrolment
+        self._saved = saved
+        self._connection = connection
+        self._backoff = Backoff()
+        self._lease_seconds = LEASE_UNTIL_TOLD
+        self._failing = False
+
+    def run(self, finished: threading.Event) -> None:
+        delay = 0.0
+        while not finished.wait(delay):
+            try:
+                delay = self._round()
+            except Exception as error:
+                if not finished.is_set():
+                    delay = self._after_failure(error)
+
+    def read(self, wait: int = 0) -> None:
+        """Enrol if need be, and read the feed once. Raises `CallFailed` unless the answer can be trusted."""
+        if self._enrolment.row is None:
+            self._enrolment.enrol(self._connection)
+        poll = self._admission.begin_poll()
+        if (row := self._enrolment.row) is None:
+            raise CallFailed("this worker is not on the roster")
+        answer = self._fetch(row, wait)
+        fault = self._admission.view.why_untrusted(answer)
+        self._admission.receive(answer, poll)
+        self._saved.save(self._admission.view)
+        if fault:
+            raise CallFailed(fault)
+        self._lease_seconds = answer.lease_seconds
+        self._admission.trouble = SILENCE
+
+    def _fetch(self, row: Row, wait: int) -> Answer:
+        # Short enough to try a new connection within the lease when the old one has silently died.
+        seconds = wait + min(max(self._lease_seconds / 6, 2), 10)
+        try:
+            return self._connection.feed(row, after=self._admission.view.epoch, wait=wait, seconds=seconds)
+        except CallFailed as failure:
+            if failure.status == 401:
+                self._enrolment.lose(row, failure)
+            raise
+
+    def _round(self) -> float:
+        """Returns how long to rest."""
+        clock, before = self._admission.clock, self._admission.view
+        began, recovering = clock(), self._failing or not before.heard
+        # A held answer renews the lease only from when it was asked for, so one is risked only with half in hand.
+        hold = not recovering and before.lease_ends - began > self._lease_seconds / 2
+        self.read(min(math.ceil(self._lease_seconds / 4), LONGEST_WAIT) if hold else 0)
+        if self._failing:
+            log.info("The feed is answering again.")
+        self._failing = False
+        self._backoff.reset()
+        if recovering or self._admission.view.epoch != before.epoch:
+            return 0
+        return max(SHORTEST_ROUND - (clock() - began), 0)
+
+    def _after_failure(self, error: Exception) -> float:
+        expected = isinstance(error, CallFailed)
+        trouble = str(error) if expected else f"reading the feed failed with {error!r}"
+        if not self._failing or trouble != self._admission.trouble:
+            log.warning("Cannot follow the feed, and will keep trying: %s", trouble, exc_info=not expected)
+        self._failing = True
+        self._admission.trouble = trouble
+        at_most = min(max(self._lease_seconds / 10, SHORTEST_ROUND), 5)
+        return self._backoff.next_delay(at_most=at_most, retry_after=getattr(error, "retry_after", 0))
+
+
+class Claim(NamedTuple):
+    row: Row
+    epoch: int
+    believes_stopped: bool
+
+
+class Acknowledger:
+    """Sends the present claim, which covers every earlier epoch, with the outcomes that the server does not have."""
+
+    def __init__(
+        self,
+        admission: Admission,
+        enrolment: Enrolment,
+        stop_log: StopLog,
+        connection: Connection,
+        on_lost: Callable[[Row, CallFailed], None],
+    ) -> None:
+        self._admission = admission
+        self._enrolment = enrolment
+        self._stop_log = stop_log
+        self._connection = connection
+        self._on_lost = on_lost
+        self._wakeup = Wakeup()
+        self._backoff = Backoff()
+        self._seq = 0
+        self._delivered: tuple[Claim, frozenset[str]] | None = None
+        self._trouble = ""
+        self._outcomes_refused = False
+        self._server_busy_until = -inf
+
+    def run(self, finished: threading.Event) -> None:
+        with self._admission.changes.waking(self._wakeup.wake):
+            while not finished.is_set():
+                if (claim := self._owed()) is None:
+                    self._wakeup.wait(None)
+                    continue
+                if self._delivered and self._delivered[0] == claim:
+                    self._rest(GATHER_SECONDS, claim, finished)
+                self._rest(self.send(), claim, finished)
+                finished.wait(max(self._server_busy_until - time.monotonic(), 0))
+        self.flush()
+
+    def flush(self) -> None:
+        """Before signing off. The claim gets one try; outcomes, which nothing else tells the server, get a few."""
+        unreported, deadline = self._admission.unreported, time.monotonic() + FLUSH_SECONDS
+        delay = self.send() if time.monotonic() >= self._server_busy_until else 0
+        while unreported and self._claim():
+            delay = max(delay, self._server_busy_until - time.monotonic())
+            if time.monotonic() + delay > deadline:
+                break
+            time.sleep(delay)
+            delay = self.send()
+
+    def log_undelivered(self) -> None:
+        """So that outcomes which the server never got are at least in the stop log."""
+        while (batch := self._admission.unreported.batch()).outcomes:
+            self._stop_log.note("outcomes_undelivered", logging.WARNING, outcomes=batch.outcomes)
+            self._admission.unreported.delivered(batch)
+
+    def send(self) -> float:
+        """Send what is owed, if anything, once. Returns how long to wait before a retry, or 0."""
+        if (claim := self._owed()) is None:
+            return 0
+        kinds, self._delivered = self._admission.kinds, None
+        # Outcomes that are refused must not take the claim down with them.
+        batch = NO_OUTCOMES if self._outcomes_refused else self._admission.unreported.batch()
+        self._outcomes_refused = False
+        try:
+            self._post(claim, kinds, batch)
+        except Exception as error:
+            failure = error if isinstance(error, CallFailed) else CallFailed(repr(error))
+            if batch.outcomes and failure.status in {400, 413, 422}:
+                self._outcomes_refused = True
+                self._admission.unreported.refused(batch)
+            return self._after_failure(claim, failure)
+        self._admission.unreported.delivered(batch)
+        self._delivered, self._trouble = (claim, kinds), ""
+        self._backoff.reset()
+        return 0
+
+    def _claim(self) -> Claim | None:
+        row = self._enrolment.row
+        view, in_flight = self._admission.snapshot()
+        if row is None or not view.heard or not (view.ack_epoch or self._admission.kinds):
+            return None
+        return Claim(row, view.ack_epoch, view.state != "run" and not in_flight)
+
+    def _owed(self) -> Claim | None:
+        claim = self._claim()
+        told = (claim, self._admission.kinds) == self._delivered and not self._admission.unreported
+        return None if told else claim
+
+    def _post(self, claim: Claim, kinds: frozenset[str], batch: Batch) -> None:
+        self._seq = max(self._seq, claim.row.seq) + 1
+        ack = {
+            "enforced_epoch": claim.epoch,
+            "believes_stopped": claim.believes_stopped,
+            "last_completed_action": describe(self._admission.last_completed),
+            "seq": self._seq,
+        }
+        details = {"stop_log_ref": self._stop_log.ref, "kinds": sorted(kinds)}
+        self._connection.acknowledge(
+            claim.row, ack | details | ({"outcomes": batch.outcomes} if batch.outcomes else {})
+        )
+        self._stop_log.note("acknowledged", logging.INFO, **ack)
+
+    def _after_failure(self, claim: Claim, failure: CallFailed) -> float:
+        if str(failure) != self._trouble:
+            log.warning("Cannot acknowledge epoch %s, and will keep trying: %s", claim.epoch, failure)
+        self._trouble = str(failure)
+        refused = 400 <= failure.status < 500 and failure.status not in {401, 408, 429}
+        delay = self._backoff.next_delay(at_most=LONGEST_DELAY_IF_REFUSED if refused else LONGEST_DELAY)
+        if failure.retry_after or failure.status == 401:
+            # Not even a new claim cuts this short. After a 401, enrolling again makes a new claim at once.
+            self._server_busy_until = time.monotonic() + min(failure.retry_after, LONGEST_RETRY_AFTER) + delay
+        if failure.status == 401:
+            self._on_lost(claim.row, failure)
+        return delay
+
+    def _rest(self, seconds: float, claim: Claim, finished: threading.Event) -> None:
+        """A new claim does not wait behind an old one."""
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0 and self._claim() == claim and not finished.is_set():
+            self._wakeup.wait(left)
