@@ -11,7 +11,7 @@ from fleetcontrol.notifications.models import Attempt, Channel, Delivery
 from fleetcontrol.scopes.models import Grant, Invitation, OldSecret, Scope, Token, User
 from fleetcontrol.sweep.models import Probe, Pulse, Uptime
 from fleetcontrol.verdicts.models import Attempts, HaltEnd, VerdictChange
-from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Worker
+from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Traffic, Usage, Worker
 
 __all__ = [
     "Ack",
@@ -51,9 +51,11 @@ __all__ = [
     "Target",
     "Token",
     "Topic",
+    "Traffic",
     "Unannounced",
     "Upstream",
     "Uptime",
+    "Usage",
     "User",
     "VerdictChange",
     "Worker",

@@ -33,7 +33,9 @@ from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.verdicts.verdict import judged, verdict_of
 from fleetcontrol.verdicts.vouching import attest, note_shown
 from fleetcontrol.workers.acks import Claim, store_acks
+from fleetcontrol.workers.agents import add_agent
 from fleetcontrol.workers.enrolment import Application, join
+from fleetcontrol.workers.gateways import AgentReport, GatewayFeed, GatewayReport, Route, note_read, store_report
 from tests.fencing.switchboard import carry_here
 
 
@@ -69,6 +71,26 @@ class Fleet:
         enrolled = join(actor=Actor.of_token(token), application=Application(secret, worker_id, scope, instance))
         enrolled.worker.secret = enrolled.secret
         return enrolled.worker
+
+    def agent(self, worker_id="agent", scope="fleet", **options):
+        """The agent's row, with its key as `secret`."""
+        row, row.secret = add_agent(actor=self.owner, scope=scope, worker_id=worker_id, **options)
+        return row
+
+    def gateway(self, worker_id="gateway", scope="fleet", **options):
+        token = add_scope_token(actor=self.owner, kind="gateway", scope=scope)
+        return self.enrol(worker_id, scope, token=token, **options)
+
+    def report(self, gateway, instance="first", **said):
+        """As a gateway that has just read its feed, and says this of each of its agents."""
+        row = self.row(gateway)
+        feed, said = GatewayFeed.of(row), {"open": 0} | said
+        note_read(row, feed, feed.version)
+        agents = [AgentReport(each["id"], each["stop_epoch"], **said) for each in feed.agents]
+        stopped = feed.own["state"] != "run" and not said["open"]
+        routes = [Route("openai", "openai"), Route("claude", "anthropic")]
+        report = GatewayReport(instance, row.highest_seq + 1, feed.own["stop_epoch"], stopped, routes, agents)
+        store_report(actor=row, report=report)
 
     def crowd(self, size, scope="fleet"):
         """Many workers, quickly: copies of one that enrolled."""

@@ -22,6 +22,7 @@ from fleetcontrol.scopes.tokens import (
     visible_tokens,
 )
 from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.workers.agents import add_agent
 
 
 class Confirm(Shape):
@@ -100,12 +101,26 @@ class GrantView(Endpoint):
         return Response(status=204)
 
 
-class NewToken(Strict):
+class TokenFields(Strict):
     kind = Choice(models.TokenKind.values)
-    scope = Optional(help_text="For a join or observer token.")
+    scope = Optional(help_text="For any kind but `user`.")
     gated = serializers.BooleanField(default=False, help_text="All side effects of its workers pass through the gate.")
     name = Optional(help_text="A label to know it by.")
     expires_at = Time(default=None, allow_null=True, help_text="A user's token may be given an earlier one.")
+    routes = serializers.ListField(
+        child=serializers.CharField(),
+        max_length=200,
+        default=None,
+        allow_null=True,
+        help_text="For an agent key: the gateway's routes that it may use. By default, all.",
+    )
+    labels = serializers.DictField(
+        child=serializers.CharField(), default=None, allow_null=True, help_text="For an agent key."
+    )
+
+
+class NewToken(TokenFields):
+    worker_id = Optional(help_text="For an agent key: its agent's name on the roster.")
 
 
 class OldSecret(Shape):
@@ -113,7 +128,7 @@ class OldSecret(Shape):
     last_used_at = Time(allow_null=True, help_text="Since the rotation.")
 
 
-class Token(NewToken):
+class Token(TokenFields):
     id = serializers.IntegerField()
     user = serializers.CharField(allow_null=True)
     created_at = Time()
@@ -125,6 +140,7 @@ class Token(NewToken):
 
 class IssuedToken(Token):
     token = serializers.CharField(help_text="Shown only now.")
+    worker = serializers.IntegerField(required=False, help_text="For a new agent key: the id of its row.")
 
 
 class TokensView(Endpoint):
@@ -136,8 +152,17 @@ class TokensView(Endpoint):
 
     @extend_schema(summary="Make a token", request=NewToken, responses={201: IssuedToken})
     def post(self, request: Request) -> Response:
-        """An admin, for a join or observer token. Anyone, for a token of kind `user`, which acts as its maker."""
+        """An admin, for a scope's token or an agent key. Anyone, for a token of kind `user`, which acts as them."""
         body = self.body(NewToken)
+        of_an_agent = {name: body.pop(name) for name in ("worker_id", "routes", "labels")}
+        if body["kind"] == models.TokenKind.AGENT:
+            if body["gated"]:
+                raise Invalid("Only a join token can be gated.", field="gated")
+            named = {name: body[name] for name in ("scope", "name", "expires_at")}
+            row, key = add_agent(actor=self.actor, **named, **of_an_agent)
+            return Response({**Token(row.join_token).data, "token": key, "worker": row.pk}, 201)
+        for name in filter(of_an_agent.get, of_an_agent):
+            raise Invalid("Only an agent key takes this.", field=name)
         if body["kind"] != models.TokenKind.USER:
             token, secret = add_scope_token(actor=self.actor, **body)
         elif body["scope"] or body["gated"]:

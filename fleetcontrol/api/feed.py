@@ -4,6 +4,8 @@ import json
 import re
 import threading
 import time
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import msgspec
 from django.db import Error
@@ -23,10 +25,14 @@ from fleetcontrol.audit.listeners import listening
 from fleetcontrol.epochs.counter import note_ahead
 from fleetcontrol.epochs.models import State
 from fleetcontrol.sweep.health import require_storage
-from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.validation.refusals import Invalid, Unavailable
 from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.feed import NONCE, REREAD_SECONDS, Feed, note_contact
+from fleetcontrol.workers.gateways import GatewayFeed, GatewayReport, note_read, store_report
 from fleetcontrol.workers.roster import must_enrol_again, standing_for
+
+F = TypeVar("F", Feed, GatewayFeed)
+S = TypeVar("S", bound=msgspec.Struct)
 
 
 class FeedQuery(Shape):
@@ -57,23 +63,15 @@ class FeedView(WorkerEndpoint):
         feed = self._read()
         self._note_contact(feed)
         # It may have been forgotten just before that.
-        row.refresh_from_db(fields=["signed_off_at", "left_at"])
-        feed = self._read()
+        feed = self._read_afresh()
         if (query["after"] or 0) > feed.stop_epoch:
             note_ahead(actor=row.actor, worker=row.pk, worker_id=row.worker_id, scope=row.scope, epoch=query["after"])
-        news, first_lease = threading.Event(), feed.lease_seconds
-        with listening(news.set, ignoring=ROUTINE):
-            while (left := arrived + feed.hold_seconds(query["after"], query["wait"]) - time.monotonic()) > 0:
-                news.wait(min(left, REREAD_SECONDS))
-                news.clear()
-                row.refresh_from_db(fields=["signed_off_at", "left_at"])
-                feed = self._read()
+        first_lease, feed = feed.lease_seconds, _held(feed, self._read_afresh, query, arrived)
         if feed.lease_seconds > first_lease:
             self._note_contact(feed)
         if not feed.halts:
             require_storage()
-        headers = {"Fleetcontrol-Nonce": query["nonce"]} if query["nonce"] else {}
-        return HttpResponse(feed.body, content_type="application/json", headers=headers)
+        return _answer(feed.body, query["nonce"])
 
     def _note_contact(self, feed: Feed) -> None:
         try:
@@ -81,6 +79,10 @@ class FeedView(WorkerEndpoint):
         except Error:
             if not feed.halts:
                 raise
+
+    def _read_afresh(self) -> Feed:
+        self.worker.refresh_from_db(fields=["signed_off_at", "left_at"])
+        return self._read()
 
     def _read(self) -> Feed:
         if not self.worker.may_call:
@@ -101,15 +103,76 @@ class AcksView(WorkerEndpoint):
     @extend_schema(summary="Acknowledge", request=struct_body(Claim), responses={201: Stored})
     def post(self, request: Request) -> Response:
         """A worker, at any time. 201 once it is durable; a repeat is harmless. 409 for an epoch never published."""
-        try:
-            # Lone surrogates are dropped here, since msgspec cannot even name the field that holds one.
-            encodable = json.loads(json.dumps(self.json, ensure_ascii=False).encode(errors="ignore"))
-            claim = msgspec.convert(encodable, Claim)
-        except msgspec.ValidationError as error:
-            raise _by_field(error) from None
+        claim = _read_struct(self.json, Claim)
         if refusal := store_acks([(self.worker.pk, claim)])[0]:
             raise refusal
         return Response(STORED, 201)
+
+
+class GatewayFeedQuery(FeedQuery):
+    after = serializers.CharField(default="", help_text="The `version` that the gateway knows.")  # type: ignore[assignment]
+    epoch = Number(default=0, help_text="The highest epoch that it knows.")
+
+
+class GatewayFeedAnswer(FeedAnswer):
+    version = serializers.CharField(help_text="Changes with anything in the answer.")
+    agents = serializers.ListField(child=serializers.DictField(), help_text="Each with its state and its keys' hashes.")
+
+
+class GatewayFeedView(WorkerEndpoint):
+    @extend_schema(summary="Read a gateway's feed", parameters=[GatewayFeedQuery], responses=GatewayFeedAnswer)
+    def get(self, request: Request) -> HttpResponse:
+        """A gateway. Its own feed and its agents' states, held while `after` equals its version."""
+        query, row, arrived = self.query(GatewayFeedQuery), self.worker, time.monotonic()
+        note_read(row, feed := self._read(), query["after"])
+        if query["epoch"] > feed.highest_epoch:
+            note_ahead(actor=row.actor, worker=row.pk, worker_id=row.worker_id, scope=row.scope, epoch=query["epoch"])
+        feed = _held(feed, self._read, query, arrived)
+        try:
+            note_contact([row.pk], clock.now(), feed.lease_seconds)
+            require_storage()
+        except (Error, Unavailable):
+            if not feed.refuses_any:
+                raise
+            # With no nonce echoed, the answer can tighten and renews no lease.
+            return _answer(feed.body(), nonce="")
+        # It may have been forgotten just before that.
+        return _answer(self._read().body(), query["nonce"])
+
+    def _read(self) -> GatewayFeed:
+        self.worker.refresh_from_db(fields=["signed_off_at", "left_at", "gate_closed_at"])
+        return GatewayFeed.of(self.worker)
+
+
+class GatewayAcksView(WorkerEndpoint):
+    @extend_schema(summary="Acknowledge for agents", request=struct_body(GatewayReport), responses={201: Stored})
+    def post(self, request: Request) -> Response:
+        """A gateway, for itself and its agents. 201 once it is durable; a repeat is harmless."""
+        store_report(actor=self.worker, report=_read_struct(self.json, GatewayReport))
+        return Response(STORED, 201)
+
+
+def _held(feed: F, read: Callable[[], F], query: dict[str, Any], arrived: float) -> F:
+    """The feed, once it has news or the wait is over."""
+    news = threading.Event()
+    with listening(news.set, ignoring=ROUTINE):
+        while (left := arrived + feed.hold_seconds(query["after"], query["wait"]) - time.monotonic()) > 0:
+            news.wait(min(left, REREAD_SECONDS))
+            news.clear()
+            feed = read()
+    return feed
+
+
+def _answer(body: bytes, nonce: str) -> HttpResponse:
+    return HttpResponse(body, content_type="application/json", headers={"Fleetcontrol-Nonce": nonce} if nonce else {})
+
+
+def _read_struct(body: dict[str, Any], shape: type[S]) -> S:
+    try:
+        # Lone surrogates are dropped here, since msgspec cannot even name the field that holds one.
+        return msgspec.convert(json.loads(json.dumps(body, ensure_ascii=False).encode(errors="ignore")), shape)
+    except msgspec.ValidationError as error:
+        raise _by_field(error) from None
 
 
 def _by_field(error: msgspec.ValidationError) -> Invalid:

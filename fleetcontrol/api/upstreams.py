@@ -11,6 +11,7 @@ from fleetcontrol.api.workers import WorkerEndpoint
 from fleetcontrol.epochs.models import State
 from fleetcontrol.federation.lineage import lineage_of
 from fleetcontrol.federation.upstreams import add_upstream, end_upstream, find_upstream, unlink, visible_upstreams
+from fleetcontrol.workers.models import Verdict
 
 
 class NewUpstream(Strict):
@@ -70,13 +71,14 @@ class UpstreamView(Endpoint):
 
 class Lineage(Shape):
     lineage = serializers.DictField(child=serializers.CharField(allow_blank=True), help_text="Opaque marks.")
+    verdicts = serializers.ListField(child=serializers.CharField(), help_text="Those that this installation knows.")
 
 
 class LineageView(WorkerEndpoint):
     @extend_schema(summary="See whose records reach this feed", responses=Lineage)
     def get(self, request: Request) -> Response:
         """A worker that is an installation, to find loops."""
-        return Response({"lineage": lineage_of(self.worker.scope.name)})
+        return Response({"lineage": lineage_of(self.worker.scope.name), "verdicts": Verdict.values})
 
 
 class Unlink(Shape):

@@ -53,7 +53,7 @@ def show_enrolment(enrolled: Enrolled) -> dict[str, object]:
 
 
 class WorkersView(Endpoint):
-    token_kinds = (TokenKind.JOIN, WORKER, TokenKind.USER)
+    token_kinds = (TokenKind.JOIN, TokenKind.GATEWAY, WORKER, TokenKind.USER)
 
     @extend_schema(summary="List the roster", parameters=[ScopePaging], responses=page_of(Worker))
     def get(self, request: Request) -> Response:
@@ -65,7 +65,7 @@ class WorkersView(Endpoint):
 
     @extend_schema(summary="Enrol a worker", request=NewWorker, responses={201: Enrolment})
     def post(self, request: Request) -> Response:
-        """A join token enrols the caller, and an admin's declares a row ahead of time.
+        """A join or gateway token enrols the caller, and an admin's declares a row ahead of time.
 
         A worker's token without `instance` makes a row for a child. With `instance` it takes up its own row, or becomes
         that row's child if another instance holds it.
@@ -76,7 +76,7 @@ class WorkersView(Endpoint):
         application = Application(self.caller.secret, is_installation=bool(follower), **body)
         if self.caller.worker:
             enrolled = enrol_from(actor=self.caller.worker, application=application)
-        elif self.caller.kind == TokenKind.JOIN:
+        elif self.caller.kind != TokenKind.USER:
             enrolled = join(actor=self.actor, application=application)
         elif application.instance:
             raise Forbidden("A person's token is no worker's. Give the worker a join token.", field="instance")

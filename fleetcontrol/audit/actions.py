@@ -12,6 +12,8 @@ class Stale(Enum):
     FEEDS = auto()
     # Whether the workers that the entry is about may call, and whether the gate is closed to them.
     WORKERS = auto()
+    # Which agent keys the gateways take.
+    KEYS = auto()
 
 
 class Action(StrEnum):
@@ -36,9 +38,9 @@ class Action(StrEnum):
     GRANT_ADDED = "grant.added"
     GRANT_REVOKED = "grant.revoked"
     GRANT_LAST_OWNER_LOST = "grant.last_owner_lost"
-    TOKEN_ADDED = "token.added"
-    TOKEN_ROTATED = "token.rotated"
-    TOKEN_REVOKED = "token.revoked"
+    TOKEN_ADDED = "token.added", Stale.KEYS
+    TOKEN_ROTATED = "token.rotated", Stale.KEYS
+    TOKEN_REVOKED = "token.revoked", Stale.KEYS
 
     USER_ADDED = "user.added"
     USER_INVITED = "user.invited"

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from datetime import timedelta
@@ -26,6 +26,7 @@ from fleetcontrol.guard.feed import Row
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.validation.refusals import Refusal
 from fleetcontrol.verdicts.tally import roster_under, tallies
+from fleetcontrol.workers.models import Verdict
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +39,8 @@ HOLD = timedelta(seconds=3)
 _SHORTEST_ROUND = 0.2
 _REPORT_SECONDS = 0.5
 _LONGEST_BACKOFF = 1.0
+# Release 0.1.0 refuses a verdict that it does not know, so it gets one that is no more favourable.
+_UNLESS_KNOWN = {Verdict.HELD: Verdict.CLAIMED}
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,15 @@ class Report:
         return asdict(self) | {"seq": seq, "last_completed_action": "", "stop_log_ref": ""}
 
 
-def report_of(link: Upstream) -> Report:
+def report_of(link: Upstream, known: Collection[object] = ()) -> Report:
     """The mirrored record is among those that each worker owes an answer to. No workers is not an all-clear."""
     tally = tallies(roster_under(link.scope.name))[link.scope_id]
     stopped = link.state != State.RUN and tally.total == tally.expected > 0 and not tally.unaccounted
-    return Report(link.ack_epoch, stopped, tally.by_name())
+    counts = tally.by_name()
+    for verdict, instead in _UNLESS_KNOWN.items():
+        if verdict not in known:
+            counts[instead] += counts.pop(verdict)
+    return Report(link.ack_epoch, stopped, counts)
 
 
 class Replaced(Exception):
@@ -73,6 +80,7 @@ class Follower:
         # Changes after each break in contact, in which upstream may have lost what it was told.
         self._contact = object()
         self._traced_at = -inf
+        self._verdicts_known: Collection[object] = ()
 
     def link(self) -> Upstream:
         if link := self._own.first():
@@ -142,22 +150,24 @@ class Follower:
         halted = link.state != State.RUN
         if time.monotonic() >= at + _COUNTS_SECONDS[halted]:
             self._sent = sent, time.monotonic(), contact
-            return report_of(link) != sent
+            return report_of(link, self._verdicts_known) != sent
         return (halted and report_of(link).believes_stopped) != sent.believes_stopped
 
     def _send(self, row: Row) -> None:
         """Counted and numbered in one write, so that of two reports the later always has the higher `seq`."""
         self._sent, contact = None, self._contact
+        # Forgotten if this call fails, since upstream may have gone back to an older release.
+        known, self._verdicts_known = self._verdicts_known, ()
         with self._changing() as link:
-            report, link.seq = report_of(link), link.seq + 1
+            report, link.seq = report_of(link, known), link.seq + 1
             link.save(update_fields=["seq"])
         self._acks.acknowledge(row, report.as_ack(link.seq))
-        self._sent = report, time.monotonic(), contact
+        self._sent, self._verdicts_known = (report, time.monotonic(), contact), known
 
     def _trace(self, link: Upstream, row: Row) -> None:
         self._traced_at = time.monotonic()
         with suppress(CallFailed):
-            lineage = self._acks.lineage(row.token)
+            lineage, self._verdicts_known = self._acks.lineage(row.token)
             if closes_a_loop(link, lineage):
                 end_upstream(actor=SYSTEM, upstream_id=link.pk, because=LOOP)
             elif lineage != link.lineage:

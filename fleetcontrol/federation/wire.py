@@ -31,11 +31,12 @@ class UpstreamWire(Connection):
             raise CallFailed(str(error)) from None
         return Reading(answer, asked_at, _ruling(body.get("records"), answer.state))
 
-    def lineage(self, token: str) -> Lineage:
+    def lineage(self, token: str) -> tuple[Lineage, list[Any]]:
+        """With the verdicts that upstream says it knows."""
         body, _ = self._call("GET", "/workers/me/lineage", token)
         if (lineage := read_lineage(body.get("lineage"))) is None:
             raise CallFailed("its lineage cannot be read")
-        return lineage
+        return lineage, verdicts if isinstance(verdicts := body.get("verdicts"), list) else []
 
     def unlink(self, token: str, seq: int) -> bool:
         """Whether the row has left the roster."""

@@ -32,6 +32,7 @@ class Application:
         if settings.FRONT:
             self._fast = {
                 paths.feed: routes.feed,
+                paths.gateway_feed: routes.gateway_feed,
                 paths.acks: routes.acks,
                 paths.enrol: routes.enrol,
                 GATE: routes.gate,

@@ -13,6 +13,7 @@ from django.urls import reverse
 from fleetcontrol.api.authentication import bearer_secret
 from fleetcontrol.api.errors import error_body, error_headers
 from fleetcontrol.api.feed import FeedQuery
+from fleetcontrol.api.fields import Shape
 from fleetcontrol.validation.refusals import Refusal
 
 Message = MutableMapping[str, Any]
@@ -64,6 +65,8 @@ class Paths:
         self._prefix = settings.FORCE_SCRIPT_NAME or ""
         self._gate = self.named("GET", "api:gate")[1] + "/"
         self.feed, self.acks = self.named("GET", "api:feed"), self.named("POST", "api:acks")
+        self.gateway_feed = self.named("GET", "api:gateway-feed")
+        self.gateway_acks = self.named("POST", "api:gateway-acks")
         self.activity = self.named("POST", "api:activity")
         self.enrol, self.sign_off = self.named("POST", "api:workers"), self.named("DELETE", "api:sign-off")
 
@@ -88,8 +91,12 @@ def read_poll(call: Call) -> Poll | None:
     if plain := _PLAIN.fullmatch(call.scope["query_string"]):
         after, wait, nonce = plain.groups(b"")
         return Poll(int(after) if after else None, float(wait or 0), nonce)
-    typed = dict(parse_qsl(call.scope["query_string"].decode("latin-1"), keep_blank_values=True))
-    query = FeedQuery(data={name: value for name, value in typed.items() if value.strip()})
-    if not query.is_valid():
+    if (query := read_query(call, FeedQuery)) is None:
         return None
-    return Poll(query.validated_data["after"], query.validated_data["wait"], query.validated_data["nonce"].encode())
+    return Poll(query["after"], query["wait"], query["nonce"].encode())
+
+
+def read_query(call: Call, shape: type[Shape]) -> dict[str, Any] | None:
+    typed = dict(parse_qsl(call.scope["query_string"].decode("latin-1"), keep_blank_values=True))
+    query = shape(data={name: value for name, value in typed.items() if value.strip()})
+    return dict(query.validated_data) if query.is_valid() else None

@@ -100,9 +100,11 @@ class Allowance:
         self._families = Rate(
             "A worker and its descendants may send 200 KB a second in long acknowledgements.", share=2
         )
-        self._feed, self._free = paths.feed, (GATE, paths.enrol)
+        self._feed, self._gateway_feed, self._free = paths.feed, paths.gateway_feed, (GATE, paths.enrol)
         # A worker that floods any other route can still hear a stop, and sign off.
-        self._rates, self._other = dict.fromkeys([paths.feed, paths.sign_off], Rate()), Rate()
+        self._rates, self._other = dict.fromkeys([paths.feed, paths.gateway_feed, paths.sign_off], Rate()), Rate()
+        # One call speaks for up to thousands of agents.
+        self._rates[paths.gateway_acks] = Rate("A gateway may send 1 MB of acknowledgements a second.", share=10)
         self._held: dict[str, int] = {}
 
     def admit(self, call: Call, route: Route) -> bool:
@@ -110,7 +112,7 @@ class Allowance:
         if route in self._free or not call.secret.startswith(_WORKER):
             return False
         self._rates.get(route, self._other).spend(call.secret, len(call.body))
-        if route != self._feed or not ((poll := read_poll(call)) and poll.wait):
+        if route != self._gateway_feed and not (route == self._feed and (poll := read_poll(call)) and poll.wait):
             return False
         if (count := self._held.get(call.secret, 0)) >= HELD_POLLS:
             raise Flooding(f"A worker may have {HELD_POLLS} polls waiting. One is enough.")

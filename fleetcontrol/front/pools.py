@@ -169,6 +169,8 @@ def pools_by_route(paths: Paths, callers: Callers) -> dict[Route, Pool]:
     logins, sso = pool(threads=10), pool(threads=6)
     return {
         **dict.fromkeys([paths.feed, paths.acks, paths.sign_off], fleet),
+        paths.gateway_feed: pool(threads=2 if settings.FRONT else 200),
+        paths.gateway_acks: pool(threads=2),
         paths.enrol: pool(threads=2),
         GATE: pool(threads=4),
         # Judging a batch takes a while, so no one observer may hold every thread.

@@ -1,20 +1,22 @@
 """The usual cases of the workers' routes. Each returns None for anything else, and DRF answers."""
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
 from functools import cache
 
 import msgspec
+from django.db import Error
 from rest_framework.exceptions import ValidationError
 
 from fleetcontrol.api.authentication import Caller, identify
 from fleetcontrol.api.errors import too_busy
-from fleetcontrol.api.feed import STORED
+from fleetcontrol.api.feed import STORED, GatewayFeedQuery
 from fleetcontrol.api.gate import ALLOWED
 from fleetcontrol.api.workers import NewWorker, show_enrolment
 from fleetcontrol.audit import clock
-from fleetcontrol.front.batches import CONTACTS_PER_BATCH, Batches, Contacts, note_returns
-from fleetcontrol.front.http import Answer, Call, read_poll
+from fleetcontrol.front.batches import CONTACTS_PER_BATCH, Batches, Contacts, DatabaseThread, note_returns
+from fleetcontrol.front.http import Answer, Call, read_poll, read_query
 from fleetcontrol.front.scheduling import Scheduler
 from fleetcontrol.front.view import View
 from fleetcontrol.guard.settings import pasted_token
@@ -26,6 +28,8 @@ from fleetcontrol.validation.refusals import Forbidden, Refusal, Unavailable
 from fleetcontrol.verdicts.gate import TOKEN_HEADER, Attempt, ask_gate, describe_call, may_act
 from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.enrolment import Application, Enrolled, join_all
+from fleetcontrol.workers.gateways import GatewayFeed, note_read
+from fleetcontrol.workers.models import Worker
 
 _bodies = msgspec.json.Decoder(dict[str, str | None])
 # Cleaning the text of a larger acknowledgement would hold up the event loop.
@@ -60,10 +64,18 @@ def _answer(outcome: Enrolled | Refusal) -> Answer | None:
     return Answer(201, msgspec.json.encode(show_enrolment(outcome))) if isinstance(outcome, Enrolled) else None
 
 
+def _gateway_hold(pk: int, after: str, wait: float) -> float:
+    gateway = Worker.objects.select_related("scope").get(pk=pk)
+    feed = GatewayFeed.of(gateway)
+    note_read(gateway, feed, after)
+    return feed.hold_seconds(after, wait)
+
+
 class Routes:
     def __init__(self, scheduler: Scheduler) -> None:
         self.view = View(scheduler)
         self.contacts = Contacts()
+        self._gateways = DatabaseThread("front-gateways")
         self.returns = Batches(note_returns, scheduler, at_most=CONTACTS_PER_BATCH)
         self.claims = Batches(store_acks, scheduler, at_most=1000)
         self.attempts = Batches(ask_gate, scheduler, at_most=250)
@@ -105,6 +117,21 @@ class Routes:
         if not found[1].halts:
             require_storage()
         return Answer(200, found[1].body, [(b"fleetcontrol-nonce", nonce)] if nonce else ())
+
+    async def gateway_feed(self, call: Call) -> Answer | None:
+        """Only parks the poll, so that it holds no thread. DRF then answers it, with no wait of its own."""
+        arrived, query = time.monotonic(), read_query(call, GatewayFeedQuery)
+        while query and query["wait"] and (found := await self.view.lookup(call.secret, fresh=False)):
+            change = self.view.next_change
+            try:
+                seconds = await self._gateways.run(_gateway_hold, found[0].pk, query["after"], query["wait"])
+                await asyncio.wait_for(change.wait(), arrived + seconds - time.monotonic())
+            except (TimeoutError, Refusal, Error):
+                break
+            if time.monotonic() >= arrived + seconds:
+                break
+        call.scope["query_string"] += b"&wait=0" if query else b""
+        return None
 
     async def acks(self, call: Call) -> Answer | None:
         if len(call.body) > _USUAL_BYTES or (found := await self.view.lookup(call.secret, fresh=False)) is None:

@@ -43,6 +43,7 @@ class Known(NamedTuple):
 class News:
     position: Position
     feeds_are_stale: bool = False
+    keys_are_stale: bool = False
     workers_are_stale: bool = False
     stale_workers: set[int] = field(default_factory=set)
     workers: dict[str, Known] = field(default_factory=dict)
@@ -74,6 +75,8 @@ def _changes(since: Position) -> News:
     for action, subject, subjects in entries.values_list("action", "subject", "details__subjects"):
         if Action(action).makes_stale is Stale.FEEDS:
             news.feeds_are_stale = True
+        elif Action(action).makes_stale is Stale.KEYS:
+            news.keys_are_stale = True
         else:
             news.stale_workers.update(filter(None, map(Worker.pk_in, subjects or [subject])))
     return news
@@ -90,6 +93,8 @@ class View:
         self._secrets: dict[int, str] = {}
         self._feeds: dict[str, Feed] = {}
         self._confirmed_at = self._committed_at = float("-inf")
+        # Set, and replaced, by each read that finds something which a gateway's feed may show.
+        self.next_change = asyncio.Event()
         self._due, self._timers = asyncio.Event(), Timers()
         self._asking: dict[asyncio.Future[bool], str] = {}
         self._parked: defaultdict[str, dict[asyncio.Future[bool], int]] = defaultdict(dict)
@@ -169,6 +174,9 @@ class View:
 
     def _apply(self, news: News) -> None:
         self._position = news.position
+        if news.feeds_are_stale or news.keys_are_stale or news.stale_workers:
+            self.next_change.set()
+            self.next_change = asyncio.Event()
         for pk in list(self._secrets) if news.workers_are_stale else news.stale_workers:
             self._workers.pop(self._secrets.pop(pk, ""), None)
         if news.feeds_are_stale:

@@ -34,7 +34,7 @@ _ALLOWED: dict[Act, tuple[str, ...]] = {
     Act.DRILL: (Role.OWNER,),
     Act.CHECK: (Role.OWNER, Role.ADMIN),
     Act.ADMINISTER: (Role.ADMIN,),
-    Act.ENROL: (Role.ADMIN, TokenKind.JOIN),
+    Act.ENROL: (Role.ADMIN, TokenKind.JOIN, TokenKind.GATEWAY),
     Act.OBSERVE: (TokenKind.OBSERVER,),
 }
 

@@ -79,6 +79,8 @@ class TokenKind(models.TextChoices):
     USER = "user"
     JOIN = "join"
     OBSERVER = "observer"
+    GATEWAY = "gateway"
+    AGENT = "agent"
 
 
 class Token(models.Model):
@@ -90,6 +92,9 @@ class Token(models.Model):
     user = models.ForeignKey(User, models.PROTECT, null=True, related_name="tokens")
     scope = models.ForeignKey(Scope, models.PROTECT, null=True, related_name="tokens")
     gated = models.BooleanField(default=False)
+    # For an agent key: the gateway's routes that it may use, or null for all, and its agent's labels.
+    routes = models.JSONField(null=True)
+    labels = models.JSONField(null=True)
     created_at = models.DateTimeField(default=timezone.now)
     created_by = models.TextField()
     revoked_at = models.DateTimeField(null=True)

@@ -80,14 +80,14 @@ def visible_tokens(authority: Authority) -> QuerySet[Token]:
 def add_scope_token(
     *, actor: Actor, kind: str, scope: str, gated: bool = False, name: str = "", expires_at: datetime | None = None
 ) -> tuple[Token, str]:
-    """A join or observer token, with its secret, which is never known again."""
+    """A join, observer or gateway token, with its secret, which is never known again."""
     with write():
         found = Authority(actor).find(scope, Act.ADMINISTER)
-        if kind not in (TokenKind.JOIN, TokenKind.OBSERVER):
-            raise Invalid("Use 'join' or 'observer'.", field="kind")
+        if kind not in (TokenKind.JOIN, TokenKind.OBSERVER, TokenKind.GATEWAY):
+            raise Invalid("Use 'join', 'observer' or 'gateway'.", field="kind")
         if gated and kind != TokenKind.JOIN:
             raise Invalid("Only a join token can be gated.", field="gated")
-        return _issue(actor, Token(kind=kind, scope=found, gated=gated, name=name), expires_at)
+        return issue_token(actor, Token(kind=kind, scope=found, gated=gated, name=name), expires_at)
 
 
 def add_user_token(
@@ -95,7 +95,7 @@ def add_user_token(
 ) -> tuple[Token, str]:
     require_self(actor, user)
     with write():
-        return _issue(actor, Token(kind=TokenKind.USER, user=user, name=name), expires_at)
+        return issue_token(actor, Token(kind=TokenKind.USER, user=user, name=name), expires_at)
 
 
 def require_self(actor: Actor, user: User) -> None:
@@ -138,11 +138,12 @@ def allowed_expiry(actor: Actor, token: Token, asked: datetime | None) -> dateti
 def audit_token(actor: Actor, action: Action, token: Token, **details: datetime) -> None:
     facts = {"kind": token.kind, "name": token.name, "gated": token.gated, "user": token.user and token.user.username}
     facts["fingerprint"] = fingerprint(token.secret_hash)
-    expiry = {"expires_at": token.expires_at} if token.expires_at else {}
-    actor.audit(action, _scope_name(token), f"token:{token.pk}", **facts, **expiry, **details)
+    if_set = {name: value for name in ("expires_at", "routes", "labels") if (value := getattr(token, name))}
+    actor.audit(action, _scope_name(token), f"token:{token.pk}", **facts, **if_set, **details)
 
 
-def _issue(actor: Actor, token: Token, expires_at: datetime | None) -> tuple[Token, str]:
+def issue_token(actor: Actor, token: Token, expires_at: datetime | None) -> tuple[Token, str]:
+    """Inside a `write()` that has checked authority. Returns it with its secret."""
     secret = new_secret(token.kind)
     token.expires_at = allowed_expiry(actor, token, expires_at)
     token.name = mask_secrets(checked_name(token.name, field="name", required=False))[:200]

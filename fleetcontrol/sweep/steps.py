@@ -26,6 +26,7 @@ from fleetcontrol.sweep.models import Pulse
 from fleetcontrol.sweep.verdict_log import log_verdicts
 from fleetcontrol.verdicts.decisions import endings
 from fleetcontrol.verdicts.tally import halted_roster
+from fleetcontrol.workers.agents import acknowledge_for_all
 from fleetcontrol.workers.leaving import forget_silent
 
 logger = logging.getLogger(__name__)
@@ -66,6 +67,7 @@ def forget_workers() -> None:
 STEPS: list[Callable[[], object] | Errand[Any]] = [
     publish_schedules,
     pause_unheard,
+    acknowledge_for_all,
     sound_fence_alarms,
     # Before fencing, which may account for a contradicted worker before anyone has been told of it.
     call_people_once_heard,

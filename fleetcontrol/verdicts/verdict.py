@@ -33,13 +33,16 @@ def judged(roster: Roster) -> QuerySet[Judged]:
     # A fence stops new work, not work in flight, unless it has ended the process too.
     killed = Q(fence_kills=True, last_seen__lte=F("fenced_at") + _CONTACT_LAG)
     of_a_halt = Exists(Record.objects.filter(pk=OuterRef("ack_covers")).exclude(state=State.RUN))
-    busy = Q(Q(ack_covers__gte=halt) | Q(roster.halted(), of_a_halt), ack_stopped=False) & ~signed_off & ~killed
     says_it_stopped = Q(ack_stopped=True, ack_covers__gte=owed) & ~roster.unheard_installations()
+    busy = Q(Q(ack_covers__gte=halt) | Q(roster.halted(), of_a_halt), ack_stopped=False) & ~signed_off & ~killed
+    # Gateways hold keys of their own, so no fence of an agent's cuts off what they have open.
+    busy |= Q(roster.halted(), ~says_it_stopped, is_agent=True)
     first_that_fits = {
         Verdict.CONTRADICTED: open_contradiction(halt),
         Verdict.FENCED: FENCE_HOLDS & ~busy,
         Verdict.RUNNING: ~roster.halted(),
         Verdict.ATTESTED: Q(attested_halt=halt),
+        Verdict.HELD: Q(says_it_stopped, is_agent=True),
         Verdict.CLAIMED: says_it_stopped | signed_off,
         Verdict.OVERDUE: roster.missed("ack_required_by"),
         Verdict.DRAINING: Q(ack_covers__gte=owed, ack_stopped=False) | FENCE_HOLDS,

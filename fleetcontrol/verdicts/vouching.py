@@ -14,13 +14,17 @@ from fleetcontrol.epochs.models import Ahead
 from fleetcontrol.epochs.standing import Halt
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.tokens import revoke_token
 from fleetcontrol.validation.refusals import Conflict, Forbidden
 from fleetcontrol.validation.text import checked_reason
 from fleetcontrol.verdicts.evidence import open_contradiction
 from fleetcontrol.verdicts.observers import judge_again
+from fleetcontrol.workers.agents import acknowledge_for, agents_of, serves_a_halted_agent
 from fleetcontrol.workers.leaving import mark_if_late
 from fleetcontrol.workers.models import Attestation, Evidence, Worker
 from fleetcontrol.workers.roster import Roster, find_worker, is_on_roster, standing_for
+
+_NOT_AT_REST = "This worker is halted, is ahead of the counter, or is a gateway that agents still depend on"
 
 
 def note_shown(actor: Actor, workers: Iterable[Worker]) -> None:
@@ -56,6 +60,7 @@ def attest(*, actor: Actor, worker: int, reason: str, seen_halt: int | None = No
             reason=reason,
             halt_epoch=standing.halt.epoch,
         )
+        _answer_for_its_agents(row)
         return row
 
 
@@ -70,6 +75,7 @@ def take_back(*, actor: Actor, worker: int, reason: str = "") -> Worker:
         row.save(update_fields=["attested_halt"])
         facts = {"worker_id": row.worker_id, "reason": reason and checked_reason(reason), "halt_epoch": halt.epoch}
         actor.audit(Action.WORKER_UNATTESTED, row.scope.name, row.subject, **facts)
+        _answer_for_its_agents(row)
         return row
 
 
@@ -80,8 +86,8 @@ def retire(*, actor: Actor, worker: int, reason: str) -> Worker:
         row = find_worker(authority, worker, Act.RETIRE)
         standing = standing_for(row)
         halt = standing.halt if is_on_roster(row) else None
-        if (halt or _is_ahead(row)) and not authority.may(Act.DECIDE, row.scope.name):
-            raise Forbidden("This worker is halted or ahead of the counter, so only an owner can retire it.")
+        if (halt or _needs_an_owner(row)) and not authority.may(Act.DECIDE, row.scope.name):
+            raise Forbidden(f"{_NOT_AT_REST}, so only an owner can retire it.")
         _retire(actor, row, halt, checked_reason(reason))
         return row
 
@@ -93,8 +99,8 @@ def withdraw(*, actor: Actor, worker: int) -> None:
         row = find_worker(authority, worker)
         if not (row.declared and authority.may(Act.ADMINISTER, row.scope.name)):
             authority.require(Act.DECIDE, row.scope.name)
-        if standing_for(row).halt or _is_ahead(row):
-            raise Conflict("This worker is halted or ahead of the counter, so an owner must retire it with a reason.")
+        if standing_for(row).halt or _needs_an_owner(row):
+            raise Conflict(f"{_NOT_AT_REST}, so an owner must retire it with a reason.")
         _retire(actor, row, None, "")
 
 
@@ -116,6 +122,14 @@ def _retire(actor: Actor, row: Worker, halt: Halt | None, reason: str) -> None:
         reason=reason,
         halt_epoch=halt and halt.epoch,
     )
+    if row.is_agent and row.join_token and not row.join_token.revoked_at:
+        revoke_token(actor=Actor(actor.name, trusted=True), token_id=row.join_token.pk)
+    _answer_for_its_agents(row)
+
+
+def _answer_for_its_agents(row: Worker) -> None:
+    if row.is_gateway:
+        acknowledge_for(agents_of(row))
 
 
 def _vouch(actor: Actor, row: Worker, halt: Halt, reason: str, *, retired: bool) -> None:
@@ -137,5 +151,8 @@ def _is_vouched_for(row: Worker, halt: Halt) -> bool:
     return Worker.objects.filter(~open_contradiction(halt.epoch), pk=row.pk, attested_halt=halt.epoch).exists()
 
 
-def _is_ahead(row: Worker) -> bool:
+def _needs_an_owner(row: Worker) -> bool:
+    """Whether retiring it would settle something, even where its own scope runs."""
+    if row.is_gateway and (serves_a_halted_agent(row) or row.traffic_served.filter(at_provider__gt=0).exists()):
+        return True
     return Ahead.objects.filter(worker=row.pk).exists()

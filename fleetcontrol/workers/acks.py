@@ -20,13 +20,15 @@ from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.validation.refusals import Conflict, Forbidden, Refusal
 from fleetcontrol.validation.text import clean, mask_secrets
-from fleetcontrol.workers.models import MAY_CALL, Ack, Verdict, Worker
+from fleetcontrol.workers.models import MAY_CALL, Ack, Worker
 from fleetcontrol.workers.roster import Roster, must_enrol_again
 
 MAX_TEXT = 500
 # Retiring in a halt vouches for a worker, so until that halt ends it must be able to say that it is still busy.
 _RETIRED = Q(retired_at__isnull=False, signed_off_at=None)
 Number = Annotated[int, Meta(ge=0, le=MAX_EPOCH)]
+# Any will do, since a newer release may know more verdicts or kinds.
+Word = Annotated[str, Meta(pattern=r"^[a-z_]{1,30}$")]
 Text = Annotated[str, Meta(description=f"Cut to {MAX_TEXT} characters and cleaned, never refused.")]
 
 
@@ -63,16 +65,11 @@ class Claim(Struct):
     stop_log_ref: Text | None = ""
     seq: Annotated[Number, Meta(description="Orders the acknowledgements of one epoch.")] | None = None
     counts: (
-        Annotated[dict[Verdict, Number], Meta(description="From an installation: its workers by verdict.")] | None
-    ) = None
-    outcomes: Annotated[list[Outcome], Meta(max_length=1000)] | None = None
-    kinds: (
-        Annotated[
-            list[Annotated[str, Meta(pattern=r"^[a-z_]{1,30}$")]],
-            Meta(max_length=30, description="The kinds of boundary that it has checked."),
-        ]
+        Annotated[dict[Word, Number], Meta(max_length=30, description="From an installation: its workers by verdict.")]
         | None
     ) = None
+    outcomes: Annotated[list[Outcome], Meta(max_length=1000)] | None = None
+    kinds: Annotated[list[Word], Meta(max_length=30, description="The kinds of boundary that it checks.")] | None = None
 
     def __post_init__(self) -> None:
         self.worker_id = self.worker_id.strip()
@@ -191,7 +188,7 @@ def _ack(pk: int, claim: Claim, now: datetime) -> _NewAck:
         seq=claim.seq or 0,
         last_completed_action=claim.last_completed_action or "",
         stop_log_ref=claim.stop_log_ref or "",
-        counts=claim.counts and msgspec.to_builtins(claim.counts),
+        counts=claim.counts,
         outcomes=msgspec.to_builtins(claim.outcomes) if claim.outcomes else None,
     )
 

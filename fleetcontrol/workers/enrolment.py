@@ -19,7 +19,7 @@ from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.epochs.standing import Standing, standing_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_scopes, no_such_scope
-from fleetcontrol.scopes.models import Scope, Token
+from fleetcontrol.scopes.models import Scope, Token, TokenKind
 from fleetcontrol.scopes.names import at_or_below, covers, is_rehearsal, parse_name
 from fleetcontrol.scopes.tokens import hash_secret, new_secret, prefix_of
 from fleetcontrol.validation.refusals import Flooding, Forbidden, Invalid, Refusal, Unauthenticated
@@ -126,7 +126,7 @@ def declare(*, actor: Actor, worker_id: str, scope: str) -> Enrolled:
 
 
 def join(*, actor: Actor, application: Application) -> Enrolled:
-    """Enrol with a join token."""
+    """Enrol with a join token, or a gateway's."""
     if isinstance(outcome := join_all([(actor, application)])[0], Refusal):
         raise outcome
     return outcome
@@ -168,7 +168,9 @@ def _join(
     if row and (row.join_token, row.scope, row.retired_at) == (actor.token, scope, None) and _is_free(row, application):
         return _take_up(row, application.earlier_token, application.instance)
     try:
+        assert actor.token
         row = Worker(scope=scope, join_token=actor.token, gate_closed_at=gate_closed_at)
+        row.is_gateway = actor.token.kind == TokenKind.GATEWAY
         return _add_once(new_rows, actor, row, application)
     except Refusal as refusal:
         return refusal
@@ -188,6 +190,7 @@ def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
         scope = _scope_below(actor.scope, application.scope)
         child = Worker(scope=scope, parent=actor, depth=actor.depth + 1, join_token_id=actor.join_token_id)
         child.root_id, child.gate_closed_at = actor.root_id or actor.pk, actor.gate_closed_at
+        child.is_gateway = actor.is_gateway
         with NewRows() as new_rows:
             return _add_once(new_rows, actor.actor, child, application)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from typing import Any
 
 import msgspec
 from django.db.models import Value
@@ -34,15 +35,8 @@ class Feed:
 
     @classmethod
     def of(cls, standing: Standing) -> "Feed":
-        body = {
-            "scope": standing.scope.name,
-            "stop_epoch": standing.stop_epoch,
-            "state": standing.state,
-            "lease_seconds": standing.policy.lease_seconds,
-            "forget_after_seconds": standing.policy.forgotten_after_seconds,
-            "records": [record.as_published() for record in standing.records],
-        }
-        return cls(standing.stop_epoch, standing.state, standing.policy.lease_seconds, msgspec.json.encode(body))
+        body = msgspec.json.encode(feed_body(standing))
+        return cls(standing.stop_epoch, standing.state, standing.policy.lease_seconds, body)
 
     @property
     def halts(self) -> bool:
@@ -50,7 +44,22 @@ class Feed:
 
     def hold_seconds(self, after: int | None, wait: float) -> float:
         """How long a request may be held for news."""
-        return min(wait, MAX_WAIT, self.lease_seconds / 3) if after == self.stop_epoch else 0
+        return longest_hold(wait, self.lease_seconds) if after == self.stop_epoch else 0
+
+
+def feed_body(standing: Standing) -> dict[str, Any]:
+    return {
+        "scope": standing.scope.name,
+        "stop_epoch": standing.stop_epoch,
+        "state": standing.state,
+        "lease_seconds": standing.policy.lease_seconds,
+        "forget_after_seconds": standing.policy.forgotten_after_seconds,
+        "records": [record.as_published() for record in standing.records],
+    }
+
+
+def longest_hold(wait: float, lease_seconds: int) -> float:
+    return min(wait, MAX_WAIT, lease_seconds / 3)
 
 
 def note_contact(rows: Collection[int], at: datetime, lease_seconds: int = 0) -> None:

@@ -15,7 +15,8 @@ from fleetcontrol.epochs.models import Ahead
 from fleetcontrol.epochs.standing import Standing, standings_of, standings_under
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.names import ROOT
-from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.agents import acknowledge_for, agents_of, serves_a_halted_agent
+from fleetcontrol.workers.models import Traffic, Worker
 from fleetcontrol.workers.roster import Roster
 
 # The moment since which the server has been up for so many seconds, or None if it has not been up for so long.
@@ -38,6 +39,8 @@ def sign_off(*, actor: Worker) -> None:
             actor.left_at, actor.left_epoch = now, epoch
         actor.save()
         actor.actor.audit(Action.WORKER_SIGNED_OFF, actor.scope.name, actor.subject, worker_id=actor.worker_id)
+        if actor.is_gateway:
+            acknowledge_for(agents_of(actor))
 
 
 def mark_if_late(row: Worker, roster: Roster) -> None:
@@ -68,10 +71,14 @@ def _silent(standings: Iterable[Standing], ago: Ago) -> QuerySet[Worker]:
         if not standing.halt:
             running[standing.policy.forgotten_after_seconds].append(standing.scope.pk)
     long_enough = [Q(scope_id__in=pks, heard__lte=then) for seconds, pks in running.items() if (then := ago(seconds))]
-    return (
+    silent = (
         Worker.objects.alias(heard=Coalesce("last_seen", "enrolled_at"))
         .filter(Q(Q(pk__in=[]), *long_enough, _connector=Q.OR))
         .filter(left_epoch=None, declared=False, has_own_credentials=False)
         .exclude(lease_ends_at__gt=clock.now())
         .exclude(pk__in=Ahead.objects.values("worker"))
     )
+    # Work at a provider goes on whatever has become of the gateway that started it.
+    silent = silent.exclude(pk__in=Traffic.objects.filter(at_provider__gt=0).values("gateway"))
+    gateways = silent.filter(is_gateway=True).select_related("scope")
+    return silent.exclude(pk__in=[row.pk for row in gateways if serves_a_halted_agent(row)])

@@ -17,11 +17,13 @@ class Verdict(models.TextChoices):
     WAITING = "waiting", "no answer yet"
     DRAINING = "draining", "finishing work"
     CLAIMED = "claimed", "says it stopped"
+    HELD = "held", "held at the gateway"
     ATTESTED = "attested", "vouched for"
     FENCED = "fenced", "fenced"
     RUNNING = "running", "running"
 
 
+HELD_DOES_NOT_COVER = "Whatever an agent does without the gateway, such as its local tools, or calls with another key."
 UNACCOUNTED = (Verdict.CONTRADICTED, Verdict.OVERDUE, Verdict.WAITING, Verdict.DRAINING)
 
 
@@ -46,6 +48,12 @@ class Worker(models.Model):
     unknown = models.BooleanField(default=False)
     # Another operator's installation, which answers for workers of its own.
     is_installation = models.BooleanField(default=False)
+    # A gateway answers for the agents of its scope and below.
+    is_gateway = models.BooleanField(default=False)
+    # It has no guard, and never calls. Its key is its `join_token`, and its acknowledgements sum up its `Traffic`.
+    is_agent = models.BooleanField(default=False)
+    # A gateway's, as it last told them: the kind of each, by name.
+    routes = models.JSONField(null=True)
     has_own_credentials = models.BooleanField(default=False)
     kinds = models.JSONField(default=list)
     last_seen = models.DateTimeField(null=True)
@@ -90,6 +98,12 @@ class Worker(models.Model):
     left_epoch = models.BigIntegerField(null=True, db_index=True)
     left_at = models.DateTimeField(null=True, db_index=True)
 
+    class Meta:
+        indexes = [
+            models.Index(fields=["scope"], condition=models.Q(is_agent=True), name="agents"),
+            models.Index(fields=["left_epoch"], condition=models.Q(is_gateway=True), name="gateways"),
+        ]
+
     @property
     def actor(self) -> Actor:
         return Actor(self.subject)
@@ -111,6 +125,42 @@ class Worker(models.Model):
     @property
     def may_call(self) -> bool:
         return not any(getattr(self, name) for name in _ENDS_OF_CALLING)
+
+
+class Traffic(models.Model):
+    """What one gateway last said of one agent."""
+
+    gateway = models.ForeignKey(Worker, models.PROTECT, related_name="traffic_served", db_index=False)
+    agent = models.ForeignKey(Worker, models.PROTECT, related_name="traffic")
+    enforced_epoch = models.BigIntegerField(default=-1)
+    # Requests under way, and work that they left running at a provider, of which `at_provider` is the latter.
+    open = models.BigIntegerField(default=0)
+    at_provider = models.BigIntegerField(default=0)
+    # Requests that wait for a resume.
+    waiting = models.BigIntegerField(default=0)
+    # The gateway has read that the agent's key was revoked.
+    knows_revoked = models.BooleanField(default=False)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["gateway", "agent"], name="one_word_on_an_agent")]
+
+
+class Usage(models.Model):
+    """What an agent has used through one gateway process. Each figure only grows, so a repeated report adds nothing."""
+
+    agent = models.ForeignKey(Worker, models.PROTECT, related_name="usage", db_index=False)
+    instance = models.CharField(max_length=64)
+    requests = models.BigIntegerField(default=0)
+    refused = models.BigIntegerField(default=0)
+    input_tokens = models.BigIntegerField(default=0)
+    output_tokens = models.BigIntegerField(default=0)
+    usd_micros = models.BigIntegerField(default=0)
+    # Model calls whose cost is unknown, and so is not in `usd_micros`.
+    unpriced = models.BigIntegerField(default=0)
+    last_at = models.DateTimeField(null=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["agent", "instance"], name="one_count_of_usage")]
 
 
 class PastStay(History):

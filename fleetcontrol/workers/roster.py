@@ -110,7 +110,8 @@ class Roster:
             None,
             DateTimeField(),
         )
-        return Q(last_seen__lt=cutoff) | Q(self.halted(), last_seen=None, enrolled_epoch__lt=self.halt_epoch)
+        silent = Q(last_seen__lt=cutoff) | Q(self.halted(), last_seen=None, enrolled_epoch__lt=self.halt_epoch)
+        return Q(silent, is_agent=False)
 
     def newest_due(self, standing: Standing, deadline: Deadline) -> int:
         """The newest record of the scope's halt that is past this deadline, or 0."""

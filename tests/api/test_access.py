@@ -22,10 +22,22 @@ from tests.services.upstream import JOIN_TOKEN
 READERS = {"auditor", "responder", "owner", "admin", "root"}
 USERS = READERS | {"outsider", "roleless"}
 ADMINS, OWNERS = {"admin", "root"}, {"owner", "root"}
-EVERYONE = USERS | {"join", "observer", "worker", "revoked", "unknown", "anonymous"}
+WORKERS = {"worker", "gateway"}
+EVERYONE = USERS | {
+    "join",
+    "observer",
+    "worker",
+    "gateway token",
+    "gateway",
+    "agent",
+    "revoked",
+    "unknown",
+    "anonymous",
+}
 EVENT = {"id": "1", "at": "2026-01-01T00:00:00Z", "action": "send", "worker_id": "worker"}
 REASON = {"reason": "a test"}
 LINK = {"scope": "fleet/a", "url": "{elsewhere}", "token": JOIN_TOKEN, "worker_id": "us"}
+REPORT = {"instance": "a", "seq": 1, "enforced_epoch": 1, "believes_stopped": True}
 DECISION = {"scope": "fleet/a", **REASON}
 
 # The route as the schema names it, the call, its body, and who may make it. Roles and tokens are on `fleet`, except
@@ -50,6 +62,8 @@ ROUTES = [
     ("GET /tokens", "/tokens", None, USERS),
     ("POST /tokens", "/tokens", {"kind": "join", "scope": "fleet"}, ADMINS),
     ("POST /tokens", "/tokens", {"kind": "observer", "scope": "fleet"}, ADMINS),
+    ("POST /tokens", "/tokens", {"kind": "gateway", "scope": "fleet"}, ADMINS),
+    ("POST /tokens", "/tokens", {"kind": "agent", "scope": "fleet", "worker_id": "bot"}, ADMINS),
     ("POST /tokens", "/tokens", {"kind": "user"}, USERS),
     ("POST /tokens/{id}/rotate", "/tokens/{token}/rotate", {"overlap_seconds": 60}, ADMINS),
     ("DELETE /tokens/{id}", "/tokens/{token}", None, ADMINS),
@@ -78,7 +92,12 @@ ROUTES = [
     ("GET /audit/verify", "/audit/verify", None, READERS | {"outsider"}),
     ("GET /in-force", "/in-force?scope=fleet", None, READERS),
     ("GET /workers", "/workers?scope=fleet", None, READERS),
-    ("POST /workers", "/workers", {"worker_id": "new", "scope": "fleet/a"}, ADMINS | {"join", "worker"}),
+    (
+        "POST /workers",
+        "/workers",
+        {"worker_id": "new", "scope": "fleet/a"},
+        ADMINS | WORKERS | {"join", "gateway token"},
+    ),
     ("GET /workers/{id}", "/workers/{worker}", None, READERS),
     ("DELETE /workers/{id}", "/workers/{declared}", None, ADMINS | OWNERS),
     ("GET /workers/{id}/acks", "/workers/{worker}/acks", None, READERS),
@@ -86,7 +105,7 @@ ROUTES = [
     ("POST /workers/{id}/retire", "/workers/{worker}/retire", REASON, OWNERS),
     ("POST /workers/{id}/retire", "/workers/{declared}/retire", REASON, OWNERS | {"observer"}),
     ("DELETE /workers/{id}/attest", "/workers/{worker}/attest", None, OWNERS),
-    ("DELETE /workers/me", "/workers/me", None, {"worker"}),
+    ("DELETE /workers/me", "/workers/me", None, WORKERS),
     # Its worker is paused. tests/front/test_gate.py has one that runs.
     ("GET /gate", "/gate", None, set()),
     ("POST /activity", "/activity", {"events": [EVENT]}, {"observer"}),
@@ -105,8 +124,8 @@ ROUTES = [
     ("POST /upstreams", "/upstreams", LINK, ADMINS),
     ("GET /upstreams/{id}", "/upstreams/{upstream}", None, READERS),
     ("DELETE /upstreams/{id}", "/upstreams/{upstream}", None, ADMINS),
-    ("GET /workers/me/lineage", "/workers/me/lineage", None, {"worker"}),
-    ("POST /workers/me/unlink", "/workers/me/unlink", {}, {"worker"}),
+    ("GET /workers/me/lineage", "/workers/me/lineage", None, WORKERS),
+    ("POST /workers/me/unlink", "/workers/me/unlink", {}, WORKERS),
     ("GET /readiness", "/readiness?scope=fleet", None, READERS),
     ("POST /readiness", "/readiness", {"scope": "fleet/a"}, OWNERS | ADMINS),
     ("GET /drills", "/drills?scope=fleet", None, READERS),
@@ -118,7 +137,9 @@ ROUTES = [
     ("GET /spares", "/spares?scope=fleet", None, READERS),
     ("POST /spares", "/spares", {"scope": "fleet", "backend": "vault", "ref": "c"}, ADMINS),
     ("DELETE /spares/{id}", "/spares/{spare}", None, ADMINS),
-    ("GET /feed", "/feed", None, {"worker"}),
+    ("GET /gateway/feed", "/gateway/feed", None, {"gateway"}),
+    ("POST /gateway/acks", "/gateway/acks", REPORT, {"gateway"}),
+    ("GET /feed", "/feed", None, WORKERS),
     ("POST /acks", "/acks", {"worker_id": "worker", "enforced_epoch": 1, "believes_stopped": True}, {"worker"}),
 ]
 
@@ -141,10 +162,13 @@ def world(fleet, upstream, vault):
     worker, (join, join_secret) = fleet.enrol(scope="fleet/a"), fleet.join_token()
     revoked, revoked_secret = add_scope_token(actor=fleet.owner, kind="join", scope="fleet")
     revoke_token(actor=fleet.owner, token_id=revoked.pk)
+    gateway, agent = fleet.gateway(scope="fleet/a"), fleet.agent(scope="fleet/a")
     fleet.pause("fleet/a")
     secrets = {name: fleet.secret_of(person) for name, person in people.items()}
     secrets |= {"join": join_secret, "worker": worker.secret, "revoked": revoked_secret}
     secrets |= {"observer": add_scope_token(actor=fleet.owner, kind="observer", scope="fleet")[1]}
+    secrets |= {"gateway token": add_scope_token(actor=fleet.owner, kind="gateway", scope="fleet")[1]}
+    secrets |= {"gateway": gateway.secret, "agent": agent.secret}
     secrets |= {"unknown": "fcu_unknown", "anonymous": None}
     ids = {
         "worker": worker.pk,

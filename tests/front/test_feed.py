@@ -1,4 +1,4 @@
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import httpx
 import pytest
@@ -151,3 +151,22 @@ def test_a_worker_that_is_back_after_a_silence_is_known_to_hold_a_lease_before_i
         declared = either.post("/workers", worker_id="cron", scope=either.scope())
         assert poll(either, declared).json()["state"] == "run"
         assert either.get(f"/workers/{declared['id']}")["last_seen"]
+
+
+def test_a_gateways_poll_is_held_until_a_key_is_made_or_a_scope_below_it_is_halted(either):
+    top = either.scope(lease_seconds=600)
+    token = either.post("/tokens", kind="gateway", scope=top)["token"]
+    gateway, below = either.post("/workers", token, worker_id="gateway"), either.scope(f"{top}/a")
+    changes = {
+        "run": lambda: either.post("/tokens", kind="agent", scope=below, worker_id="agent"),
+        "pause": lambda: either.publish(below),
+    }
+    for state, change in changes.items():
+        query = {"after": either.get("/gateway/feed", gateway["token"])["version"], "wait": 30, "nonce": "n"}
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(either.call, "GET", "/gateway/feed", gateway["token"], params=query)
+            either.publish(either.scope())
+            assert not wait([answer], timeout=0.5).done
+            change()
+            assert [each["state"] for each in answer.result(timeout=20).json()["agents"]] == [state]
+            assert answer.result().headers["Fleetcontrol-Nonce"] == "n"

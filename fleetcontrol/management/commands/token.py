@@ -19,6 +19,7 @@ from fleetcontrol.scopes.tokens import (
     revoke_token,
     rotate_token,
 )
+from fleetcontrol.workers.agents import add_agent
 
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
@@ -41,6 +42,8 @@ class Command(DatabaseCommand):
         kind.add_argument("--user", metavar="NAME", help="one that acts as this user")
         kind.add_argument("--join", metavar="SCOPE", help="one that enrols workers in this scope")
         kind.add_argument("--observer", metavar="SCOPE", help="one that reports on workers in this scope")
+        kind.add_argument("--gateway", metavar="SCOPE", help="one for a gateway, which serves this scope's agents")
+        kind.add_argument("--agent", metavar="SCOPE", help="an agent's key, for the agent called --name in this scope")
         add.add_argument("--gated", action="store_true", help="all its workers' side effects pass through the gate")
         add.add_argument("--name", default="", help="a label to know it by")
         actions.add_parser("list", help="show each token's id, expiry and last use, between tabs")
@@ -82,5 +85,11 @@ def _add(expiry: dict[str, datetime], *, user: str | None, gated: bool, name: st
         raise CommandError("--gated goes with --join.", returncode=2)
     if user is not None:
         return add_user_token(actor=COMMAND_LINE, user=find_user(user), name=name, **expiry)[1]
-    kind = "observer" if options["join"] is None else "join"
+    if options["agent"] is not None:
+        if not name.strip():
+            raise CommandError("--agent needs --name, which the roster shows.", returncode=2)
+        return add_agent(
+            actor=COMMAND_LINE, scope=options["agent"], worker_id=name, expires_at=expiry.get("expires_at")
+        )[1]
+    kind = next(each for each in ("join", "observer", "gateway") if options[each] is not None)
     return add_scope_token(actor=COMMAND_LINE, kind=kind, scope=options[kind], gated=gated, name=name, **expiry)[1]

@@ -1,0 +1,210 @@
+"""Agents, which have a key and no guard. What the gateways say of one, taken together, is its acknowledgement."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from django.db.models import FloatField, Max, Q, QuerySet, Sum
+from django.db.models.functions import Cast
+
+from fleetcontrol.audit import bulk, clock
+from fleetcontrol.audit.actions import Action
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.counter import last_epoch
+from fleetcontrol.epochs.standing import Standing, standings_of
+from fleetcontrol.scopes.actors import SYSTEM, Actor
+from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.models import Token, TokenKind
+from fleetcontrol.scopes.names import at_or_below
+from fleetcontrol.scopes.tokens import issue_token, new_secret
+from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.validation.text import checked_name, mask_secrets
+from fleetcontrol.workers.acks import Claim, store_acks
+from fleetcontrol.workers.enrolment import NewRows
+from fleetcontrol.workers.models import Traffic, Usage, Worker
+from fleetcontrol.workers.roster import Roster
+
+ROUTE = re.compile(r"[a-z0-9_-]{1,50}")
+MAX_LABELS, MAX_LABEL = 20, 100
+FIGURES = ("requests", "refused", "input_tokens", "output_tokens", "usd_micros", "unpriced")
+
+
+def add_agent(
+    *,
+    actor: Actor,
+    scope: str,
+    worker_id: str,
+    routes: Sequence[str] | None = None,
+    labels: Mapping[str, str] | None = None,
+    name: str = "",
+    expires_at: datetime | None = None,
+) -> tuple[Worker, str]:
+    """The agent's row, and its key, which is never known again."""
+    with write():
+        found = Authority(actor).find(scope, Act.ADMINISTER)
+        worker_id = checked_name(worker_id, field="worker_id")
+        token = Token(kind=TokenKind.AGENT, scope=found, name=name or worker_id)
+        token.routes, token.labels = _checked_routes(routes), _checked_labels(labels or {}) or None
+        _, key = issue_token(actor, token, expires_at)
+        row = Worker(worker_id=worker_id, scope=found, join_token=token, declared=True, is_agent=True)
+        with NewRows() as new_rows:
+            new_rows.add(actor, row, new_secret("worker"))
+        return row, key
+
+
+def _checked_routes(typed: Sequence[str] | None) -> list[str] | None:
+    if typed is None:
+        return None
+    routes = sorted({each.strip().strip("/").lower() for each in typed})
+    if not routes or not all(map(ROUTE.fullmatch, routes)):
+        raise Invalid("Name the gateway's routes, like 'openai', or leave this out for all of them.", field="routes")
+    return routes
+
+
+def _checked_labels(typed: Mapping[str, str]) -> dict[str, str]:
+    labels = {
+        checked_name(key, field="labels").lower(): mask_secrets(checked_name(value, field="labels"))
+        for key, value in typed.items()
+    }
+    if len(labels) < len(typed):
+        raise Invalid("Two labels differ only in spaces or letter case.", field="labels")
+    if len(labels) > MAX_LABELS or any(len(text) > MAX_LABEL for text in (*labels, *labels.values())):
+        raise Invalid(f"Use at most {MAX_LABELS} labels, of {MAX_LABEL} characters.", field="labels")
+    return labels
+
+
+def agents_of(gateway: Worker) -> QuerySet[Worker]:
+    """Those that it serves, with any that have left."""
+    return Worker.objects.filter(at_or_below(gateway.scope.name, "scope__name"), is_agent=True)
+
+
+def serves_a_halted_agent(gateway: Worker) -> bool:
+    """Then it is part of that halt, even if its own scope runs."""
+    names = set(agents_of(gateway).filter(left_epoch=None).values_list("scope__name", flat=True))
+    return any(standing.halt for standing in standings_of(names).values())
+
+
+@dataclass(frozen=True)
+class Serving:
+    """One gateway that serves an agent."""
+
+    gateway: Worker
+    traffic: Traffic
+    # It has signed off, or an owner has vouched that it is gone.
+    is_gone: bool
+    # It has enforced the epoch that the agent owes.
+    has_enforced: bool
+
+    @property
+    def is_closed(self) -> bool:
+        return self.is_gone or (self.has_enforced and not self.traffic.open)
+
+
+def gateways_serving(agents: Collection[Worker], roster: Roster) -> dict[int, list[Serving]]:
+    """By agent: each gateway on its chain that is on the roster, or has been during its halt."""
+    if not agents:
+        return {}
+    standings = {agent.pk: roster.standing_for(agent) for agent in agents}
+    present = Q(left_epoch=None)
+    if halts := [each.halt.epoch for each in standings.values() if each.halt]:
+        present |= Q(left_epoch__gte=min(halts))
+    chains = {scope.pk for each in standings.values() for scope in each.chain}
+    gateways = list(Worker.objects.filter(present, is_gateway=True, scope__in=chains).select_related("scope"))
+    said = {
+        (each.gateway_id, each.agent_id): each
+        for each in Traffic.objects.filter(gateway__in=gateways, agent__in=bulk.among(standings))
+    }
+    own = Roster.of(*gateways)
+    gone = {row.pk for row in gateways if _is_gone(row, own.standing_for(row))}
+    serving: dict[int, list[Serving]] = {pk: [] for pk in standings}
+    for pk, standing in standings.items():
+        for row in gateways:
+            stays = row.left_epoch is None or (standing.halt and row.left_epoch >= standing.halt.epoch)
+            if stays and row.scope in standing.chain:
+                traffic = said.get((row.pk, pk)) or Traffic()
+                # A gateway admits nothing until it has read the feed, so a newer one never let this agent through.
+                enforced = max(traffic.enforced_epoch, row.enrolled_epoch) >= _owed(standing)
+                serving[pk].append(Serving(row, traffic, row.pk in gone, enforced))
+    return serving
+
+
+def _is_gone(gateway: Worker, standing: Standing) -> bool:
+    vouched_for = standing.halt is not None and gateway.attested_halt == standing.halt.epoch
+    return bool(gateway.signed_off_at or gateway.retired_at or vouched_for)
+
+
+def _owed(standing: Standing) -> int:
+    """Outside a halt it is the latest epoch, which a roll call waits for."""
+    return standing.owed or standing.stop_epoch
+
+
+def acknowledge_for(agents: QuerySet[Worker]) -> None:
+    """Store what the gateways now say of each of these agents, where that has changed. Otherwise it only reads."""
+    if any(_changes(agents)):
+        with write(bulk=True):
+            claims, revoked = _changes(agents)
+            store_acks(claims)
+            for row in revoked:
+                row.retired_at = row.left_at = clock.now()
+                row.left_epoch = last_epoch()
+                row.save(update_fields=["retired_at", "left_at", "left_epoch"])
+                facts = {"worker_id": row.worker_id, "reason": "Its key was revoked.", "halt_epoch": None}
+                SYSTEM.audit(Action.WORKER_RETIRED, row.scope.name, row.subject, **facts)
+
+
+def acknowledge_for_all() -> None:
+    """The sweep's step, for agents whose gateways have all left, and so report no more."""
+    acknowledge_for(Worker.objects.filter(is_agent=True))
+
+
+def _changes(agents: QuerySet[Worker]) -> tuple[list[tuple[int, Claim]], list[Worker]]:
+    """The acknowledgements to store, and the agents to retire, since no gateway would take their keys any more."""
+    claims: list[tuple[int, Claim]] = []
+    revoked: list[Worker] = []
+    if not (names := set(agents.values_list("scope__name", flat=True))):
+        return claims, revoked
+    roster = Roster(standings_of(names), clock.now())
+    rows = list((roster.workers() & agents).select_related("scope", "join_token"))
+    gateways = gateways_serving(rows, roster)
+    for row in rows:
+        standing, serving = roster.standing_for(row), gateways[row.pk]
+        epoch = _owed(standing)
+        answered = bool(serving) and all(each.is_gone or each.has_enforced for each in serving)
+        held = answered and standing.halt is not None and all(each.is_closed for each in serving)
+        if epoch and (answered or row.ack_covers >= epoch) and (row.ack_covers < epoch or row.ack_stopped != held):
+            claims.append((row.pk, Claim(row.worker_id, max(epoch, row.ack_covers), held, seq=row.highest_seq + 1)))
+        is_dead = all(each.is_gone or (each.traffic.knows_revoked and not each.traffic.open) for each in serving)
+        if row.join_token and row.join_token.revoked_at and is_dead and not standing.halt:
+            revoked.append(row)
+    return claims, revoked
+
+
+class Used(NamedTuple):
+    """What some agents have used, since they were added."""
+
+    requests: int = 0
+    refused: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    usd_micros: int = 0
+    unpriced: int = 0
+    last_at: datetime | None = None
+
+    @property
+    def tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    @property
+    def usd(self) -> float:
+        return self.usd_micros / 1e6
+
+
+def usage_of(agents: Iterable[int]) -> defaultdict[int, Used]:
+    # As floats, since a sum of absurd figures would overflow SQLite's integers.
+    sums = {f"all_{name}": Sum(Cast(name, FloatField())) for name in FIGURES}
+    by_agent = Usage.objects.filter(agent__in=bulk.among(agents)).values("agent")
+    rows: Iterable[Any] = by_agent.annotate(**sums, last=Max("last_at")).values_list("agent", *sums, "last")
+    return defaultdict(Used, {pk: Used._make([*map(int, figures), last]) for pk, *figures, last in rows})

@@ -1,0 +1,193 @@
+"""What a gateway reads and what it says: one feed and one acknowledgement for all its agents."""
+
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Annotated, Any
+
+import msgspec
+from django.db import Error
+from django.utils import timezone
+from msgspec import Meta, Struct
+
+from fleetcontrol.audit import bulk, clock
+from fleetcontrol.audit.chain import digest
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.models import Record, State
+from fleetcontrol.epochs.standing import Standing, standings_under
+from fleetcontrol.scopes.tokens import hash_secret, working_old_secrets
+from fleetcontrol.validation.refusals import Conflict, Forbidden
+from fleetcontrol.workers.acks import Claim, Number, Word, store_acks
+from fleetcontrol.workers.agents import FIGURES, ROUTE, acknowledge_for, agents_of
+from fleetcontrol.workers.feed import feed_body, longest_hold
+from fleetcontrol.workers.models import Traffic, Usage, Worker
+from fleetcontrol.workers.roster import Roster, must_enrol_again, standing_for
+
+MAX_AGENTS_PER_CALL = 2000
+_STATE = ("enforced_epoch", "open", "at_provider", "waiting")
+
+
+@dataclass(frozen=True)
+class GatewayFeed:
+    """`own` is the feed of the gateway's own row, with the shortest lease of any scope that it serves."""
+
+    own: dict[str, Any]
+    agents: list[dict[str, Any]]
+    version: str
+
+    @classmethod
+    def of(cls, gateway: Worker) -> "GatewayFeed":
+        _require_a_gateway(gateway)
+        roster = Roster(standings_under(gateway.scope.name), clock.now())
+        rows = list(roster.workers().filter(is_agent=True).select_related("join_token").order_by("pk"))
+        policies = [roster.standing_for(row).policy for row in (gateway, *rows)]
+        own = feed_body(roster.standing_for(gateway)) | {
+            "lease_seconds": min(each.lease_seconds for each in policies),
+            "forget_after_seconds": min(each.forgotten_after_seconds for each in policies),
+        }
+        old_keys = defaultdict(list)
+        for old in working_old_secrets().filter(token__in=bulk.among(row.join_token_id or 0 for row in rows)):
+            old_keys[old.token_id].append((old.secret_hash, old.expires_at))
+        agents = [_agent(row, roster.standing_for(row), gateway, old_keys[row.join_token_id or 0]) for row in rows]
+        return cls(own, agents, digest([own, agents])[:32])
+
+    @property
+    def lease_seconds(self) -> int:
+        return int(self.own["lease_seconds"])
+
+    @property
+    def highest_epoch(self) -> int:
+        return max(int(each["stop_epoch"]) for each in (self.own, *self.agents))
+
+    @property
+    def refuses_any(self) -> bool:
+        return any(each["state"] != State.RUN or each["fenced"] or each["revoked"] for each in self.agents)
+
+    def hold_seconds(self, after: str, wait: float) -> float:
+        return longest_hold(wait, self.lease_seconds) if after == self.version else 0
+
+    def body(self) -> bytes:
+        """A key's expiry is told as seconds from now, since a gateway's wall clock decides nothing."""
+        now = timezone.now()
+
+        def key(secret_hash: str, expires_at: datetime | None) -> dict[str, Any]:
+            return {"sha256": secret_hash, "expires_in": expires_at and max((expires_at - now).total_seconds(), 0)}
+
+        agents = [agent | {"keys": [key(*each) for each in agent["keys"]]} for agent in self.agents]
+        return msgspec.json.encode(self.own | {"version": self.version, "agents": agents})
+
+
+def _agent(row: Worker, standing: Standing, gateway: Worker, old_keys: list[tuple[str, datetime]]) -> dict[str, Any]:
+    token = row.join_token
+    assert token
+    return {
+        "id": row.pk,
+        "worker_id": row.worker_id,
+        "state": standing.state,
+        "stop_epoch": standing.stop_epoch,
+        "reason": standing.ruling.reason if standing.ruling else "",
+        "fenced": bool(row.gate_closed_at or gateway.gate_closed_at),
+        "revoked": token.revoked_at is not None,
+        "routes": token.routes,
+        "keys": [] if token.revoked_at else [(token.secret_hash, token.expires_at), *sorted(old_keys)],
+    }
+
+
+def note_read(gateway: Worker, feed: GatewayFeed, after: str) -> None:
+    """A gateway that polls with this feed's version knows of each revoked key in it."""
+    if after != feed.version or not (revoked := {agent["id"] for agent in feed.agents if agent["revoked"]}):
+        return
+    if revoked := revoked - set(gateway.traffic_served.filter(knows_revoked=True).values_list("agent", flat=True)):
+        # The feed is served even when nothing can be stored.
+        with suppress(Error), write(bulk=True):
+            for pk in revoked:
+                Traffic.objects.update_or_create(gateway=gateway, agent_id=pk, defaults={"knows_revoked": True})
+            acknowledge_for(Worker.objects.filter(pk__in=bulk.among(revoked)))
+
+
+class AgentReport(Struct):
+    """The figures from `requests` on are totals since the gateway's process started."""
+
+    id: Number
+    enforced_epoch: Number
+    open: Annotated[Number, Meta(description="Requests under way, and work left running at a provider.")]
+    at_provider: Number = 0
+    waiting: Number = 0
+    requests: Number = 0
+    refused: Number = 0
+    input_tokens: Number = 0
+    output_tokens: Number = 0
+    usd_micros: Number = 0
+    unpriced: Annotated[Number, Meta(description="Model calls whose cost is unknown.")] = 0
+
+
+class Route(Struct):
+    name: Annotated[str, Meta(pattern=f"^{ROUTE.pattern}$")]
+    kind: Word
+
+
+class GatewayReport(Struct):
+    """What a gateway says of itself, and of each agent for which something has changed."""
+
+    instance: Annotated[str, Meta(min_length=1, max_length=200, description="Random, for the process's life.")]
+    seq: Annotated[Number, Meta(description="Grows with each call. An older call changes no state.")]
+    enforced_epoch: Number
+    believes_stopped: Annotated[bool, Meta(description="True when its own scope is halted and nothing is open.")]
+    routes: Annotated[list[Route], Meta(max_length=200)] | None = None
+    agents: Annotated[list[AgentReport], Meta(max_length=MAX_AGENTS_PER_CALL)] = []
+
+
+def store_report(*, actor: Worker, report: GatewayReport) -> None:
+    """Only a change in who is held adds to the history. Counts overwrite their rows."""
+    with write(bulk=True):
+        actor.refresh_from_db()
+        _require_a_gateway(actor)
+        agents = agents_of(actor).filter(pk__in=bulk.among(each.id for each in report.agents))
+        known = set(agents.values_list("pk", flat=True))
+        said = {each.id: each for each in report.agents if each.id in known}
+        epochs = {report.enforced_epoch, *(each.enforced_epoch for each in said.values())}
+        if unknown := epochs - {0, *Record.objects.filter(pk__in=epochs).values_list("pk", flat=True)}:
+            raise Conflict(f"Epoch {max(unknown)} was never published here.", field="enforced_epoch")
+        _count(hash_secret(report.instance), said)
+        if report.seq < actor.highest_seq:
+            return
+        stands = (actor.ack_covers, actor.ack_stopped) == (report.enforced_epoch, report.believes_stopped)
+        halt = standing_for(actor).halt
+        belies_an_owner = halt is not None and actor.attested_halt == halt.epoch and not report.believes_stopped
+        if belies_an_owner or not stands:
+            claim = Claim(actor.worker_id, report.enforced_epoch, report.believes_stopped, seq=report.seq)
+            if refusal := store_acks([(actor.pk, claim)])[0]:
+                raise refusal
+        routes = actor.routes if report.routes is None else {each.name: each.kind for each in report.routes}
+        Worker.objects.filter(pk=actor.pk).update(highest_seq=report.seq, routes=routes)
+        Traffic.objects.bulk_create(
+            [Traffic(gateway=actor, agent_id=pk, **_take(each, _STATE)) for pk, each in said.items()],
+            update_conflicts=True,
+            unique_fields=["gateway", "agent"],
+            update_fields=_STATE,
+        )
+        acknowledge_for(agents_of(actor) if belies_an_owner else agents)
+
+
+def _count(instance: str, said: dict[int, AgentReport]) -> None:
+    stored = {each.agent_id: each for each in Usage.objects.filter(instance=instance, agent__in=bulk.among(said))}
+    changed = []
+    for pk, report in said.items():
+        before = _take(stored.get(pk) or Usage(), FIGURES)
+        if (after := {name: max(getattr(report, name), before[name]) for name in FIGURES}) != before:
+            changed.append(Usage(agent_id=pk, instance=instance, last_at=clock.now(), **after))
+    Usage.objects.bulk_create(
+        changed, update_conflicts=True, unique_fields=["agent", "instance"], update_fields=[*FIGURES, "last_at"]
+    )
+
+
+def _take(source: object, names: tuple[str, ...]) -> dict[str, int]:
+    return {name: getattr(source, name) for name in names}
+
+
+def _require_a_gateway(row: Worker) -> None:
+    if not row.may_call:
+        raise must_enrol_again()
+    if not row.is_gateway:
+        raise Forbidden("This call is a gateway's. Enrol with a token of kind gateway.")
