@@ -127,7 +127,7 @@ class Progress:
         self._interruption: Halted | None = None
         self._earlier_stop = admission.last_stop
         self._effects: Counter[str] = Counter()
-        self._held = self._running = False
+        self._retained = self._running = False
 
     def begin(self, outer: "Progress | None") -> None:
         self.outer, self._earlier_stop, self._running = outer, self.admission.last_stop, True
@@ -173,11 +173,11 @@ class Progress:
                 listed = text in each._effects or len(each._effects) < MOST_EFFECTS
                 each._effects[text if listed else "other effects"] += 1
 
-    def hold(self) -> None:
+    def retain(self) -> None:
         with self.admission.lock:
-            if self._running and not self._held:
-                self._held = True
-                self.admission.hold(self.label)
+            if self._running and not self._retained:
+                self._retained = True
+                self.admission.retain(self.label)
 
     def _attempt(self, label: Label, enter: bool, effect: bool) -> bool:
         # One step, so that no effect starts between a cancel and the listing of effects.
@@ -187,7 +187,7 @@ class Progress:
             if not (self.admission.enter(label) if enter else self.admission.admits(label[0])):
                 return False
             for each in self._chain():
-                each.hold()
+                each.retain()
             if effect:
                 self.note_effect(describe(label))
             return True
@@ -200,8 +200,8 @@ class Progress:
 
     def release(self) -> None:
         with self.admission.lock:
-            if self._held:
-                self._held = False
+            if self._retained:
+                self._retained = False
                 self.admission.leave(self.label, self.completed)
 
     def _chain(self) -> Iterator["Progress"]:

@@ -55,8 +55,8 @@ class Guard:
         self._connect(read_settings(url, token, worker_id, state_dir, scope))
 
     @classmethod
-    def _with(cls, settings: Settings) -> Self:
-        """For commands, which have read the settings and added to them."""
+    def from_settings(cls, settings: Settings) -> Self:
+        """A guard for settings that the caller has read with `read_settings`, and perhaps changed."""
         guard = cls.__new__(cls)
         guard._connect(settings)
         return guard
@@ -168,12 +168,8 @@ class Guard:
         # In a context of its own: an action around this call must not count it as work in flight.
         await Context().run(asyncio.get_running_loop().run_in_executor, None, self._link.close)
 
-    def _token(self) -> str:
-        """For adapters: the token that the gate knows this worker by, or nothing while it is not on the roster."""
-        return self._link.token()
-
     def _listen(self, listener: Callable[[Status], None]) -> Callable[[], object]:
-        """For adapters: hear each change of state or epoch, a lost lease too. Returns the way to stop listening."""
+        """Call `listener` at each change of state or epoch, a lost lease too. Returns the way to stop listening."""
         self._admission.notice_fork()
         return self._admission.changes.listen(listener)
 
@@ -194,6 +190,19 @@ class Guard:
             "A guard answers for one process, and cannot be copied to another. Pass guard.child_env(worker_id) "
             "instead, and in the child call os.environ.update() with it and then Guard()."
         )
+
+
+class ThreadlessGuard(Guard):
+    """A `Guard` with no thread, which reads the feed when it is used and its last reading is `max_age` seconds old."""
+
+    def __init__(self, settings: Settings, *, max_age: float) -> None:
+        from fleetcontrol.guard import _links
+
+        self._admission = admission = _links.ThreadlessAdmission(lease_clock, max_age)
+        self._link = _links.ThreadlessLink(settings, admission)
+
+    async def close_async(self) -> None:
+        self.close()
 
 
 class StopCallback:

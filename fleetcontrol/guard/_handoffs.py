@@ -74,19 +74,19 @@ class Handoff:
         self._labels: dict[Admission, Label] = {
             admission: (kind, f"{text} {note}".strip()) for admission, (kind, text) in labels.items()
         }
-        self._held: dict[Admission, Label] = {}
+        self._retained: dict[Admission, Label] = {}
         for admission in self._labels:
-            self.hold(admission)
+            self.retain(admission)
 
-    def hold(self, admission: Admission) -> None:
+    def retain(self, admission: Admission) -> None:
         with admission.lock:
-            if not self._ended and admission not in self._held:
-                admission.hold(self._labels[admission])
-                self._held[admission] = self._labels[admission]
+            if not self._ended and admission not in self._retained:
+                admission.retain(self._labels[admission])
+                self._retained[admission] = self._labels[admission]
 
     def release(self, admission: Admission) -> bool:
         with admission.lock:
-            label = self._held.pop(admission, None)
+            label = self._retained.pop(admission, None)
         if label:
             admission.leave(label, False)
         return label is not None
@@ -132,7 +132,7 @@ def parked(admission: Admission, sleeps: Iterator[float | None]) -> Iterator[flo
             yield seconds
     finally:
         if handoff and released:
-            handoff.hold(admission)
+            handoff.retain(admission)
 
 
 def follow_handoffs() -> None:
@@ -323,11 +323,20 @@ def _handoffs_of(jobs: object) -> dict[int, Handoff]:
 
 def _follow_asyncio() -> None:
     _wrap(import_module("asyncio").BaseEventLoop, "create_task", _create_task)
-    # Not `to_thread.run_sync`, which libraries have imported by name. Before version 4, the module is the backend.
-    module = import_module("anyio._backends._asyncio")
-    backend: Any = getattr(module, "AsyncIOBackend", module)
-    run_sync = backend.run_sync_in_worker_thread
-    backend.run_sync_in_worker_thread = staticmethod(partial(_run_in_anyio_thread, run_sync))
+    # The back end, and not `to_thread.run_sync`, which libraries have imported by name.
+    if base := getattr(import_module("anyio.abc"), "AsyncBackend", None):
+        base.__init_subclass__ = classmethod(_follow_anyio)  # Each is loaded at its first use.
+        for backend in base.__subclasses__():
+            _follow_anyio(backend)
+    else:
+        _follow_anyio(import_module("anyio._backends._asyncio"))  # Version 3 has no public name for it.
+
+
+def _follow_anyio(backend: Any) -> None:
+    if run_sync := getattr(backend, "run_sync_in_worker_thread", None):
+        backend.run_sync_in_worker_thread = staticmethod(partial(_run_in_anyio_thread, run_sync))
+    else:
+        log.warning("The guard cannot follow work that is handed to the threads of this version of AnyIO.")
 
 
 def _follow_uvloop() -> None:

@@ -4,21 +4,16 @@ import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from typing import Any
 from weakref import WeakValueDictionary
 
 from fleetcontrol.guard._actions import CURRENT, Action, Progress
 from fleetcontrol.guard._errors import Canceled, Halted, Stopped
 from fleetcontrol.guard._handoffs import ActionContext, follow_event_loops
 from fleetcontrol.guard._waiting import Delays, block, suspend
-from fleetcontrol.guard.admission import Admission, Label, known_kind, log
+from fleetcontrol.guard.admission import Admission, known_kind, log
 from fleetcontrol.guard.masking import mask_secrets
 from fleetcontrol.guard.outcomes import Outcome, PartialResult, answered, cut_short, failed
-
-if TYPE_CHECKING:
-    from fleetcontrol.guard._guard import Guard
-
-R = TypeVar("R")
 
 REMEMBERED = 1000
 
@@ -28,15 +23,21 @@ TIMER_SECONDS = 1.0
 class Task:
     """A piece of work that has its effects at most once, sits out a pause, and ends in an honest `Outcome`."""
 
-    # How an adapter's tasks differ.
-    _waits_to_start = True
-    _start_is_an_effect = False
-
-    def __init__(self, admission: Admission, name: str, label: Label | None = None, *, opaque: bool = False) -> None:
+    def __init__(
+        self,
+        admission: Admission,
+        name: str,
+        *,
+        kind: str = "claim",
+        opaque: bool = False,
+        effect: bool = False,
+        wait: bool = True,
+    ) -> None:
         self.name = name
         self._admission = admission
         self._opaque = opaque
-        self._progress = Progress(admission, label or ("claim", name), opaque=opaque)
+        self._start_is_an_effect, self._waits_to_start = effect, wait
+        self._progress = Progress(admission, (kind, name), opaque=opaque)
         self._kept: PartialResult | None = None
         self._outcome: Outcome | None = None
         self._begun = False
@@ -195,48 +196,6 @@ def _not_awaitable(result: object) -> object:
     return result
 
 
-class Call(Task):
-    """A task that is one action from start to end, because the guard cannot see into it.
-
-    Its outcome is reported only if a halt or a cancel met it: the rest would be an acknowledgement for every call.
-    Without `wait` it is refused in a pause, and reports nothing, since it never was this worker's.
-    """
-
-    def __init__(self, guard: "Guard", kind: str, name: str, *, effect: bool = True, wait: bool = True) -> None:
-        super().__init__(guard._admission, name, (known_kind(kind), name), opaque=True)
-        self._start_is_an_effect, self._waits_to_start = effect, wait
-        self.started = False
-
-    def result(self, work: Callable[[], R]) -> R:
-        """What the work returns or raises, or the `Halted` that cut it short."""
-        return cast("R", _unwrapped(self.run(lambda _: self._start(work))))
-
-    async def result_async(self, work: Callable[[], Awaitable[R]]) -> R:
-        return cast("R", _unwrapped(await self.run_async(lambda _: self._start(work))))
-
-    def interruption(self) -> Halted | None:
-        return self._progress.interruption()
-
-    def _start(self, work: Callable[[], R]) -> R:
-        self.started = True
-        return work()
-
-    def _report(self, outcome: Outcome) -> None:
-        met = isinstance(outcome.error, Halted) or self._admission.view.state != "run"
-        if met and (self.started or self._waits_to_start):
-            super()._report(outcome)
-
-    def _after_error(self, error: Exception) -> None:
-        """The caller gets the error itself, and frameworks raise some only to steer."""
-        self._progress.finished = True
-
-
-def _unwrapped(outcome: Outcome) -> object:
-    if outcome.error:
-        raise outcome.error
-    return outcome.result
-
-
 class Tasks:
     """Keeps the latest, and any other that is running or that the program still refers to."""
 
@@ -307,5 +266,5 @@ class _Watch:
         self.cause = cause
         self._progress.note_refusal(cause)
         if not self._progress.admission.idle():
-            self._progress.hold()  # One branch may be waiting while another is about to abandon a thread.
+            self._progress.retain()  # One branch may be waiting while another is about to abandon a thread.
         self.task.cancel()

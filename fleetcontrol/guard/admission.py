@@ -142,7 +142,7 @@ class Admission:
         if drained:
             self.changes.wake()
 
-    def hold(self, label: Label) -> None:
+    def retain(self, label: Label) -> None:
         """Count more work in flight whatever the state, for what an admitted action has set going."""
         with self.lock:
             self._in_flight[label] = self._in_flight.get(label, 0) + 1

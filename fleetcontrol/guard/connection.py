@@ -22,6 +22,7 @@ from fleetcontrol.guard.outbound import http_client
 
 LARGEST_ANSWER = 1_000_000
 CALL_SECONDS = 10.0
+SIGN_OFF_SECONDS = 3.0
 SUCCESS = {"GET": 200, "POST": 201, "DELETE": 204}
 THREAD_PREFIX = "fleetcontrol-guard"
 
@@ -76,7 +77,7 @@ class Connection:
     def acknowledge(self, row: Row, ack: dict[str, Any]) -> None:
         self._call("POST", "/acks", row.token, body={"worker_id": row.worker_id, **ack})
 
-    def sign_off(self, row: Row, seconds: float) -> None:
+    def sign_off(self, row: Row, seconds: float = SIGN_OFF_SECONDS) -> None:
         self._call("DELETE", "/workers/me", row.token, seconds=seconds)
 
     def cut(self) -> None:

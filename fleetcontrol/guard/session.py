@@ -14,10 +14,17 @@ from typing import NamedTuple
 
 from fleetcontrol.guard._waiting import block, until_tasks_end
 from fleetcontrol.guard.admission import FORGOTTEN, Admission, Wakeup, describe, log
-from fleetcontrol.guard.connection import LONGEST_RETRY_AFTER, THREAD_PREFIX, Backoff, CallFailed, Connection
+from fleetcontrol.guard.connection import (
+    LONGEST_RETRY_AFTER,
+    SIGN_OFF_SECONDS,
+    THREAD_PREFIX,
+    Backoff,
+    CallFailed,
+    Connection,
+)
 from fleetcontrol.guard.feed import Answer, Row, View
 from fleetcontrol.guard.outcomes import Batch
-from fleetcontrol.guard.settings import Settings, default_worker_id
+from fleetcontrol.guard.settings import SUPERVISOR_VARIABLE, Settings, default_worker_id
 from fleetcontrol.guard.state_folder import Identity, SavedState, StateFolder, StopLog, new_instance
 
 LAST_ACK_SECONDS = 1.5
@@ -26,9 +33,7 @@ LAST_POLL_SECONDS = 0.25
 # Sleeping threads do not count system sleep, so the lease is looked at this often.
 TICK_SECONDS = 1.0
 
-SIGN_OFF_SECONDS = 3.0
 SIGN_OFF_ATTEMPTS = 3
-SUPERVISOR_VARIABLE = "FLEETCONTROL_KEEPER"
 
 LONGEST_WAIT = 30
 SHORTEST_ROUND = 0.2
@@ -207,7 +212,7 @@ def _sign_off(connection: Connection, row: Row) -> None:
     backoff, deadline = Backoff(), time.monotonic() + SIGN_OFF_SECONDS
     for attempts_left in reversed(range(SIGN_OFF_ATTEMPTS)):
         try:
-            return connection.sign_off(row, SIGN_OFF_SECONDS)
+            return connection.sign_off(row)
         except CallFailed as failure:
             if failure.status == 401:
                 return None  # It is off the roster already.

@@ -9,6 +9,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 LONGEST_WORKER_ID = 200
+# Set by `fleetcontrol run`: the socket to which a guard inside its program sends its enrolment.
+SUPERVISOR_VARIABLE = "FLEETCONTROL_KEEPER"
 
 
 @dataclass(frozen=True)

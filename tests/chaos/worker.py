@@ -17,6 +17,7 @@ from http.client import HTTPConnection, HTTPException
 from urllib.parse import urlsplit
 
 from fleetcontrol.guard import Guard, Halted
+from fleetcontrol.guard.adapter import Adapter
 
 _pool = ThreadPoolExecutor()
 
@@ -61,7 +62,7 @@ def lie(guard, port, credentials):
 
 
 def crash_the_gate(guard, port, credentials):
-    if token := guard._token():
+    if token := Adapter(guard).token:
         gate = HTTPConnection(urlsplit(os.environ["FLEETCONTROL_URL"]).netloc, timeout=3)
         with suppress(OSError, HTTPException), closing(gate):
             gate.request("GET", "/api/v1/gate", headers={"Authorization": f"Bearer {token}"})

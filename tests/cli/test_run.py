@@ -186,22 +186,23 @@ __import__("ctypes").CDLL(None).pthread_exit(0)  # The process now reads as a zo
     runs.ticks_again()
 
 
-@pytest.mark.parametrize("victim", ["wrapper", "group", "keeper", "reaper", "frozen wrapper"])
+@pytest.mark.parametrize("victim", ["wrapper", "group", "supervisor", "reaper", "frozen wrapper"])
 def test_the_program_does_not_outlive_a_kill_of_its_guard(runs, victim):
     wrapper = runs.ticking(UNRULY)
     (reaper,) = psutil.Process(wrapper.pid).children()
-    (keeper,) = reaper.children()
+    (supervisor,) = reaper.children()
     if victim == "frozen wrapper":
         runs.halt("pause")
     os.kill(
-        {"group": -wrapper.pid, "keeper": keeper.pid, "reaper": reaper.pid}.get(victim, wrapper.pid), signal.SIGKILL
+        {"group": -wrapper.pid, "supervisor": supervisor.pid, "reaper": reaper.pid}.get(victim, wrapper.pid),
+        signal.SIGKILL,
     )
     assert wrapper.wait(30) == -signal.SIGKILL
-    eventually(lambda: not keeper.is_running() or keeper.status() == "zombie")
+    eventually(lambda: not supervisor.is_running() or supervisor.status() == "zombie")
     assert runs.programs() == []
 
 
-def test_the_programs_children_do_not_outlive_a_kill_of_wrapper_and_keeper_at_once(runs):
+def test_the_programs_children_do_not_outlive_a_kill_of_wrapper_and_supervisor_at_once(runs):
     wrapper = psutil.Process(runs.ticking(UNRULY).pid)
     both = [each for each in (wrapper, *wrapper.children()[0].children()) if each.cmdline()[:4] == RUN]
     assert len(both) == 2

@@ -156,16 +156,17 @@ def test_an_action_that_ended_in_another_context_counts_no_later_work(guard, rel
 @pytest.mark.parametrize(
     ("backend", "said"),
     [
-        ("backend.run_sync_in_worker_thread = vars(backend).pop('AsyncIOBackend').run_sync_in_worker_thread", ""),
-        ("del backend.AsyncIOBackend", "cannot follow"),
+        ("backend.run_sync_in_worker_thread = backend.AsyncIOBackend.run_sync_in_worker_thread", ""),
+        ("", "cannot follow"),
     ],
     ids=["laid out as version 3", "unknown"],
 )
 def test_another_version_of_anyio_neither_fails_an_action_nor_keeps_it_in_flight(backend, said):
     program = f"""
-import anyio._backends._asyncio as backend
+import anyio._backends._asyncio as backend, anyio.abc
 from fleetcontrol.guard import Stopped
 from fleetcontrol.guard.testing import FakeGuard
+anyio.abc.AsyncBackend = None
 {backend}
 with (guard := FakeGuard()).action("send"):
     guard.stop()
@@ -173,6 +174,27 @@ assert guard.believes_stopped
 """
     ended = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert said in ended.stderr if said else not ended.stderr
+
+
+@pytest.mark.parametrize("before", ["", "anyio.run(anyio.sleep, 0)"], ids=["after", "before"])
+def test_anyios_threads_are_followed_whether_it_is_first_used_before_or_after_the_guard(before):
+    program = f"""
+import anyio, asyncio, threading
+from anyio.to_thread import run_sync
+from fleetcontrol.guard.testing import FakeGuard
+{before}
+async def main():
+    guard, released = FakeGuard(), threading.Event()
+    async with guard.action("send"):
+        with anyio.CancelScope() as scope:
+            cancel = lambda call=asyncio.get_running_loop().call_soon_threadsafe: call(scope.cancel)
+            await run_sync(lambda: (cancel(), released.wait(30)), abandon_on_cancel=True)
+    guard.stop()
+    print(guard.believes_stopped)
+    released.set()
+asyncio.run(main())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
 
 
 @pytest.mark.parametrize("hand_over", [asyncio.to_thread, run_sync])

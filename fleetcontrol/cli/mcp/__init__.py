@@ -2,7 +2,7 @@
 
     client ── wrapper ── reaper ── proxy ── server ── whatever it starts
 
-The wrapper and the reaper are those of `run`, and the proxy is their keeper. So the server dies with any of them.
+The wrapper and the reaper are those of `run`, and the proxy is their supervisor. So the server dies with any of them.
 """
 
 import os
@@ -14,15 +14,14 @@ from functools import partial
 
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.arguments import seconds
-from fleetcontrol.cli.mcp.calls import Calls
 from fleetcontrol.cli.mcp.proxy import ENDING_SIGNALS, Proxy, log
 from fleetcontrol.cli.mcp.server import Server
 from fleetcontrol.cli.run import named_after
-from fleetcontrol.cli.run.keeper import log_without_blocking
-from fleetcontrol.cli.run.kernel import end_as
-from fleetcontrol.cli.run.relay import Relay
-from fleetcontrol.cli.run.wrapper import fork_keeper
+from fleetcontrol.cli.run.processes import end_as
+from fleetcontrol.cli.run.supervisor import log_without_blocking
+from fleetcontrol.cli.run.wrapper import Relay, fork_supervisor
 from fleetcontrol.guard import Guard
+from fleetcontrol.guard.adapter import Adapter
 from fleetcontrol.guard.settings import Settings, checked_worker_id, read_settings
 
 
@@ -36,8 +35,8 @@ def main(command: str, arguments: list[str]) -> int:
     settings = named_after(options.program, settings)
     sys.set_int_max_str_digits(0)  # A tool's arguments may hold any number.
     if sys.platform == "linux":
-        fork_keeper(partial(_keep, options, settings))
-    end_as(_keep(options, settings, None, set()))
+        fork_supervisor(partial(_supervise, options, settings))
+    end_as(_supervise(options, settings, None, set()))
 
 
 def _parse(command: str, arguments: list[str]) -> Namespace:
@@ -54,12 +53,12 @@ def _parse(command: str, arguments: list[str]) -> Namespace:
     return parser.parse_args(arguments)
 
 
-def _keep(options: Namespace, settings: Settings, relay: Relay | None, signal_mask: set[int]) -> int:
+def _supervise(options: Namespace, settings: Settings, relay: Relay | None, signal_mask: set[int]) -> int:
     if relay:
         os.setsid()  # Clients end a server by signalling its process group.
     messages = log_without_blocking(f"fleetcontrol mcp {settings.name}")
-    with Guard._with(settings) as guard:
-        proxy = Proxy(guard, Calls(guard._admission, options.read_only, options.grace), options.grace, options.child)
+    with Guard.from_settings(settings) as guard:
+        proxy = Proxy(Adapter(guard, read_only=options.read_only), options.grace, options.child)
         _listen_for_signals(proxy, relay)
         try:
             code = proxy.run(partial(Server, options.program, signal_mask=signal_mask))

@@ -1,39 +1,32 @@
 """The tool calls that the server may still be working on."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import inf
 from typing import Any
 
-from fleetcontrol.guard._errors import Stopped
-from fleetcontrol.guard.admission import Admission, Label, describe
-from fleetcontrol.guard.feed import View
+from fleetcontrol.guard import Halted, Outcome
+from fleetcontrol.guard.adapter import Adapter, OutcomeState, Work
 from fleetcontrol.guard.integrations._mcp_messages import UNCONFIRMED
-from fleetcontrol.guard.outcomes import Outcome, OutcomeState, cut_short
 
 
 @dataclass(eq=False)
 class ToolCall:
-    tool: str
+    work: Work
     meta: dict[str, Any]  # What a request about its task must carry.
-    earlier_stop: View | None
     task_id: str = ""
     task_status: str = ""
     cancelled_at: float = inf
-    stop: Stopped | None = None
+    stop: Halted | None = None
     cancelled_by_stop: bool = False
-
-    @property
-    def label(self) -> Label:
-        return "write", self.tool
 
 
 class Calls:
-    """A server need not confirm a cancellation, so a call is in flight until it is seen to end, or cannot go on."""
+    """The calls in flight. A server need not confirm a cancel, so each counts until it ends or cannot go on."""
 
-    def __init__(self, admission: Admission, read_only: Collection[str], grace: float) -> None:
-        self._admission, self._read_only, self._grace = admission, read_only, grace
+    def __init__(self, adapter: Adapter, grace: float) -> None:
+        self._adapter, self._grace = adapter, grace
         self._calls: list[ToolCall] = []
         self._counted = True
 
@@ -41,7 +34,7 @@ class Calls:
         return iter(self._calls.copy())
 
     def add(self, call: ToolCall) -> None:
-        """Takes over a call whose label the admission has entered."""
+        """Take over a call whose work has started."""
         self._calls.append(call)
 
     def with_task(self, task_id: object) -> ToolCall | None:
@@ -52,11 +45,9 @@ class Calls:
 
     def cancel_for_stop(self) -> list[ToolCall]:
         """The calls that a new stop has met, even if a resume has followed it."""
-        if (stop := self._admission.last_stop) is None:
-            return []
-        met = [call for call in self._calls if not call.stop and call.earlier_stop is not stop]
+        met = [call for call in self._calls if not call.stop and call.work.interruption]
         for call in met:
-            call.stop, call.cancelled_by_stop = Stopped(stop.epoch, stop.reason), call.cancelled_at == inf
+            call.stop, call.cancelled_by_stop = call.work.interruption, call.cancelled_at == inf
             self.cancel(call)
         return met
 
@@ -72,31 +63,29 @@ class Calls:
         )
 
     def count(self, in_flight: bool) -> None:
-        """The calls of a frozen server are not in flight."""
+        """Count all the calls as in flight, or none of them, as while the server is frozen."""
         if in_flight != self._counted:
             for call in self._calls:
                 if in_flight:
-                    self._admission.hold(call.label)
+                    call.work.retain()
                 else:
-                    self._admission.leave(call.label, False)
+                    call.work.release()
         self._counted = in_flight
 
     def end(self, call: ToolCall, state: OutcomeState | None = None) -> None:
-        """With the state that the server gave, if it gave one."""
+        """End a call, with the state that the server gave if it gave one, and report it if a halt met it."""
         if call not in self._calls:
             return
         self._calls.remove(call)
-        if call.stop or self._admission.view.state != "run":
-            self._admission.unreported.add(self._outcome(call, state))
-        if self._counted:
-            self._admission.leave(call.label, state == "completed")
-        self._admission.changes.wake()
+        if call.stop or self._adapter.halt:
+            self._adapter.report(_outcome(call, state))
+        call.work.end(completed=state == "completed")
 
-    def _outcome(self, call: ToolCall, state: OutcomeState | None) -> Outcome:
-        effects = () if call.tool in self._read_only else (describe(call.label),)
-        if state:
-            return Outcome(call.tool, state, effects=effects)
-        # A task may stand for a job elsewhere, which the server's death does not end.
-        if call.stop and call.cancelled_by_stop and call.task_status in ("", "cancelled"):
-            return cut_short(call.tool, call.stop, effects, None)
-        return Outcome(call.tool, "unknown", UNCONFIRMED, effects)
+
+def _outcome(call: ToolCall, state: OutcomeState | None) -> Outcome:
+    if state:
+        return call.work.outcome(state)
+    # A task may stand for a job elsewhere, which the server's death does not end.
+    if call.stop and call.cancelled_by_stop and call.task_status in ("", "cancelled"):
+        return call.work.cut_short(call.stop)
+    return call.work.outcome("unknown", UNCONFIRMED)

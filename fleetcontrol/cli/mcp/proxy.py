@@ -18,8 +18,9 @@ from typing import IO, Any
 
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.mcp.calls import Calls, ToolCall
-from fleetcontrol.cli.mcp.server import Outlet, Server
-from fleetcontrol.guard import Guard, Halted
+from fleetcontrol.cli.mcp.server import LineWriter, Server
+from fleetcontrol.guard import Halted
+from fleetcontrol.guard.adapter import Adapter, OutcomeState
 from fleetcontrol.guard.integrations._mcp_messages import (
     GUARDED,
     TASK_ENDINGS,
@@ -30,7 +31,6 @@ from fleetcontrol.guard.integrations._mcp_messages import (
     task_in,
     tool_name,
 )
-from fleetcontrol.guard.outcomes import OutcomeState
 
 LOOK_SECONDS = 0.25
 PARSE_ERROR, INVALID_REQUEST = -32700, -32600
@@ -62,8 +62,8 @@ class Proxy:
     Threads only read and write. Everything is decided on the thread that calls `run`.
     """
 
-    def __init__(self, guard: Guard, calls: Calls, grace: float, child: str | None) -> None:
-        self._guard, self._admission, self._calls = guard, guard._admission, calls
+    def __init__(self, adapter: Adapter, grace: float, child: str | None) -> None:
+        self._guard, self._adapter, self._calls = adapter.guard, adapter, Calls(adapter, grace)
         self._grace, self._child = grace, child
         self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()
         self._open: dict[Key, Request] = {}
@@ -79,10 +79,10 @@ class Proxy:
             return -self._signal
         self._start = partial(start, environment)
         self._start_server()
-        self._client = Outlet(sys.stdout.buffer)
+        self._client = LineWriter(sys.stdout.buffer)
         threading.Thread(target=self._read_client, args=(sys.stdin.buffer,), daemon=True).start()
         try:
-            with self._admission.changes.waking(self.wake):
+            with self._adapter.on_change(self.wake):
                 while (code := self._ending()) is None:
                     self._follow()
                     with suppress(Empty):
@@ -98,7 +98,7 @@ class Proxy:
         self._events.put(lambda: None)
 
     def take_signal(self, number: int) -> None:
-        """From any thread, or a signal handler."""
+        """Queue a signal for the server, from any thread or a signal handler."""
         if number in (*ENDING_SIGNALS, signal.SIGKILL):
             self._signal = number
         self._events.put(partial(self._pass_on, number))
@@ -110,11 +110,11 @@ class Proxy:
         return not (self._server.frozen or self._server.killed)
 
     def _environment(self) -> dict[str, str] | None:
-        """The server's, or None if a signal came first. A tool may show it to the model, so it has no token of ours."""
+        """The server's environment, without our token, which a tool could show. None if a signal came first."""
         if not self._child:
             return {name: value for name, value in os.environ.items() if not name.startswith("FLEETCONTROL_")}
         if (environment := self._enrol(self._child)) is None:
-            log.warning("Waiting to start the server. %s", self._admission.refusal())
+            log.warning("Waiting to start the server. %s", self._adapter.refusal)
         while environment is None and not self._signal:
             if self._guard.wait_until_running(LOOK_SECONDS):
                 environment = self._enrol(self._child)
@@ -154,11 +154,12 @@ class Proxy:
     def _follow(self) -> None:
         for call in self._calls.cancel_for_stop():
             self._cancel(call)
-        if self._admission.refusal() is None:
+        halt = self._adapter.halt
+        if self._adapter.refusal is None:
             self._serve()
         elif self._calls.outlast_a_stop() and (self._server.frozen or self._calls.will_not_end()):
             self._kill()
-        elif self._admission.view.state == "pause" and (self._server.frozen or self._calls.will_not_end()):
+        elif halt and halt.state == "pause" and (self._server.frozen or self._calls.will_not_end()):
             self._freeze()
         elif self._serving:
             self._poll_tasks()
@@ -177,7 +178,7 @@ class Proxy:
 
     def _freeze(self) -> None:
         if not self._server.frozen:
-            log.warning("Freezing the server, which may still be working on a call. %s", self._admission.refusal())
+            log.warning("Freezing the server, which may still be working on a call. %s", self._adapter.refusal)
         self._server.frozen = True
         if not self._server.tree.is_frozen():
             self._calls.count(True)  # Takes back the claim, if something has woken the server.
@@ -239,7 +240,7 @@ class Proxy:
         self._server.input.send(id=key, method=method, params=params)
 
     def _leave_to_child(self, call: ToolCall) -> None:
-        """A server with a guard of its own answers for what it goes on with, and could not if frozen or killed."""
+        """Stop counting a call if the server has a guard of its own, which answers for it unless frozen or killed."""
         if self._child:
             self._calls.end(call)
 
@@ -250,7 +251,7 @@ class Proxy:
             if not line.strip():
                 continue
             if isinstance(message := _parsed(line), dict) and message.get("method") in GUARDED:
-                self._admission.peers.catch_up(peer_epoch(message.get("params")))
+                self._adapter.catch_up(peer_epoch(message.get("params")))
                 with suppress(Halted):
                     self._guard.check("write")  # Waits for the guard's first answer.
             self._hand_over(partial(self._from_client, message, line))
@@ -258,7 +259,7 @@ class Proxy:
         self._hand_over(self._end_input)
 
     def _hand_over(self, event: Callable[[], object]) -> None:
-        """Returns once it is handled, so that a reader takes in no more than the other side does."""
+        """Queue an event and wait until it is handled, so that a reader takes in no more than the other side does."""
         handled = threading.Event()
         self._events.put(event)
         self._events.put(handled.set)
@@ -299,15 +300,19 @@ class Proxy:
         return self._server.input.write(line)
 
     def _admit(self, request: Request) -> Halted | None:
-        call = ToolCall(tool_name(request.params), protocol_meta(request.params), self._admission.last_stop)
-        is_call = request.method == "tools/call"
-        while not (self._admission.enter(call.label) if is_call else self._admission.admits("write")):
-            if halt := self._admission.refusal():
-                return halt
+        if request.method != "tools/call":
+            while not self._adapter.admits("write"):
+                if halt := self._adapter.refusal:
+                    return halt
+            self._serve()
+            return None
+        try:
+            (work := self._adapter.tool_work(tool_name(request.params))).start()
+        except Halted as halt:
+            return halt
         self._serve()
-        if is_call:
-            request.call = call
-            self._calls.add(call)
+        request.call = ToolCall(work, protocol_meta(request.params))
+        self._calls.add(request.call)
         return None
 
     def _answer_in_halt(self, request: Request, halt: Halted) -> None:

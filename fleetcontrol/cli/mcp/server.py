@@ -12,13 +12,12 @@ from queue import Queue
 from typing import IO, Any
 
 from fleetcontrol.cli import Failure
-from fleetcontrol.cli.run.kernel import die_with_parent
-from fleetcontrol.cli.run.tree import Tree, reap
+from fleetcontrol.cli.run.processes import Tree, die_with_parent, reap
 
 LAST_WRITE_SECONDS = 1.0
 
 
-class Outlet:
+class LineWriter:
     """Writes on a thread of its own, so that a side which has stopped reading holds up no halt."""
 
     def __init__(self, stream: IO[bytes]) -> None:
@@ -81,7 +80,7 @@ class Server:
             raise Failure(f"Cannot start {command[0]!r}: {error.strerror}.") from None
         assert self._process.stdin
         assert self._process.stdout
-        self.input, self.output = Outlet(self._process.stdin), self._process.stdout
+        self.input, self.output = LineWriter(self._process.stdin), self._process.stdout
         self.initialized = threading.Event()
         self.tree = Tree()
         self.frozen = self.killed = False

@@ -1,9 +1,9 @@
 """`run`: guard a program that has no guard of its own.
 
-    wrapper ── reaper ── keeper ── program ── whatever it starts
+    wrapper ── reaper ── supervisor ── program ── whatever it starts
 
 The wrapper is the process that the user started, and shares the program's process group, so a terminal and job control
-work as they would without it. The keeper holds the guard, in a session of its own, where Ctrl-Z and a signal to the
+work as they would without it. The supervisor holds the guard, in a session of its own, where Ctrl-Z and a signal to the
 group do not reach it. If either is killed, the program's tree is killed. The reaper does that if both are.
 """
 
@@ -28,8 +28,8 @@ def main(command: str, arguments: list[str]) -> int:
     options = _parse(command, arguments)
     if sys.platform != "linux":
         raise Failure("This needs Linux: elsewhere, a child that detaches itself could not be found and stopped.")
-    from fleetcontrol.cli.run.program import NOT_FOUND
-    from fleetcontrol.cli.run.wrapper import wrap
+    from fleetcontrol.cli.run.processes import NOT_FOUND
+    from fleetcontrol.cli.run.supervisor import wrap
 
     try:
         settings = read_settings()
@@ -45,7 +45,7 @@ def main(command: str, arguments: list[str]) -> int:
 
 
 def named_after(command: list[str], settings: Settings) -> Settings:
-    """By default a worker is named for its program, with a mark of the rest: arguments may hold secrets."""
+    """The settings with the worker's name: by default its program and a hash of the rest, which may hold secrets."""
     if settings.worker_id:
         return replace(settings, name=settings.worker_id)
     own = psutil.Process().as_dict(["cmdline", "cwd"])

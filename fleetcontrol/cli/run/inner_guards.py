@@ -11,18 +11,17 @@ from typing import Any
 
 import psutil
 
-from fleetcontrol.guard.admission import Wakeup
 from fleetcontrol.guard.connection import THREAD_PREFIX, CallFailed, Connection
-from fleetcontrol.guard.session import SIGN_OFF_SECONDS
 
-LAST_WORD_SECONDS = 10.0
+SIGN_OFF_SECONDS = 10.0
+RETRY_SECONDS = 1.0
 _CREDENTIALS = struct.Struct("3i")
 
 log = logging.getLogger("fleetcontrol.run")
 
 
 class InnerGuards:
-    """Each sends its enrolment to `address` before it makes it. Repeating an enrolment gives the same row."""
+    """The guards inside the program. Each sends its enrolment to `address`, and repeating that gives its row."""
 
     def __init__(self, url: str) -> None:
         self.address = f"fleetcontrol-run-{secrets.token_hex(8)}"
@@ -31,7 +30,7 @@ class InnerGuards:
         self._acknowledged: dict[str, int] = {}
         self._halt: tuple[str, int] | None = None
         self._gone = False
-        self._wakeup = Wakeup()
+        self._changed = threading.Event()
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)
         self._socket.bind(f"\0{self.address}")
@@ -43,13 +42,13 @@ class InnerGuards:
         """Give the scope and epoch of the halt in force while the tree is frozen or gone, and else None."""
         if halt != self._halt:
             self._halt = halt
-            self._wakeup.wake()
+            self._changed.set()
 
     def sign_off(self) -> None:
-        """Once the tree is gone."""
+        """Sign off each inner guard, once the tree is gone."""
         self._gone = True
-        self._wakeup.wake()
-        self._speaker.join(LAST_WORD_SECONDS)
+        self._changed.set()
+        self._speaker.join(SIGN_OFF_SECONDS)
 
     def _listen(self) -> None:
         while True:
@@ -67,7 +66,8 @@ class InnerGuards:
         with closing(Connection(self._url)) as connection:
             gone = False
             while not gone:
-                self._wakeup.wait(None)
+                self._changed.wait(RETRY_SECONDS)
+                self._changed.clear()
                 gone = self._gone
                 for instance, enrolment in self._enrolments.copy().items():
                     try:
@@ -90,4 +90,4 @@ class InnerGuards:
             connection.acknowledge(row, {"enforced_epoch": epoch, "believes_stopped": True, **said})
         self._acknowledged[instance] = epoch
         if gone:
-            connection.sign_off(row, SIGN_OFF_SECONDS)
+            connection.sign_off(row)

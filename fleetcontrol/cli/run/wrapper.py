@@ -1,23 +1,20 @@
-"""The process that the user started. It stands in for the program, and outlives the keeper."""
+"""The process that the user started. It relays signals to the supervisor, and outlives it."""
 
 import os
+import select
 import signal
 import struct
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import psutil
 
-from fleetcontrol.cli.run.keeper import Keeper
-from fleetcontrol.cli.run.kernel import adopt_orphans, end_as, let_go_of_streams
-from fleetcontrol.cli.run.program import Program
-from fleetcontrol.cli.run.relay import Relay
-from fleetcontrol.cli.run.tree import Tree, reap
-from fleetcontrol.guard.settings import Settings
+from fleetcontrol.cli.run.processes import Tree, adopt_orphans, detach_streams, end_as, reap
 
+_DELIVERED = 0x80
 _SENT_BY_KERNEL = 0x80
 _LAST_KILL_SECONDS = 10.0
 _LOOK_SECONDS = 0.5
@@ -35,18 +32,53 @@ exit 0
 """
 
 
-def wrap(command: list[str], settings: Settings, *, wait: bool, grace: float) -> NoReturn:
-    def keep(relay: Relay, signal_mask: set[int]) -> int:
-        program = Program(command, signal_mask)
-        os.setsid()
-        let_go_of_streams()
-        return Keeper(program, relay, settings).keep(wait=wait, grace=grace)
-
-    fork_keeper(keep)
+class Signal(NamedTuple):
+    number: int
+    delivered: bool  # Whether the program has had it already, from the terminal.
 
 
-def fork_keeper(keep: Callable[[Relay, set[int]], int]) -> NoReturn:
-    """Run `keep` in a child with every signal blocked, relay signals to it, and kill what it leaves if it is killed."""
+class Relay:
+    """The pipe from the wrapper to the supervisor. It carries signals, and its end tells of the wrapper's death."""
+
+    def __init__(self) -> None:
+        self._wrapper = psutil.Process()
+        self._receiving, self._sending = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+        self._wakeup, self._wakeup_sender = os.pipe2(os.O_CLOEXEC | os.O_NONBLOCK)
+
+    def send(self, number: int, *, delivered: bool) -> None:
+        with suppress(BlockingIOError):
+            os.write(self._sending, bytes([number | (_DELIVERED if delivered else 0)]))
+
+    def keep_receiving_end(self) -> None:
+        os.close(self._sending)
+
+    def wake_on_child_exit(self) -> None:
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(self._wakeup_sender, warn_on_full_buffer=False)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {signal.SIGCHLD})
+
+    def wake(self) -> None:
+        """End a `receive` early, from any thread."""
+        with suppress(BlockingIOError):
+            os.write(self._wakeup_sender, b"\0")
+
+    def receive(self, seconds: float) -> list[Signal]:
+        """Wait for signals. The wrapper's death reads as the SIGKILL that it most likely was."""
+        ready = select.select([self._receiving, self._wakeup], [], [], seconds)[0]
+        if self._wakeup in ready:
+            os.read(self._wakeup, 65_536)
+        if self._receiving not in ready:
+            return []
+        received = os.read(self._receiving, 65_536) or [signal.SIGKILL]
+        return [Signal(byte & ~_DELIVERED, bool(byte & _DELIVERED)) for byte in received]
+
+    def signal_wrapper(self, number: int) -> None:
+        with suppress(psutil.NoSuchProcess):
+            self._wrapper.send_signal(number)
+
+
+def fork_supervisor(supervise: Callable[[Relay, set[int]], int]) -> NoReturn:
+    """Run `supervise` in a child with every signal blocked, relay signals to it, and kill whatever it leaves."""
     adopt_orphans()
     # A shell that `exec`s this command leaves it the children that it had, such as the `tee` of its log.
     tree = Tree(spared=psutil.Process().children())
@@ -60,14 +92,14 @@ def fork_keeper(keep: Callable[[Relay, set[int]], int]) -> NoReturn:
             _fork_below_reaper()
             adopt_orphans()
             os.write(reporting, _NUMBER.pack(os.getpid()))
-            os.write(reporting, _NUMBER.pack(keep(relay, mask)))
+            os.write(reporting, _NUMBER.pack(supervise(relay, mask)))
             end_as(0)
         except BaseException:
             traceback.print_exc()
         end_as(-signal.SIGKILL)
     os.close(reporting)
-    let_go_of_streams()
-    ended_well = _relay_signals(relay, reaper, keeper=_read_number(report))
+    detach_streams()
+    ended_well = _relay_signals(relay, reaper, supervisor=_read_number(report))
     _kill(tree)  # What the reaper has left, if it was killed or this kernel lists no children.
     end_as(_read_number(report) if ended_well else -signal.SIGKILL)
 
@@ -82,7 +114,7 @@ def _fork_below_reaper() -> None:
     os.close(alive)
     os.setsid()
     os.chdir("/")
-    let_go_of_streams()
+    detach_streams()
     os.dup2(ended, 0)
     with suppress(OSError):
         os.execve("/bin/sh", ["sh", "-c", _REAP], {})
@@ -92,12 +124,12 @@ def _fork_below_reaper() -> None:
 
 
 def _read_number(report: int) -> int:
-    """The keeper reports its process id, and later its exit status. Silence reads as death by SIGKILL."""
+    """The supervisor reports its process id, and later its exit status. Silence reads as death by SIGKILL."""
     said = os.read(report, _NUMBER.size)
     return _NUMBER.unpack(said)[0] if said else -signal.SIGKILL
 
 
-def _relay_signals(relay: Relay, reaper: int, *, keeper: int) -> bool:
+def _relay_signals(relay: Relay, reaper: int, *, supervisor: int) -> bool:
     """Until the reaper ends. False if it was killed."""
     while True:
         received = signal.sigtimedwait(signal.valid_signals(), _LOOK_SECONDS)
@@ -106,7 +138,7 @@ def _relay_signals(relay: Relay, reaper: int, *, keeper: int) -> bool:
         for child, status in reap():
             if child == reaper:
                 return status == 0
-        for pid in (reaper, keeper):
+        for pid in (reaper, supervisor):
             with suppress(psutil.Error, ValueError):
                 if (process := psutil.Process(pid)).status() == psutil.STATUS_STOPPED:
                     process.resume()

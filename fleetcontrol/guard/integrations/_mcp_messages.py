@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from fleetcontrol.guard._errors import Halted
-from fleetcontrol.guard.outcomes import OutcomeState
+from fleetcontrol.guard import Halted
+from fleetcontrol.guard.adapter import OutcomeState
 
 EPOCH_KEY = "io.fleetcontrol/epoch"
 # The requests that set a tool going: its call, and the input that its task waits for.
@@ -41,7 +41,7 @@ def task_in(carrier: object) -> TaskStatus | None:
 
 
 def refusal(halt: Halted, params: Mapping[str, Any] | None, *, started: bool) -> dict[str, Any]:
-    """A result and not an error, which a client would keep from its model."""
+    """The refusal of a tool call. It is a result, since a client would keep an error from its model."""
     if started:
         fate = "This call was cut short, and may have had its effect."
     elif params and ("requestState" in params or "inputResponses" in params):

@@ -9,10 +9,8 @@ from celery.exceptions import Ignore
 from kombu.entity import Queue
 from kombu.exceptions import OperationalError
 
-from fleetcontrol.guard._errors import Halted, OutOfContact
-from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._tasks import Call
-from fleetcontrol.guard.outcomes import Outcome
+from fleetcontrol.guard import Guard, Halted, OutOfContact
+from fleetcontrol.guard.adapter import Adapter
 
 __all__ = ["GuardedWorkers"]
 
@@ -32,8 +30,8 @@ class GuardedWorkers:
         self._make_guard = make_guard
         self._guard: Guard | None = None
         # Steps, because Celery swallows what a signal's receiver raises, and would start unguarded.
-        app.steps["worker"].add(type("Gate", (_Gate,), {"workers": self}))
-        app.steps["consumer"].add(type("Valve", (_Valve,), {"workers": self}))
+        app.steps["worker"].add(type("GuardWorker", (_WorkerStep,), {"guard_worker": self._start}))
+        app.steps["consumer"].add(type("GuardConsumer", (_ConsumerStep,), {"workers": self}))
 
     @property
     def guard(self) -> Guard:
@@ -48,7 +46,7 @@ class GuardedWorkers:
         self._guard = self._make_guard()
         worker.prefetch_multiplier = 1
         for task in worker.app.tasks.values():
-            _gate(task, self._guard)
+            _gate(task, Adapter(self._guard))
         # The processes of the pool skip `atexit`.
         signals.worker_process_shutdown.connect(self._sign_off, weak=False)
 
@@ -56,20 +54,20 @@ class GuardedWorkers:
         self.guard.close()
 
 
-class _Gate(bootsteps.Step):  # type: ignore[misc]
-    workers: GuardedWorkers
+class _WorkerStep(bootsteps.Step):  # type: ignore[misc]
+    guard_worker: Callable[[Any], None]
 
     def __init__(self, worker: Any, **_: object) -> None:
-        self.workers._start(worker)
+        self.guard_worker(worker)
 
 
-class _Valve(bootsteps.StartStopStep):  # type: ignore[misc]
+class _ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     """Consumes only while the fleet runs, so that a task which is put back stays in its queue."""
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
     workers: GuardedWorkers
     _timer: Any = None
-    _shut = False
+    _suspended = False
 
     def start(self, consumer: Any) -> None:
         # Through call_soon, since with some pools the timer has a thread of its own.
@@ -78,40 +76,36 @@ class _Valve(bootsteps.StartStopStep):  # type: ignore[misc]
     def stop(self, consumer: Any) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer, self._shut = None, False
+        self._timer, self._suspended = None, False
 
     shutdown = stop
 
     def _set(self, consumer: Any) -> None:
         if self._timer is None or consumer.task_consumer is None:
             return
-        if shut := self.workers.guard.state != "run":
+        if suspended := self.workers.guard.state != "run":
             consumer.task_consumer.cancel()  # Each time, because `add_consumer` opens it again.
-        elif self._shut:
+        elif self._suspended:
             consumer.task_consumer.consume()
-        self._shut = shut
+        self._suspended = suspended
 
 
-class _Preparation(Call):
-    def _report(self, outcome: Outcome) -> None:
-        """That `before_start` completed says nothing of the task, which may yet be put back."""
-
-
-def _gate(task: Task, guard: Guard) -> None:
+def _gate(task: Task, adapter: Adapter) -> None:
     before_start, call = task.before_start, task.__call__
 
     def gated_before_start(self: Task, *args: Any, **kwargs: Any) -> None:
-        _admitted(self, guard, _Preparation, lambda: before_start(*args, **kwargs))
+        # That this completed says nothing of the task, which may yet be put back.
+        _admitted(self, adapter, lambda: before_start(*args, **kwargs), report=False)
 
     def gated_call(self: Task, /, *args: Any, **kwargs: Any) -> Any:
-        return _admitted(self, guard, Call, lambda: call(*args, **kwargs))
+        return _admitted(self, adapter, lambda: call(*args, **kwargs), report=True)
 
     # A class of its own, because Celery looks for these on the class, and tasks may share one.
     methods = {"before_start": gated_before_start, "__call__": gated_call, "__module__": type(task).__module__}
     task.__class__ = type(type(task).__name__, (type(task),), methods)
 
 
-def _admitted(task: Task, guard: Guard, step: type[Call], work: Callable[[], Any]) -> Any:
+def _admitted(task: Task, adapter: Adapter, work: Callable[[], Any], *, report: bool) -> Any:
     request = task.request
     # Called from within another task, it is part of that one, which has begun and must not be put back.
     if request.called_directly or request.is_eager or getattr(request, "fleetcontrol_admitted", False):
@@ -119,7 +113,7 @@ def _admitted(task: Task, guard: Guard, step: type[Call], work: Callable[[], Any
     request.fleetcontrol_admitted = True
     try:
         while True:
-            call = step(guard, "claim", f"{task.name}[{request.id}]", wait=False)
+            call = adapter.call("claim", f"{task.name}[{request.id}]", wait=False, report=report)
             try:
                 return call.result(work)
             except Halted as refusal:
@@ -127,20 +121,20 @@ def _admitted(task: Task, guard: Guard, step: type[Call], work: Callable[[], Any
                     raise
                 if _put_back(task):
                     _log.info("Putting %s back. %s", call.name, refusal)
-                    _slow_down(guard, refusal)
+                    _slow_down(adapter.guard, refusal)
                     raise Ignore from None
-                _slow_down(guard, refusal)
+                _slow_down(adapter.guard, refusal)
     finally:
         request.fleetcontrol_admitted = False
 
 
 def _slow_down(guard: Guard, refusal: Halted) -> None:
-    """The consumer is another process, with its own lease, and may hand the task straight back."""
+    """Wait a moment after a refusal: the consumer has a lease of its own, and may hand the task straight back."""
     guard.wait_until_running(_SLOW_DOWN_SECONDS if isinstance(refusal, OutOfContact) else _SLOW_DOWN_SECONDS / 4)
 
 
 def _put_back(task: Task) -> bool:
-    """Sends it anew, and says whether it could.
+    """Send a fetched task to its queue again. Returns whether that worked.
 
     To reject it would count toward a delivery limit, and need late acknowledgement, for which brokers have a timeout.
     """

@@ -16,8 +16,8 @@ from typing import Any, Self
 
 import httpx
 
-from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard.admission import Admission, Label, known_kind
+from fleetcontrol.guard import Guard
+from fleetcontrol.guard.adapter import Adapter, known_kind
 
 __all__ = ["AsyncGuardedTransport", "GuardedTransport"]
 
@@ -39,35 +39,35 @@ class _Guarded:
     def __init__(
         self, guard: Guard, *, gateway: str | None = None, kind: str = "send", wait: bool = False, transport: Any = None
     ) -> None:
-        self._guard, self._kind, self._wait = guard, known_kind(kind), wait
+        self.adapter, self._kind, self._wait = Adapter(guard), known_kind(kind), wait
         self._gateway = None if gateway is None else _gateway(gateway)
-        self._inner = transport
+        self.inner = transport
 
-    def _around(self, transport: Any) -> Self:
+    def around(self, transport: Any) -> Self:
         guarded = copy.copy(self)
-        guarded._inner = transport
+        guarded.inner = transport
         return guarded
 
     def _sender(self, request: httpx.Request) -> Any:
-        """It has none yet if it was given to a mount or to another transport, and not to a client."""
-        self._inner = self._inner or getattr(_library_of(request), self._default)()
-        return self._inner
+        """The transport that does the sending. One is made here if this was given to a mount, and not to a client."""
+        self.inner = self.inner or getattr(_library_of(request), self._default)()
+        return self.inner
 
-    def _label(self, request: httpx.Request) -> Label:
+    def _label(self, request: httpx.Request) -> tuple[str, str]:
         # The board shows this, and paths and queries can hold secrets.
         return self._kind, f"{request.method} {request.url.netloc.decode()}"
 
     def _outgoing(self, request: httpx.Request) -> httpx.Request:
-        """A copy, because httpx builds a redirect from the headers and the extensions of the original."""
+        """A copy of the request, with the token if it is for the gateway. A redirect is built from the original."""
         first_hop = request.extensions.setdefault(_FIRST_HOP, weakref.ref(request))() is request
         headers = request.headers.copy()
         headers.pop(_HEADER, None)
-        if first_hop and self._is_for_gateway(request.url) and (token := self._guard._token()):
+        if first_hop and self._is_for_gateway(request.url) and (token := self.adapter.token):
             headers[_HEADER] = token
         extensions = request.extensions
         return type(request)(request.method, request.url, headers=headers, stream=request.stream, extensions=extensions)
 
-    def _until_closed(self, label: Label, response: httpx.Response) -> httpx.Response:
+    def _until_closed(self, label: tuple[str, str], response: httpx.Response) -> httpx.Response:
         if not response.is_closed:  # It may have come whole, from a mock or a cache.
             response.stream = _Body(_Transfer(self, label, response.stream))
         return response
@@ -95,12 +95,12 @@ class GuardedTransport(_Guarded, _Transport):  # type: ignore[misc]
     _default = "HTTPTransport"
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        with self._guard.action(*(label := self._label(request)), wait=self._wait):
+        with self.adapter.guard.action(*(label := self._label(request)), wait=self._wait):
             return self._until_closed(label, self._sender(request).handle_request(self._outgoing(request)))
 
     def close(self) -> None:
-        if self._inner:
-            self._inner.close()
+        if self.inner:
+            self.inner.close()
         self._end_transfers()
 
 
@@ -110,32 +110,31 @@ class AsyncGuardedTransport(_Guarded, _AsyncTransport):  # type: ignore[misc]
     _default = "AsyncHTTPTransport"
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        async with self._guard.action(*(label := self._label(request)), wait=self._wait):
+        async with self.adapter.guard.action(*(label := self._label(request)), wait=self._wait):
             return self._until_closed(label, await self._sender(request).handle_async_request(self._outgoing(request)))
 
     async def aclose(self) -> None:
-        if self._inner:
-            await self._inner.aclose()
+        if self.inner:
+            await self.inner.aclose()
         self._end_transfers()
 
 
 class _Transfer:
     """A response that the server may still be working on. It outlives the response, to close it if that is dropped."""
 
-    def __init__(self, transport: _Guarded, label: Label, stream: Any) -> None:
-        self.transport, self.stream, self._label = transport, stream, label
-        self.admission: Admission = transport._guard._admission
+    def __init__(self, transport: _Guarded, label: tuple[str, str], stream: Any) -> None:
+        self.transport, self.stream, self._work = transport, stream, transport.adapter.work(*label)
         self._loop = None
         with suppress(RuntimeError):
             self._loop = asyncio.get_running_loop()
-        self.admission.hold(label)
+        self._work.retain()
         _transfers.add(self)
         _collector.start()
 
     def end(self, *, completed: bool) -> None:
         with suppress(KeyError):
             _transfers.remove(self)
-            self.admission.leave(self._label, completed)
+            self._work.end(completed=completed)
 
     def abandon(self) -> None:
         if isinstance(self.transport, GuardedTransport):
@@ -207,7 +206,7 @@ class _Collector:
             except Empty:
                 # A response is part of a cycle, and a program that sits out a halt sets off no collection.
                 began = time.monotonic()
-                if any(transfer.admission.refusal() for transfer in _transfers.copy()):
+                if any(transfer.transport.adapter.refusal for transfer in _transfers.copy()):
                     gc.collect()
                 rest = _LOOK_SECONDS + 20 * (time.monotonic() - began)
 
@@ -217,18 +216,22 @@ _collector = _Collector()
 
 
 def _guard_every_route(client_class: Any) -> None:
-    """A client sends around its transport for a proxy or a mount, and has no public way to let the transport know."""
+    """Make a client that is given a guarded transport guard its proxies and mounts too, which bypass the transport.
+
+    httpx has no public way to reach the transports that it builds from its options and the proxy variables. If it
+    renames these two attributes, making a guarded client fails, so no request goes out unguarded.
+    """
     plain = client_class.__init__
 
     @wraps(plain)
     def init(client: Any, *args: Any, **options: Any) -> None:
         if not isinstance(guarded := options.get("transport"), _Guarded):
             return plain(client, *args, **options)  # type: ignore[no-any-return]
-        plain(client, *args, **options | {"transport": guarded._inner})
-        client._transport = guarded._around(client._transport)
-        for pattern, mounted in client._mounts.items():
+        plain(client, *args, **options | {"transport": guarded.inner})
+        client._transport = guarded.around(client._transport)  # noqa: SLF001
+        for pattern, mounted in (mounts := client._mounts).items():  # noqa: SLF001
             if mounted and not isinstance(mounted, _Guarded):
-                client._mounts[pattern] = guarded._around(mounted)
+                mounts[pattern] = guarded.around(mounted)
         return None
 
     client_class.__init__ = init

@@ -3,15 +3,13 @@
 import math
 from typing import Self
 
-from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._links import ThreadlessAdmission, ThreadlessLink
-from fleetcontrol.guard.feed import lease_clock
+from fleetcontrol.guard.adapter import Adapter, ThreadlessGuard
 from fleetcontrol.guard.settings import read_settings
 
 __all__ = ["JobGuard"]
 
 
-class JobGuard(Guard):
+class JobGuard(ThreadlessGuard):
     """A `Guard` with no thread and no state folder. Make one for each run, and use it with `with`.
 
     Entering reads the feed, and raises a kind of `Halted` unless the fleet is running. Each action or check reads it
@@ -29,18 +27,13 @@ class JobGuard(Guard):
     ) -> None:
         if not 0 <= max_age < math.inf:
             raise ValueError(f"max_age is a number of seconds, from 0 up, not {max_age!r}.")
-        self._admission = admission = ThreadlessAdmission(lease_clock, max_age)
-        self._link = ThreadlessLink(read_settings(url, token, worker_id, "", scope), admission)
+        super().__init__(read_settings(url, token, worker_id, "", scope), max_age=max_age)
 
     def __enter__(self) -> Self:
-        self._admission.prepare()
-        if refusal := self._admission.refusal():
+        if self.state != "run" and (refusal := Adapter(self).refusal):  # Asking for the state reads the feed.
             self.close()
             raise refusal
         return self
 
     async def __aenter__(self) -> Self:
         return self.__enter__()
-
-    async def close_async(self) -> None:
-        self.close()

@@ -9,10 +9,8 @@ from typing import Any, TypeVar, cast
 from langchain.agents.middleware import AgentMiddleware
 from langgraph.errors import GraphBubbleUp
 
-from fleetcontrol.guard._errors import Halted
-from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._tasks import Call
-from fleetcontrol.guard.integrations._boundaries import Boundaries
+from fleetcontrol.guard import Guard, Halted
+from fleetcontrol.guard.adapter import Adapter, Call
 
 __all__ = ["GuardMiddleware"]
 
@@ -24,7 +22,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
 
     def __init__(self, guard: Guard, *, read_only: Iterable[str] = ()) -> None:
         super().__init__()
-        self._boundaries = Boundaries(guard, read_only)
+        self._adapter = Adapter(guard, read_only=read_only)
 
     def wrap_model_call(self, request: Any, handler: Any) -> Any:
         with _past_retries():
@@ -36,48 +34,48 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
 
     def wrap_tool_call(self, request: Any, handler: Any) -> Any:
         with _past_retries():
-            return self._boundaries.tool(request.tool_call["name"]).result(lambda: handler(self._checked(request)))
+            return self._adapter.tool(request.tool_call["name"]).result(lambda: handler(self._checked(request)))
 
     async def awrap_tool_call(self, request: Any, handler: Any) -> Any:
         with _past_retries():
-            call = self._boundaries.tool(request.tool_call["name"])
+            call = self._adapter.tool(request.tool_call["name"])
             return await call.result_async(lambda: handler(self._checked(request)))
 
     def node(self, function: Node) -> Node:
         """Guard a function that is a node of your own graph, as a `transition` that may have side effects."""
-        guard, name = self._boundaries.guard, getattr(function, "__name__", "node")
+        name = getattr(function, "__name__", "node")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise TypeError("A generator runs after its call has returned. Use guard.action inside it.")
 
         @wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             with _past_retries():
-                return Call(guard, "transition", name).result(lambda: function(*args, **kwargs))
+                return self._adapter.call("transition", name).result(lambda: function(*args, **kwargs))
 
         @wraps(function)
         async def guarded_async(*args: Any, **kwargs: Any) -> Any:
             with _past_retries():
-                return await Call(guard, "transition", name).result_async(lambda: function(*args, **kwargs))
+                return await self._adapter.call("transition", name).result_async(lambda: function(*args, **kwargs))
 
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         return cast("Node", guarded_async if is_async else guarded)
 
     def _model(self, request: Any) -> Call:
-        return self._boundaries.model(hosted_tools=any(isinstance(tool, dict) for tool in request.tools))
+        return self._adapter.model(hosted_tools=any(isinstance(tool, dict) for tool in request.tools))
 
     def _checked(self, request: Any) -> Any:
-        """A retry middleware that is listed later does not come through here again, so the tool itself checks too."""
+        """The request with a tool that checks the guard itself, since a later retry middleware skips this one."""
         if (tool := request.tool) is None:
             return request
 
         def invoke(*args: Any, **kwargs: Any) -> Any:
             with _past_retries():
-                self._boundaries.wait("write")
+                self._adapter.wait("write")
             return tool.invoke(*args, **kwargs)
 
         async def ainvoke(*args: Any, **kwargs: Any) -> Any:
             with _past_retries():
-                await self._boundaries.wait_async("write")
+                await self._adapter.wait_async("write")
             return await tool.ainvoke(*args, **kwargs)
 
         return request.override(tool=tool.model_copy(update={"invoke": invoke, "ainvoke": ainvoke}))
@@ -85,7 +83,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
 
 @contextmanager
 def _past_retries() -> Iterator[None]:
-    """Retries and error handlers swallow every exception but LangGraph's own signals."""
+    """Raise a refusal as one of LangGraph's signals, the only exceptions that retries and error handlers let by."""
     try:
         yield
     except GraphBubbleUp:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -11,12 +11,8 @@ from mcp import MCPError, StdioServerParameters
 from mcp.types import CONNECTION_CLOSED, INVALID_PARAMS, REQUEST_TIMEOUT, Request
 from pydantic import TypeAdapter
 
-from fleetcontrol.guard._actions import Progress
-from fleetcontrol.guard._errors import Canceled, Halted
-from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._tasks import Call
-from fleetcontrol.guard._waiting import Delays, suspend
-from fleetcontrol.guard.integrations._boundaries import Boundaries
+from fleetcontrol.guard import Canceled, Guard, Halted, Outcome
+from fleetcontrol.guard.adapter import Adapter, Work
 from fleetcontrol.guard.integrations._mcp_messages import (
     EPOCH_KEY,
     GUARDED,
@@ -29,7 +25,6 @@ from fleetcontrol.guard.integrations._mcp_messages import (
     task_in,
     tool_name,
 )
-from fleetcontrol.guard.outcomes import Outcome, cut_short
 
 __all__ = ["ClientGuard", "ServerGuard", "as_child"]
 
@@ -45,18 +40,18 @@ class _Middleware:
     _waits: bool
 
     def __init__(self, guard: Guard, *, read_only: Iterable[str] = ()) -> None:
-        self._guard, self._boundaries = guard, Boundaries(guard, read_only)
+        self._guard, self._adapter = guard, Adapter(guard, read_only=read_only)
         self._tasks: dict[_OpenTask, asyncio.Task[None]] = {}
 
     async def _pass(self, method: str, params: Mapping[str, Any], send: _Send, ask: _Ask) -> Any:
         return await (self._call(params, send, ask) if method == "tools/call" else self._update(params, send))
 
     async def _call(self, params: Mapping[str, Any], send: _Send, ask: _Ask) -> Any:
-        call = self._boundaries.tool(tool_name(params), wait=self._waits)
+        call = self._adapter.tool(tool_name(params), wait=self._waits)
 
         async def work() -> Any:
             if task := task_in(result := await send()):
-                opened = _OpenTask(task.id, call, ask)
+                opened = _OpenTask(task.id, self._adapter, call.detach(), ask)
                 self._tasks[opened] = asyncio.create_task(opened.follow())
                 self._tasks[opened].add_done_callback(lambda _: self._forget(opened))
             return result
@@ -67,7 +62,7 @@ class _Middleware:
             return refusal(halt, params, started=call.started)
 
     def _forget(self, task: "_OpenTask") -> None:
-        task.progress.end()
+        task.work.end()
         del self._tasks[task]
 
     async def _update(self, params: Mapping[str, Any], send: _Send) -> Any:
@@ -94,7 +89,7 @@ class ServerGuard(_Middleware):
             params = {"taskId": task_id, "_meta": protocol_meta(ctx.params)}
             return call_next(replace(ctx, method=method, params=params))
 
-        await self._guard._admission.peers.catch_up_async(peer_epoch(ctx.params))
+        await self._adapter.catch_up_async(peer_epoch(ctx.params))
         return await self._pass(ctx.method, ctx.params or {}, partial(call_next, ctx), ask)
 
 
@@ -127,44 +122,37 @@ _ANY_RESULT = TypeAdapter(dict[str, Any])
 class _OpenTask:
     """The task that a tool call returned, in flight until its server says that it has ended or waits for input."""
 
-    def __init__(self, task_id: str, call: Call, ask: _Ask) -> None:
-        self.id, self._name, self._effects, self._ask = task_id, call.name, call._progress.effects(), ask
-        self._admission = call._admission
+    def __init__(self, task_id: str, adapter: Adapter, work: Work, ask: _Ask) -> None:
+        self.id, self._adapter, self.work, self._ask = task_id, adapter, work, ask
         self._answered: set[str] = set()
         self._cancelled = False
-        self.progress = Progress(self._admission, call._progress.label, opaque=False)
-        self.progress.begin(None)
-        self.progress.hold()
-        if halt := call.interruption():
-            self.progress.interrupt(halt)
 
     def take_input(self, answered: Iterable[str]) -> None:
         self._answered.update(answered)
-        self.progress.hold()
+        self.work.retain()
 
     async def follow(self) -> None:
         outcome, heard_at = None, time.monotonic()
         while outcome is None:
-            await suspend(self._admission, self._until_due())
+            await self._adapter.sleep(self._until_due())
             try:
-                outcome, heard_at = self._outcome_of(await self._look()), time.monotonic()
+                outcome, heard_at = self._outcome_of(await self._poll()), time.monotonic()
             except Exception as error:
                 expired = isinstance(error, MCPError) and error.code == INVALID_PARAMS
                 # A client that was closed fails just as a connection that will come back does.
                 if expired or time.monotonic() - heard_at > _LONGEST_SILENCE:
-                    outcome = Outcome(self._name, "unknown", UNCONFIRMED, self._effects)
+                    outcome = self.work.outcome("unknown", UNCONFIRMED)
                 await asyncio.sleep(_POLL_SECONDS_IN_HALT)
-        if self.progress.interruption() or self._admission.view.state != "run":
-            self._admission.unreported.add(outcome)
-            self._admission.changes.wake()
+        if self.work.interruption or self._adapter.halt:
+            self._adapter.report(outcome)
 
-    def _until_due(self) -> Delays:
-        if self._cancelled or not self.progress.interruption():
-            yield _POLL_SECONDS if self._admission.view.state == "run" else _POLL_SECONDS_IN_HALT
+    def _until_due(self) -> Iterator[float]:
+        if self._cancelled or not self.work.interruption:
+            yield _POLL_SECONDS_IN_HALT if self._adapter.halt else _POLL_SECONDS
 
-    async def _look(self) -> Any:
-        if self.progress.interruption() and not self._cancelled:
-            self.progress.hold()
+    async def _poll(self) -> Any:
+        if self.work.interruption and not self._cancelled:
+            self.work.retain()
             try:
                 await self._ask("tasks/cancel", self.id)
             except MCPError as error:
@@ -174,16 +162,16 @@ class _OpenTask:
         return await self._ask("tasks/get", self.id)
 
     def _outcome_of(self, answer: Any) -> Outcome | None:
-        halt, status = self.progress.interruption(), answer["status"]
+        halt, status = self.work.interruption, answer["status"]
         if status in TASK_ENDINGS:
-            return Outcome(self._name, TASK_ENDINGS[status], effects=self._effects)
+            return self.work.outcome(TASK_ENDINGS[status])
         if status == "cancelled":
-            return cut_short(self._name, halt or Canceled(), self._effects, None)
+            return self.work.cut_short(halt or Canceled())
         # After an update, a server may go on naming the questions that it answered.
         if status == "input_required" and not halt and set(answer.get("inputRequests") or ()) - self._answered:
-            self.progress.release()
+            self.work.release()
         else:
-            self.progress.hold()
+            self.work.retain()
         return None
 
 

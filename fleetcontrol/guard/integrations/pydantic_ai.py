@@ -5,8 +5,8 @@ from typing import Any
 
 from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 
-from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard.integrations._boundaries import Boundaries
+from fleetcontrol.guard import Guard
+from fleetcontrol.guard.adapter import Adapter
 
 __all__ = ["GuardCapability"]
 
@@ -15,7 +15,7 @@ class GuardCapability(AbstractCapability[Any]):
     """Model calls, tools and output functions wait out a pause. A stop cancels them, and the run raises `Stopped`."""
 
     def __init__(self, guard: Guard, *, read_only: Iterable[str] = ()) -> None:
-        self._boundaries = Boundaries(guard, read_only)
+        self._adapter = Adapter(guard, read_only=read_only)
 
     @classmethod
     def get_serialization_name(cls) -> None:
@@ -26,14 +26,14 @@ class GuardCapability(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")
 
     async def wrap_model_request(self, ctx: Any, *, request_context: Any, handler: Any) -> Any:
-        call = self._boundaries.model(hosted_tools=bool(request_context.model_request_parameters.native_tools))
+        call = self._adapter.model(hosted_tools=bool(request_context.model_request_parameters.native_tools))
         return await call.result_async(lambda: handler(request_context))
 
     async def wrap_tool_execute(self, ctx: Any, *, call: Any, tool_def: Any, args: Any, handler: Any) -> Any:
-        return await self._boundaries.tool(call.tool_name).result_async(lambda: handler(args))
+        return await self._adapter.tool(call.tool_name).result_async(lambda: handler(args))
 
     async def wrap_output_process(self, ctx: Any, *, output_context: Any, output: Any, handler: Any) -> Any:
         if not output_context.has_function:
             return await handler(output)
-        call = self._boundaries.tool(output_context.function_name or "output function")
+        call = self._adapter.tool(output_context.function_name or "output function")
         return await call.result_async(lambda: handler(output))

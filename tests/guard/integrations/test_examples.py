@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[3] / "docs/examples"
     ("example", "kinds"),
     [
         ("plain_task", [["claim", "send"]]),
+        ("custom_adapter", [["write"]]),
         ("openai_agent", [["spend", "write"]]),
         ("langchain_agent", [["spend", "write"]]),
         ("pydantic_agent", [["spend", "write"]]),

@@ -14,8 +14,7 @@ from tests.needs import eventually
 
 
 @pytest.fixture
-def job(feed, clock, monkeypatch):
-    monkeypatch.setattr("fleetcontrol.guard.integrations.jobs.lease_clock", lambda: clock.now)
+def job(feed, clock):
     return lambda **options: JobGuard(feed.url, JOIN_TOKEN, worker_id="job", **options)
 
 

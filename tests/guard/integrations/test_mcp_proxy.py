@@ -125,7 +125,7 @@ def test_the_server_gets_the_clients_own_bytes_and_no_token_and_may_finish_after
     assert "django" not in proxy.log.read_text()
 
 
-@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL to the group", "SIGKILL to the keeper"])
+@pytest.mark.parametrize("ending", ["SIGTERM", "SIGKILL to the group", "SIGKILL to the supervisor"])
 def test_nothing_that_the_proxy_started_outlives_it(start, feed, ending):
     proxy = start("--grace", "0.1")
     proxy.ask(call(1))
@@ -138,7 +138,7 @@ def test_nothing_that_the_proxy_started_outlives_it(start, feed, ending):
         proxy.processes[0].parent().kill()
     proxy.wait(30)
     eventually(lambda: proxy.statuses() == GONE)
-    eventually(lambda: feed.rows[0].standing == ("on" if "keeper" in ending else "signed off"))
+    eventually(lambda: feed.rows[0].standing == ("on" if "supervisor" in ending else "signed off"))
 
 
 @pytest.mark.anyio

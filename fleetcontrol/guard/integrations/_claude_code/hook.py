@@ -82,7 +82,7 @@ def _answer(wait: int) -> int:
 
 
 def _essentials(event: dict[str, Any]) -> dict[str, Any]:
-    """A tool's input and output may be huge or secret, so they stay here."""
+    """The part of a hook's event that the worker needs. A tool's input and output may be huge or secret."""
     name = event["hook_event_name"]
     agent = event.get("agent_id", "")  # Behind some gateways, a call's id is unique only within one conversation.
     if name == "PreToolUse":
@@ -99,13 +99,14 @@ def _essentials(event: dict[str, Any]) -> dict[str, Any]:
 
 
 def _ask(request: dict[str, Any], wait: int) -> str:
-    """Why not, or nothing. The waiting is done here, so that nothing is admitted for a hook that has been killed."""
-    from fleetcontrol.guard.integrations._claude_code.line import Line  # Here, so that a failure blocks too.
+    """The worker's refusal, or nothing. The hook does the waiting, so nothing is admitted for one that was killed."""
+    # Imported here, so that a failure blocks the tool too.
+    from fleetcontrol.guard.integrations._claude_code.client import WorkerClient
 
-    line, began = Line(), time.monotonic()
+    worker, began = WorkerClient(), time.monotonic()
     while True:
         waited = time.monotonic() - began
-        answer = line.ask(request | {"last": waited >= wait})
+        answer = worker.ask(request | {"last": waited >= wait})
         if not answer["again"]:
             return str(answer["refusal"])
         request["last_stop"] = answer["last_stop"]

@@ -1,4 +1,4 @@
-"""The process that is on the roster for one Claude Code process, and answers its hooks."""
+"""The process that is on the roster for one Claude Code process, answers its hooks and counts its tool calls."""
 
 import json
 import os
@@ -6,14 +6,14 @@ import select
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from fleetcontrol.guard import Guard, Stopped
-from fleetcontrol.guard.integrations._claude_code.tools import Tools
-from fleetcontrol.guard.outcomes import cut_short
+from fleetcontrol.guard import Guard, Halted, Stopped
+from fleetcontrol.guard.adapter import Adapter, Work
 from fleetcontrol.guard.settings import read_settings
 
 TICK_SECONDS = 0.5
@@ -22,11 +22,92 @@ HOOK_SECONDS = 5.0
 DELEGATING = {"Agent", "Task"}
 
 
+@dataclass
+class _Call:
+    work: Work
+    earlier: set[psutil.Process] | None  # For a shell command, the processes that it did not start.
+    succeeded: bool | None = None  # None until Claude Code is done with it.
+
+
+class Tools:
+    """The tool calls in flight, each until Claude Code is done with it and the processes that it started have ended."""
+
+    def __init__(self, adapter: Adapter, claude: psutil.Process) -> None:
+        self._adapter = adapter
+        self._claude = claude
+        self._calls: dict[str, _Call] = {}
+        self._below: set[psutil.Process] = set()
+
+    def start(self, call_id: str, tool: str, *, shell: bool) -> bool:
+        try:
+            (work := self._adapter.tool_work(tool)).start()
+        except Halted:
+            return False
+        if again := self._calls.get(call_id):  # The hook is installed twice, or the model reuses ids.
+            work.end()
+            again.succeeded = None
+        else:
+            self._note_below()
+            self._calls[call_id] = _Call(work, self._processes() if shell else None)
+        return True
+
+    def end(self, call_id: str, *, succeeded: bool) -> None:
+        if (call := self._calls.get(call_id)) and call.succeeded is None:
+            call.succeeded = succeeded
+
+    def end_all(self) -> None:
+        for call_id in self._calls:
+            self.end(call_id, succeeded=False)
+
+    def orphan_all(self) -> None:
+        """Once Claude Code has died, keep its calls in flight while any process that it left may go on with them."""
+        for call in self._calls.values():
+            if call.succeeded is None and call.earlier is None:
+                call.earlier = set()
+        self.end_all()
+
+    def settle(self) -> bool:
+        """End the calls that are over. Returns whether anything is still in flight."""
+        if self._calls:
+            self._note_below()
+        ended = {call_id: call for call_id, call in self._calls.items() if call.succeeded is not None}
+        # Twice, because one listing can miss both a process that forks and exits, and its child.
+        shell = any(call.earlier is not None for call in ended.values())
+        running = self._processes() | self._processes() if shell else set()
+        for call_id, call in ended.items():
+            if call.earlier is None or running <= call.earlier:
+                self._report(self._calls.pop(call_id))
+                call.work.end(completed=bool(call.succeeded))
+        return bool(self._calls)
+
+    def _report(self, call: _Call) -> None:
+        if self._adapter.halt and (halt := self._adapter.refusal):
+            self._adapter.report(call.work.outcome("completed") if call.succeeded else call.work.cut_short(halt))
+
+    def _note_below(self) -> None:
+        """Remember Claude Code's descendants, which leave its tree once it, or a launcher, has gone."""
+        self._below = {process for process in self._below if process.is_running()}
+        with suppress(psutil.NoSuchProcess):
+            self._below |= set(self._claude.children(recursive=True))
+
+    def _processes(self) -> set[psutil.Process]:
+        """The processes that were seen below Claude Code, or that left its tree unseen but still carry its id."""
+        self._note_below()
+        found = set()
+        for process in psutil.process_iter(["environ", "cmdline", "status"]):
+            environment, line = process.info["environ"] or {}, " ".join(process.info["cmdline"] or ())
+            ours = process in self._below or environment.get("CLAUDE_PID") == str(self._claude.pid)
+            hook = "CLAUDE_PROJECT_DIR" in environment and ("claude-hook" in line or f"{__package__}.worker" in line)
+            if ours and not hook and process.info["status"] != psutil.STATUS_ZOMBIE:
+                found.add(process)
+        return found
+
+
 class Worker:
     def __init__(self, guard: Guard, claude: psutil.Process) -> None:
-        self._admission = guard._admission
+        self._adapter = Adapter(guard)
         self._claude = claude
-        self._tools = Tools(self._admission, claude)
+        self._tools = Tools(self._adapter, claude)
 
     def serve(self, listener: socket.socket) -> None:
         while _is_alive(self._claude):
@@ -51,29 +132,24 @@ class Worker:
             self._tools.end(call, succeeded=request["succeeded"])
         if request.get("all_ended"):
             self._tools.end_all()
-        stop = self._admission.last_stop
+        stop = self._adapter.last_stop
         last_stop = stop.epoch if stop else 0
         # A stop ends a wait even if a resume has followed it.
-        missed = Stopped(stop.epoch, stop.reason) if stop and request.get("last_stop", last_stop) != last_stop else None
+        missed = stop if stop and request.get("last_stop", last_stop) != last_stop else None
         if not missed and self._admit(request):
             return {"again": False, "refusal": ""}
-        refusal = missed or self._admission.refusal()
-        if (
-            not refusal
-            or self._admission.wait_before_refusing()
-            or not (request["last"] or isinstance(refusal, Stopped))
-        ):
+        refusal = missed or self._adapter.refusal
+        if not refusal or self._adapter.connecting or not (request["last"] or isinstance(refusal, Stopped)):
             return {"again": True, "last_stop": last_stop}
         if "start" in request:
-            self._admission.unreported.add(cut_short(request["tool"], refusal, (), None))
-            self._admission.changes.wake()
+            self._adapter.report(self._adapter.tool_work(request["tool"]).cut_short(refusal))
         return {"again": False, "refusal": str(refusal)}
 
     def _admit(self, request: dict[str, Any]) -> bool:
         if "start" not in request:
-            return not request.get("spend") or self._admission.admits("spend")
+            return not request.get("spend") or self._adapter.admits("spend")
         if request["tool"] in DELEGATING:
-            return self._admission.admits("delegate")
+            return self._adapter.admits("delegate")
         return self._tools.start(request["start"], request["tool"], shell=request["shell"])
 
 

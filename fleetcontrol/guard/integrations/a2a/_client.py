@@ -9,14 +9,10 @@ from a2a.client import Client, ClientCallContext
 from a2a.client.service_parameters import ServiceParametersFactory, with_a2a_extensions
 from a2a.types import SendMessageRequest, StreamResponse
 
-from fleetcontrol.guard._actions import CURRENT, Progress
-from fleetcontrol.guard._errors import Halted
-from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._waiting import suspend
-from fleetcontrol.guard.integrations._boundaries import Boundaries
+from fleetcontrol.guard import Guard, Halted, Outcome
+from fleetcontrol.guard.adapter import Adapter
 from fleetcontrol.guard.integrations.a2a._delegation import Delegation
 from fleetcontrol.guard.integrations.a2a._extension import PARKED, URI
-from fleetcontrol.guard.outcomes import Outcome
 
 
 class GuardedClient:
@@ -26,7 +22,7 @@ class GuardedClient:
     """
 
     def __init__(self, guard: Guard, client: Client) -> None:
-        self._guard, self._client = guard, client
+        self._adapter, self._client = Adapter(guard), client
         self._open: dict[Delegation, asyncio.Task[None]] = {}
         self._outcomes: deque[Outcome] = deque(maxlen=1000)
 
@@ -48,7 +44,7 @@ class GuardedClient:
     async def close(self) -> None:
         """Lets the cancels that a stop began have their first try. Other remote tasks are left running."""
         for delegation in list(self._open):
-            if delegation.interruption():
+            if delegation.work.interruption:
                 await delegation.reported.wait()
         for running in self._open.values():
             running.cancel()
@@ -57,28 +53,26 @@ class GuardedClient:
 
     async def _delegate(self, request: SendMessageRequest, context: ClientCallContext) -> Delegation:
         # The SDK has no public way to ask a client these.
-        card, config = self._client._card, self._client._config  # type: ignore[attr-defined]
-        progress = Progress(self._guard._admission, ("delegate", card.name), opaque=False)
-        progress.begin(CURRENT.get())
-        kind = "message" if request.message.task_id else "delegate"
-        await suspend(progress.admission, progress.until_admitted((kind, card.name), enter=False, effect=True))
+        card, config = self._client._card, self._client._config  # type: ignore[attr-defined]  # noqa: SLF001
+        work = self._adapter.work("message" if request.message.task_id else "delegate", card.name)
+        await work.start_when_running()
         for parked, running in self._open.items():
             if parked.state in PARKED and parked.task_id == request.message.task_id:
                 running.cancel()
         parameters = ServiceParametersFactory.create_from(context.service_parameters, [with_a2a_extensions([URI])])
         context = context.model_copy(update={"service_parameters": parameters})
-        delegation = Delegation(self._client, progress, context, self._outcomes.append)
-        work = delegation.run(
+        delegation = Delegation(self._client, self._adapter, work, context, self._outcomes.append)
+        following = delegation.run(
             self._stamped(request),
             streaming=config.streaming and card.capabilities.streaming,
             to_the_end=not (config.polling or request.configuration.return_immediately),
         )
-        self._open[delegation] = asyncio.create_task(work)
+        self._open[delegation] = asyncio.create_task(following)
         self._open[delegation].add_done_callback(lambda _: self._forget(delegation))
         return delegation
 
     def _forget(self, delegation: Delegation) -> None:
-        delegation.progress.end()  # One that is cancelled before its first step runs none of its own code.
+        delegation.work.end()  # One that is cancelled before its first step runs none of its own code.
         del self._open[delegation]
 
     async def _next(self, delegation: Delegation) -> StreamResponse | Exception | None:
@@ -88,16 +82,16 @@ class GuardedClient:
         finally:
             delegation.caller_is_waiting = False
         if isinstance(event, Halted):
-            delegation.progress.note_refusal(event)
+            delegation.work.note_refusal(event)
         elif delegation.parked_caller:
             delegation.parked_caller = False
-            await Boundaries(self._guard).wait_async("transition")
+            await self._adapter.wait_async("transition")
         return event
 
     def _stamped(self, request: SendMessageRequest) -> SendMessageRequest:
         stamped = SendMessageRequest()
         stamped.CopyFrom(request)
-        stamped.message.metadata.update({URI: {"epoch": self._guard.epoch}})
+        stamped.message.metadata.update({URI: {"epoch": self._adapter.guard.epoch}})
         if URI not in stamped.message.extensions:
             stamped.message.extensions.append(URI)
         # A blocking call would name its task only when it is too late to cancel it.

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,68 +11,68 @@ from a2a.helpers import get_message_text
 from a2a.types import CancelTaskRequest, GetTaskRequest, SendMessageRequest, StreamResponse, Task, TaskState, TaskStatus
 from a2a.utils.errors import A2AError, TaskNotCancelableError, TaskNotFoundError
 
-from fleetcontrol.guard._actions import Progress
-from fleetcontrol.guard._errors import Halted
-from fleetcontrol.guard._waiting import Delays, suspend
+from fleetcontrol.guard import Halted, Outcome
+from fleetcontrol.guard.adapter import Adapter, OutcomeState, Work
 from fleetcontrol.guard.connection import Backoff
 from fleetcontrol.guard.integrations.a2a._extension import AT_REST, PARKED, TERMINAL, effects, notes
-from fleetcontrol.guard.outcomes import Outcome, OutcomeState
 
 CALL_SECONDS = 5.0
 LONGEST_DELAY = 2.0
 
 
 class Delegation:
-    """It is in flight until the remote task is known to be at rest, whether or not the caller still listens."""
+    """A message and its remote task, in flight until that is known to be at rest, even if the caller has left."""
 
     def __init__(
-        self, client: Client, progress: Progress, context: ClientCallContext, on_outcome: Callable[[Outcome], None]
+        self,
+        client: Client,
+        adapter: Adapter,
+        work: Work,
+        context: ClientCallContext,
+        on_outcome: Callable[[Outcome], None],
     ) -> None:
-        self._client, self.progress, self._context = client, progress, context
-        self._admission = progress.admission
+        self._client, self._adapter, self.work, self._context = client, adapter, work, context
         self.task_id = ""
         self.state: int | None = None
         self.events: asyncio.Queue[StreamResponse | Exception | None] = asyncio.Queue()
         self._on_outcome = on_outcome
-        self._told: OutcomeState | None = None
+        self._reported_state: OutcomeState | None = None
         self.reported = asyncio.Event()
         self.caller_is_waiting = self.parked_caller = False
         self._guarded = self._replied = False
         self._answered = asyncio.Event()
         self._old_status: TaskStatus | None = None  # From before a follow-up, for as long as the agent repeats it.
 
-    def interruption(self) -> Halted | None:
-        return self.progress.interruption()
-
     async def run(self, request: SendMessageRequest, *, streaming: bool, to_the_end: bool) -> None:
         self.task_id = request.message.task_id
         following = asyncio.create_task(self._follow(request, streaming, to_the_end))
-        following.add_done_callback(lambda _: self._admission.changes.wake())
+        following.add_done_callback(lambda _: self._adapter.wake())
         try:
-            await suspend(self._admission, self._until_over(following))
-            if (halt := self.interruption()) and self.state not in TERMINAL:
-                self.progress.hold()
-                await self._call_off(halt, following)
+            await self._adapter.sleep(self._until_over(following))
+            if (halt := self.work.interruption) and self.state not in TERMINAL:
+                self.work.retain()
+                await self._cancel_until_over(halt, following)
         except asyncio.CancelledError:
-            if self.task_id and self.state not in AT_REST and not self._told:
+            if self.task_id and self.state not in AT_REST and not self._reported_state:
                 self._report("working", "The client was closed, and left it running.")
             raise
         finally:
             following.cancel()
-            self.progress.end()
+            self.work.end()
             self.events.put_nowait(None)
             self.reported.set()
 
-    def _until_over(self, following: asyncio.Task[None]) -> Delays:
-        while not self.interruption() and not (following.done() and self.state not in PARKED):
+    def _until_over(self, following: asyncio.Task[None]) -> Iterator[float]:
+        while not self.work.interruption and not (following.done() and self.state not in PARKED):
+            paused = (halt := self._adapter.halt) is not None and halt.state == "pause"
             # A guarded agent that sits out the same pause answers for itself, and would keep this one draining.
-            if self._guarded and self._admission.view.state == "pause" and self.caller_is_waiting:
+            if self._guarded and paused and self.caller_is_waiting:
                 self.parked_caller = True
-                self.progress.park()
-            elif following.done() or (self._guarded and self._admission.view.state == "pause"):
-                self.progress.release()
+                self.work.release(with_task=True)
+            elif following.done() or (self._guarded and paused):
+                self.work.release()
             else:
-                self.progress.hold()
+                self.work.retain()
             yield 1.0
 
     def _is_at_rest(self) -> bool:
@@ -105,7 +105,7 @@ class Delegation:
     async def _send(self, request: SendMessageRequest) -> AsyncIterator[StreamResponse]:
         if self.task_id and (status := (await self._get()).status).state in PARKED:
             self._old_status = status
-        if self.task_id and self.interruption():
+        if self.task_id and self.work.interruption:
             return
         async for event in self._client.send_message(request, context=self._context):
             yield event
@@ -133,11 +133,11 @@ class Delegation:
                 self._old_status = None
             if not self._guarded and notes(payload):
                 self._guarded = True
-                self._admission.changes.wake()
+                self._adapter.wake()
         self._answered.set()
 
-    async def _call_off(self, halt: Halted, following: asyncio.Task[None]) -> None:
-        """Silence is not stoppage, so this goes on until the other agent says that the task is over."""
+    async def _cancel_until_over(self, halt: Halted, following: asyncio.Task[None]) -> None:
+        """Keep cancelling the remote task until the other agent says that it is over: silence is not stoppage."""
         backoff = Backoff()
         while True:
             with suppress(TimeoutError):  # Only the answer names the task.
@@ -181,18 +181,17 @@ class Delegation:
             return await self._client.get_task(GetTaskRequest(id=self.task_id), context=self._context)
 
     def _report(self, state: OutcomeState, reason: str, task: Task | None = None) -> None:
-        if self._told == state:
+        if self._reported_state == state:
             return
-        self._told = state
-        name = " ".join(filter(None, [self.progress.label[1], self.task_id]))
+        self._reported_state = state
+        name = " ".join(filter(None, [self.work.name, self.task_id]))
         listed, partial = (effects(task), notes(task).get("partial") is True) if task else ((), False)
         self._on_outcome(outcome := Outcome(name, state, reason, listed, task, partial))
-        self._admission.unreported.add(outcome)
-        self._admission.changes.wake()
+        self._adapter.report(outcome)
 
 
 def _repeats(status: TaskStatus, old: TaskStatus | None) -> bool:
-    """The SDK moves the question to the history when the answer arrives, and leaves the rest of the status."""
+    """Whether `status` is the one from before a follow-up. The SDK may have moved its message to the history."""
     if old is None or (status.state, status.timestamp) != (old.state, old.timestamp):
         return False
     return status.message.message_id in ("", old.message.message_id)

@@ -1,6 +1,7 @@
 """The wrapper around an agent's executor."""
 
 import asyncio
+import logging
 from collections import OrderedDict
 from typing import Any
 
@@ -9,15 +10,16 @@ from a2a.server.events import EventQueue
 from a2a.types import Message
 from a2a.utils.errors import A2AError, TaskNotCancelableError
 
-from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._tasks import Task
-from fleetcontrol.guard.admission import log
+from fleetcontrol.guard import Guard, Task
+from fleetcontrol.guard.adapter import Adapter
 from fleetcontrol.guard.integrations.a2a._extension import notes
 from fleetcontrol.guard.integrations.a2a._turn import Turn
 
 CANCEL, TURN = "fleetcontrol.cancel", "fleetcontrol.task"
 CANCEL_REASON = "the client asked"
 REMEMBERED = 1000
+
+log = logging.getLogger("fleetcontrol.guard")
 
 
 def task_of(context: RequestContext) -> Task:
@@ -27,7 +29,7 @@ def task_of(context: RequestContext) -> Task:
 
 
 class GuardedExecutor(AgentExecutor):
-    """Only `execute` publishes how a task ended, so that a cancel and a completion cannot disagree."""
+    """Runs an executor as a guard's task. Only `execute` publishes the ending, so a cancel cannot disagree with it."""
 
     def __init__(self, guard: Guard, executor: AgentExecutor, *, opaque: bool) -> None:
         self._guard, self._executor, self._opaque = guard, executor, opaque
@@ -63,7 +65,7 @@ class GuardedExecutor(AgentExecutor):
             turn.cancel(CANCEL_REASON)
             await self._let_it_tidy_up(context)
         else:
-            await self._guard._admission.peers.catch_up_async(notes(context.message).get("epoch"))
+            await Adapter(self._guard).catch_up_async(notes(context.message).get("epoch"))
             await turn.run_async(lambda _: self._work(turn, context))
 
     async def _work(self, turn: Turn, context: RequestContext) -> None:
@@ -77,11 +79,11 @@ class GuardedExecutor(AgentExecutor):
 
     async def _let_it_tidy_up(self, context: RequestContext) -> None:
         try:
-            await self._executor.cancel(context, _Unheard())
+            await self._executor.cancel(context, _DiscardingQueue())
         except Exception as error:
             log.info("The executor's own cancel() raised %r.", error)  # Many say only that they cannot.
 
 
-class _Unheard(EventQueue):
+class _DiscardingQueue(EventQueue):
     async def enqueue_event(self, event: Any) -> None:
         pass

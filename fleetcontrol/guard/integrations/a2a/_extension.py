@@ -5,7 +5,7 @@ from typing import Any
 from a2a.types import TaskState
 from google.protobuf.json_format import MessageToDict
 
-from fleetcontrol.guard.outcomes import OutcomeState
+from fleetcontrol.guard.adapter import OutcomeState
 
 URI = "urn:fleetcontrol:a2a:v1"
 
@@ -26,7 +26,7 @@ TERMINAL = AT_REST.keys() - PARKED
 
 
 def notes(carrier: Any) -> dict[str, Any]:
-    """Of a message, a task or an event. A peer may have put anything there."""
+    """The guard's metadata on a message, a task or an event. A peer may have put anything there."""
     try:
         found = MessageToDict(carrier.metadata).get(URI)
     except ValueError:  # JSON has no NaN.

@@ -1,6 +1,7 @@
 """The server's side: merging duplicates, and answering a cancel with what really happened."""
 
 import asyncio
+import inspect
 import json
 import time
 import uuid
@@ -23,10 +24,16 @@ from a2a.types import (
     TaskArtifactUpdateEvent,
     TaskStatusUpdateEvent,
 )
-from a2a.utils.errors import A2AError, TaskNotCancelableError, TaskNotFoundError, UnsupportedOperationError
+from a2a.utils.errors import (
+    A2AError,
+    InvalidParamsError,
+    TaskNotCancelableError,
+    TaskNotFoundError,
+    UnsupportedOperationError,
+)
 from a2a.utils.task import apply_history_length
 
-from fleetcontrol.guard._guard import Guard
+from fleetcontrol.guard import Guard
 from fleetcontrol.guard.integrations.a2a._executor import CANCEL, CANCEL_REASON, GuardedExecutor
 from fleetcontrol.guard.integrations.a2a._extension import AT_REST, PARKED, TERMINAL
 
@@ -50,6 +57,8 @@ class GuardedRequestHandler(DefaultRequestHandler):
             options.get("request_context_builder") or DefaultBuilder()
         )
         super().__init__(self._guarded, *args, **options)
+        given = inspect.signature(DefaultRequestHandler).bind(self._guarded, *args, **options).arguments
+        self._push_store, self._is_safe_push_url = given.get("push_config_store"), given.get("push_url_validator")
 
     async def on_message_send(self, params: SendMessageRequest, context: ServerCallContext) -> Message | Task:
         async with self._merging(params.message, context) as earlier:
@@ -82,7 +91,7 @@ class GuardedRequestHandler(DefaultRequestHandler):
             )
 
     async def on_cancel_task(self, params: CancelTaskRequest, context: ServerCallContext) -> Task:
-        """The default stores CANCELED whatever became of the work. This one only ever reads the store."""
+        """Cancel a task, and return what became of its work. The default handler stores CANCELED regardless."""
         task = await self._stored(params.id, context)
         if task.status.state in TERMINAL:
             raise TaskNotCancelableError
@@ -99,15 +108,16 @@ class GuardedRequestHandler(DefaultRequestHandler):
     async def _keep_push_configuration(
         self, earlier: Message | Task, params: SendMessageRequest, context: ServerCallContext
     ) -> None:
-        """As the default handler does with a first message's. Its public method has other conditions."""
+        """Store a duplicate's push configuration, as the default handler does a first message's."""
         given = params.configuration.HasField("task_push_notification_config")
-        if given and self._push_config_store and isinstance(earlier, Task):
+        if given and self._push_store and isinstance(earlier, Task):
             push = params.configuration.task_push_notification_config
-            await self._reject_unsafe_push_url(push.url)
-            await self._push_config_store.set_info(earlier.id, push, context)
+            if self._is_safe_push_url and not await self._is_safe_push_url(push.url):
+                raise InvalidParamsError("Invalid push notification URL")
+            await self._push_store.set_info(earlier.id, push, context)
 
     async def _cancel_parked(self, task: Task, context: ServerCallContext) -> Task:
-        """As a turn of its own, which the SDK orders against any message that arrives meanwhile."""
+        """Cancel a task that waits for input, in a turn of its own, which the SDK orders against other messages."""
         context.state[CANCEL] = True
         message = new_text_message("Cancel.", context_id=task.context_id, task_id=task.id, role=Role.ROLE_USER)
         with suppress(UnsupportedOperationError):  # It has just ended.
@@ -117,7 +127,7 @@ class GuardedRequestHandler(DefaultRequestHandler):
     async def _after_its_turn(self, task_id: str, context: ServerCallContext) -> Task:
         """The task once the store has caught up, or as it stands if its work will not end."""
         deadline = time.monotonic() + CANCEL_SECONDS
-        async for _ in _looks():
+        async for _ in _polling():
             running, ending = task_id in self._guarded.running, self._guarded.endings.get(task_id)
             task = await self._stored(task_id, context)
             caught_up = task.status.state in TERMINAL or (not running and ending in (None, task.status.state))
@@ -126,7 +136,7 @@ class GuardedRequestHandler(DefaultRequestHandler):
         return task
 
     async def _at_rest(self, task_id: str, context: ServerCallContext) -> Task:
-        async for _ in _looks():
+        async for _ in _polling():
             running = task_id in self._guarded.running
             task = await self._stored(task_id, context)
             if task.status.state in (TERMINAL if running else AT_REST):
@@ -137,7 +147,7 @@ class GuardedRequestHandler(DefaultRequestHandler):
     async def _merging(self, message: Message, context: ServerCallContext) -> AsyncIterator[Message | Task | None]:
         """Gives what an earlier copy of the message led to, or else keeps later copies waiting for this one."""
         key = _key(message, context)
-        async for _ in _looks():
+        async for _ in _polling():
             if key not in self._submitting and key not in self._guarded.running:
                 break
             if earlier := await self._earlier(key, message, context):
@@ -166,7 +176,7 @@ class GuardedRequestHandler(DefaultRequestHandler):
 
 
 class _IdsFromMessages(RequestContextBuilder):
-    """A task's id follows from its first message, so the task store is the lasting record of what was submitted."""
+    """Derives a task's id from its first message, so that the task store can tell a duplicate after a restart."""
 
     def __init__(self, builder: RequestContextBuilder) -> None:
         self._builder = builder
@@ -195,8 +205,8 @@ def _key(message: Message, context: ServerCallContext) -> str:
     )
 
 
-async def _looks() -> AsyncIterator[None]:
-    """A task store tells nobody of changes."""
+async def _polling() -> AsyncIterator[None]:
+    """Yield again and again, ever more slowly, since a task store tells nobody of changes."""
     delay = 0.0005
     while True:
         yield

@@ -14,48 +14,50 @@ from a2a.types import Task as RemoteTask
 from a2a.utils.errors import A2AError
 from google.protobuf.json_format import ParseError
 
-from fleetcontrol.guard._errors import Halted
-from fleetcontrol.guard._guard import Guard
-from fleetcontrol.guard._tasks import Task
+from fleetcontrol.guard import Guard, Halted, Outcome
+from fleetcontrol.guard.adapter import AdapterTask
 from fleetcontrol.guard.integrations.a2a._extension import AT_REST, STATES, TERMINAL, URI, effects
-from fleetcontrol.guard.outcomes import Outcome, PartialResult, answered
 
 HOW_TO_ANSWER = 'Answer "keep" or "discard".'
 PUBLISHED = "the artifacts published so far"
 
 
-class Turn(Task, EventQueue):
-    """It is also the executor's event queue, and so decides whose word on the task's state counts."""
+class Turn(AdapterTask, EventQueue):
+    """One call of an executor. It is also that call's event queue, and so decides whose word on the state counts."""
 
     def __init__(self, guard: Guard, context: RequestContext, queue: EventQueue, *, opaque: bool) -> None:
-        Task.__init__(self, guard._admission, str(context.task_id), opaque=opaque)
+        earlier = context.current_task
+        self._exists = self._is_follow_up = earlier is not None
+        super().__init__(
+            guard,
+            str(context.task_id),
+            opaque=opaque,
+            effect=opaque,
+            wait=self._is_follow_up,
+            earlier_effects=effects(earlier) if earlier else (),
+        )
         self._guard, self._context, self._queue = guard, context, queue
         self._updater = TaskUpdater(queue, self.name, str(context.context_id))
-        self._exists = self._waits_to_start = context.current_task is not None
-        self._start_is_an_effect = opaque
         self._sending: asyncio.Future[None] | None = None
         self._said = ""
         self.started = False
         self.state: int | None = None  # The state of rest that was published.
         self.reply: Message | None = None
-        if earlier := context.current_task:
-            for effect in effects(earlier):
-                self._progress.note_effect(effect)
-            if earlier.artifacts:
-                self.keep(PUBLISHED)
+        if earlier and earlier.artifacts:
+            self.keep(PUBLISHED)
 
     @property
     def protocol_error(self) -> A2AError | None:
         """What the executor raised for the client to see. The SDK sends it, and stores the task as failed."""
-        error = self._outcome and self._outcome.error
+        error = self.outcome and self.outcome.error
         return error if isinstance(error, A2AError) else None
 
     async def enqueue_event(self, event: Any) -> None:
         state = event.status.state if isinstance(event, RemoteTask | TaskStatusUpdateEvent) else None
         ends = state in AT_REST or isinstance(event, Message)
-        if self.state in TERMINAL or self._outcome or (ends and self._progress.refusal):
+        if self.state in TERMINAL or self.outcome or (ends and self.refusal):
             return  # Work that was cut short does not get to say how it ended.
-        if isinstance(event, TaskStatusUpdateEvent) and not ends and not self._progress.refusal:
+        if isinstance(event, TaskStatusUpdateEvent) and not ends and not self.refusal:
             await self._guard.check_async("transition")
         self._note(event, state)
         # Shielded, since what was noted must be published.
@@ -66,7 +68,7 @@ class Turn(Task, EventQueue):
         """Say how the task ended, unless its executor got there first."""
         if self._sending:
             await self._sending
-        if not (outcome := self._outcome) or not outcome.error or self.state is not None or self.reply:
+        if not (outcome := self.outcome) or not outcome.error or self.state is not None or self.reply:
             return
         if self.protocol_error:
             return
@@ -85,23 +87,25 @@ class Turn(Task, EventQueue):
 
     def take_answer(self, cause: str, answer: str) -> None:
         """Go on from the question that an earlier turn asked, perhaps in another process."""
-        asking = Outcome(self.name, "input_required", f"{cause}.", (), PUBLISHED, True, _Earlier(0, cause))
-        self._begun, self._outcome = True, asking
+        asking = Outcome(self.name, "input_required", f"{cause}.", (), PUBLISHED, True, _EarlierHalt(0, cause))
+        self.restore(asking)
         if (word := answer.strip().strip(".!\"'").lower()) in {"keep", "discard"}:
-            self._settle(answered(asking, word == "keep"))
+            self.answer(keep=word == "keep")
 
     def _note(self, event: Any, state: int | None) -> None:
         if isinstance(event, Message):
             self.reply = event
             return
         self._exists = True
-        if self._kept is None and (isinstance(event, TaskArtifactUpdateEvent) or getattr(event, "artifacts", None)):
-            self._kept = PartialResult(PUBLISHED)
+        if not self.has_partial_result and (
+            isinstance(event, TaskArtifactUpdateEvent) or getattr(event, "artifacts", None)
+        ):
+            self.keep(PUBLISHED)
         if state is not None:
             self.state = state if state in AT_REST else None
             self._said = get_message_text(event.status.message)
             # The task store carries the effects to the task's next turn.
-            event.metadata.update({URI: {"effects": list(self._progress.effects())}})
+            event.metadata.update({URI: {"effects": list(self.effects)}})
 
     async def _attach(self, result: Any) -> None:
         part = new_text_part(str(result))
@@ -124,21 +128,20 @@ class Turn(Task, EventQueue):
         return STATES[outcome.state], f"{text} {HOW_TO_ANSWER}" if outcome.state == "input_required" else text
 
     def _rejected(self) -> bool:
-        return not self.started and not self._waits_to_start and self._progress.refusal is not None
+        return not self.started and not self._is_follow_up and self.refusal is not None
 
-    def _settle(self, outcome: Outcome) -> None:
+    def adjust(self, outcome: Outcome) -> Outcome:
         if self.state is not None or self.reply:
             state = "completed" if self.state is None else AT_REST[self.state]
-            outcome = Outcome(self.name, state, "" if state == "completed" else self._said, outcome.effects)
-        elif not outcome.error:
-            outcome = replace(outcome, state="working", reason="The executor returned without ending its task.")
-        super()._settle(outcome)
+            return Outcome(self.name, state, "" if state == "completed" else self._said, outcome.effects)
+        if not outcome.error:
+            return replace(outcome, state="working", reason="The executor returned without ending its task.")
+        return outcome
 
-    def _report(self, outcome: Outcome) -> None:
-        if not self._rejected():
-            super()._report(outcome)
+    def should_report(self, outcome: Outcome) -> bool:
+        return not self._rejected()
 
 
-class _Earlier(Halted):
+class _EarlierHalt(Halted):
     def __str__(self) -> str:
         return self.reason

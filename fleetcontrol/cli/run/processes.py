@@ -1,19 +1,64 @@
-"""Every descendant of this process: signalling them, and reading back what became of them."""
+"""The program's processes: starting the first, signalling them all, and reading back what became of them."""
 
+import ctypes
+import json
 import os
+import resource
 import signal
+import sys
 import time
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import NoReturn
 
 import psutil
 from psutil import Process
 
+CANNOT_EXECUTE, NOT_FOUND = 126, 127
 PARENT_SECONDS = 0.25
 ATTEMPT_SECONDS = 1.0
 _STILL = {psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD}
 _WAITING_FOR_VFORK = {"kernel_clone", "_do_fork", "wait_for_vfork_done"}
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+
+
+class Program:
+    """Forked at once, while there are no threads, and held until `start`. A signal meanwhile ends it as usual."""
+
+    def __init__(self, command: list[str], signal_mask: set[int]) -> None:
+        self.name = command[0]
+        self.code: int | None = None
+        held, self._release = os.pipe()
+        self.pid = os.fork()
+        if not self.pid:
+            try:
+                os.close(self._release)
+                _become(command, signal_mask, held)
+            finally:
+                os._exit(CANNOT_EXECUTE)
+        os.close(held)
+
+    def start(self, environment: dict[str, str]) -> None:
+        with suppress(BrokenPipeError), open(self._release, "w") as release:  # noqa: PTH123
+            json.dump(environment, release)
+
+
+def _become(command: list[str], signal_mask: set[int], held: int) -> NoReturn:
+    die_with_parent()
+    # Undo what Python did at start-up.
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(number, signal.SIG_DFL)
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, signal_mask)
+    with open(held) as release:
+        environment = json.load(release)  # Fails, and so starts nothing, if the supervisor is gone.
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        print(f"fleetcontrol run: Cannot start {command[0]!r}: {error.strerror}.", file=sys.stderr, flush=True)
+        os._exit(NOT_FOUND if isinstance(error, FileNotFoundError) else CANNOT_EXECUTE)
 
 
 class Tree:
@@ -128,3 +173,35 @@ def _eldest(processes: list[Process]) -> list[Process]:
             if process.ppid() not in ids:
                 eldest.append(process)
     return eldest
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes this process's child, so none leaves the tree by daemonising."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def detach_streams() -> None:
+    """A pipe ends only when its last holder closes it, and that should be the program."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for stream in (0, 1):
+        os.dup2(null, stream)
+
+
+def end_as(code: int) -> NoReturn:
+    """Exit with this status or, if it is negative, die of that signal: a shell tells the two apart."""
+    if code < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with suppress(OSError):
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, {-code})
+        signal.raise_signal(-code)
+    os._exit(code if code >= 0 else 128 - code)  # A container's first process outlives its own signals.
+
+
+def _prctl(option: int, value: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

@@ -4,26 +4,25 @@ import logging
 import os
 import signal
 import time
+from contextlib import suppress
 from logging.handlers import QueueHandler, QueueListener
 from pathlib import Path
 from queue import SimpleQueue
+from typing import NoReturn
 
 import psutil
 
 from fleetcontrol.cli.run.inner_guards import InnerGuards
-from fleetcontrol.cli.run.program import Program
-from fleetcontrol.cli.run.relay import Relay
-from fleetcontrol.cli.run.tree import Tree, reap, send
-from fleetcontrol.guard import Guard, Stopped
-from fleetcontrol.guard.admission import describe
-from fleetcontrol.guard.outcomes import Outcome, cut_short
-from fleetcontrol.guard.session import SUPERVISOR_VARIABLE
-from fleetcontrol.guard.settings import Settings, child_environment
+from fleetcontrol.cli.run.processes import Program, Tree, detach_streams, reap, send
+from fleetcontrol.cli.run.wrapper import Relay, fork_supervisor
+from fleetcontrol.guard import Guard, Halted
+from fleetcontrol.guard.adapter import Adapter
+from fleetcontrol.guard.settings import SUPERVISOR_VARIABLE, Settings, child_environment
 
 TRY_LATER = os.EX_TEMPFAIL
 STOPPED = 128 + signal.SIGTERM
 WATCH_SECONDS = 0.1
-LONGEST_REST = 1.0
+LONGEST_WAIT = 1.0
 KILL_SECONDS = 5.0
 
 log = logging.getLogger("fleetcontrol.run")
@@ -36,26 +35,35 @@ class Ended(Exception):
         self.number = number
 
 
-class Keeper:
-    """The program is one action, in flight whenever its tree is not known to be frozen or gone."""
+def wrap(command: list[str], settings: Settings, *, wait: bool, grace: float) -> NoReturn:
+    def supervise(relay: Relay, signal_mask: set[int]) -> int:
+        program = Program(command, signal_mask)
+        os.setsid()
+        detach_streams()
+        return Supervisor(program, relay, settings).run(wait=wait, grace=grace)
+
+    fork_supervisor(supervise)
+
+
+class Supervisor:
+    """Guards the program as one action, in flight whenever its tree is not known to be frozen or gone."""
 
     def __init__(self, program: Program, relay: Relay, settings: Settings) -> None:
         self._program, self._relay, self._settings = program, relay, settings
         self._tree = Tree()
-        self._label = ("write", Path(program.name).name)  # Not its arguments, which may hold secrets.
-        self._in_flight = self._held = False
-        self._said = ""
-        self._effects: tuple[str, ...] = ()
-        self._stopped: Stopped | None = None
+        self._name = Path(program.name).name  # Not its arguments, which may hold secrets.
+        self._started = self._in_flight = self._freezing = False
+        self._last_message = ""
+        self._stopped: Halted | None = None
         self._messages = log_without_blocking(f"fleetcontrol run {settings.name}")
-        self._guard = Guard._with(settings)
+        self._adapter = Adapter(Guard.from_settings(settings))
+        self._work = self._adapter.work("write", self._name)
         self._inner_guards = InnerGuards(settings.url)
-        self._admission = self._guard._admission
 
-    def keep(self, *, wait: bool, grace: float) -> int:
-        """Returns the exit status, or minus the signal to die of."""
+    def run(self, *, wait: bool, grace: float) -> int:
+        """Start the program and guard it to its end. Returns the exit status, or minus the signal to die of."""
         self._relay.wake_on_child_exit()
-        with self._admission.changes.waking(self._relay.wake):
+        with self._adapter.on_change(self._relay.wake):
             try:
                 code = self._follow(grace) if self._start(wait) else self._program.code or TRY_LATER
             except Ended as ended:
@@ -63,73 +71,72 @@ class Keeper:
             finally:
                 self._kill()
         self._report(code)
-        self._count(False, completed=code == 0)
+        self._work.end(completed=code == 0)
         self._tell_inner_guards(still=True)
         self._inner_guards.sign_off()
-        self._guard.close()
+        self._adapter.guard.close()
         self._relay.signal_wrapper(signal.SIGCONT)
         self._messages.stop()
         return code
 
     def _start(self, wait: bool) -> bool:
         while self._program.code is None:
-            self._stop_before = self._admission.last_stop
-            if self._admit() and (row := self._guard._link.row()):
-                url, epoch = self._settings.url, self._guard.epoch
+            self._work = self._adapter.work("write", self._name)  # Anew, since a stop before the start does not count.
+            if self._admit() and (row := self._adapter.row):
+                url, epoch = self._settings.url, self._adapter.guard.epoch
                 environment = child_environment(url=url, token=row.token, worker_id=row.worker_id, epoch=epoch)
                 self._program.start(environment | {SUPERVISOR_VARIABLE: self._inner_guards.address})
-                self._effects = (describe(self._label),)
+                self._started = True
                 return True
             self._count(False)
-            if not self._admission.wait_before_refusing() and (refusal := self._admission.refusal()):
-                self._say(f"{'Waiting to start' if wait else 'Not starting'}. {refusal}")
+            if not self._adapter.connecting and (refusal := self._adapter.refusal):
+                self._log_once(f"{'Waiting to start' if wait else 'Not starting'}. {refusal}")
                 if not wait:
                     break
-            self._rest(WATCH_SECONDS)
+            self._wait(WATCH_SECONDS)
         return False
 
     def _follow(self, grace: float) -> int:
         while self._program.code is None or self._tree.members():
             # Not the present state, which a quick resume may have changed already.
-            if (stop := self._admission.last_stop) and stop is not self._stop_before:
-                self._stopped = Stopped(stop.epoch, stop.reason)
+            if stop := self._work.interruption:
+                self._stopped = stop
                 return self._stop(grace)
-            if refusal := self._admission.refusal():
+            if refusal := self._adapter.refusal:
                 self._freeze(str(refusal))
-            elif self._held and self._admit():
+            elif self._freezing and self._admit():
                 self._thaw()
             elif self._program.code is not None:
-                self._say("The program has ended. Guarding the processes that it left, until they end too.")
+                self._log_once("The program has ended. Guarding the processes that it left, until they end too.")
             self._tell_inner_guards(still=not self._in_flight)
-            lease = self._admission.view.lease_ends - self._admission.clock()
-            self._rest(WATCH_SECONDS if self._held else min(max(lease, 0), LONGEST_REST))
+            self._wait(WATCH_SECONDS if self._freezing else min(self._adapter.lease_left, LONGEST_WAIT))
         return self._program.code
 
     def _freeze(self, why: str) -> None:
-        self._held = True
+        self._freezing = True
         if self._tree.is_frozen():
             return
         self._count(True)  # Takes back the claim, if something has woken the tree.
         frozen = self._tree.freeze()
         self._count(not frozen)
-        self._say(f"{'Frozen' if frozen else 'Some processes cannot be frozen yet'}. {why}")
+        self._log_once(f"{'Frozen' if frozen else 'Some processes cannot be frozen yet'}. {why}")
 
     def _thaw(self) -> None:
-        self._held = False
+        self._freezing = False
         self._tell_inner_guards(still=False)
         self._tree.thaw()
-        self._say("Running again.")
+        self._log_once("Running again.")
 
     def _stop(self, grace: float) -> int:
-        self._say(f"Ending the program. {self._stopped}")
+        self._log_once(f"Ending the program. {self._stopped}")
         # A frozen tree gets no grace, which would let it act again in a halt, after saying that it had stopped.
         if not self._tree.is_frozen():
-            self._held = False
+            self._freezing = False
             self._count(True)
             self._tree.terminate()
             deadline = time.monotonic() + grace
             while self._tree.members() and (left := deadline - time.monotonic()) > 0:
-                self._rest(min(left, LONGEST_REST))
+                self._wait(min(left, LONGEST_WAIT))
         return STOPPED
 
     def _kill(self) -> None:
@@ -137,39 +144,40 @@ class Keeper:
         while members := self._tree.members():
             self._tree.kill()
             if time.monotonic() - began > KILL_SECONDS:
-                self._say(f"Cannot kill process {members[0].pid}, and waiting for it to end.")
-                time.sleep(LONGEST_REST)
+                self._log_once(f"Cannot kill process {members[0].pid}, and waiting for it to end.")
+                time.sleep(LONGEST_WAIT)
             list(reap())
 
     def _report(self, code: int) -> None:
-        name, outcomes = self._label[1], self._admission.unreported
         if self._stopped:
-            outcomes.add(cut_short(name, self._stopped, self._effects, None))
-        elif self._effects:
+            self._adapter.report(self._work.cut_short(self._stopped))
+        elif self._started:
             ending = f"Exit status {code}." if code >= 0 else f"Ended by signal {-code}."
-            outcomes.add(Outcome(name, "failed" if code else "completed", ending, self._effects))
+            self._adapter.report(self._work.outcome("failed" if code else "completed", ending))
 
     def _tell_inner_guards(self, *, still: bool) -> None:
-        view, row = self._admission.view, self._guard._link.row()
-        self._inner_guards.still_under((row.scope, view.ack_epoch) if still and row and view.state != "run" else None)
+        halt, row = self._adapter.halt, self._adapter.row
+        self._inner_guards.still_under((row.scope, halt.epoch) if still and row and halt else None)
 
     def _admit(self) -> bool:
         if not self._in_flight:
-            self._in_flight = self._admission.enter(self._label)
-        return self._in_flight and self._admission.refusal() is None
+            with suppress(Halted):
+                self._work.start()
+                self._in_flight = True
+        return self._in_flight and self._adapter.refusal is None
 
-    def _count(self, in_flight: bool, *, completed: bool = False) -> None:
-        if in_flight and not self._in_flight:
-            self._admission.hold(self._label)
-        elif self._in_flight and not in_flight:
-            self._admission.leave(self._label, completed)
+    def _count(self, in_flight: bool) -> None:
+        if in_flight:
+            self._work.retain()
+        else:
+            self._work.release()
         self._in_flight = in_flight
 
-    def _rest(self, seconds: float) -> None:
+    def _wait(self, seconds: float) -> None:
         for number, delivered in self._relay.receive(seconds):
-            if number == signal.SIGKILL or (self._held and _ends_a_frozen_program(number)):
+            if number == signal.SIGKILL or (self._freezing and _ends_a_frozen_program(number)):
                 raise Ended(number)
-            if not delivered and not (self._held and number == signal.SIGCONT):
+            if not delivered and not (self._freezing and number == signal.SIGCONT):
                 self._pass_on(number)
         for child, status in reap(os.WUNTRACED):
             if child != self._program.pid:
@@ -183,19 +191,19 @@ class Keeper:
         alive = self._program.code is None
         send([psutil.Process(self._program.pid)] if alive else psutil.Process().children(), number)
 
-    def _say(self, message: str) -> None:
-        if message != self._said:
+    def _log_once(self, message: str) -> None:
+        if message != self._last_message:
             log.warning("%s", message)
-        self._said = message
+        self._last_message = message
 
 
 def _ends_a_frozen_program(number: int) -> bool:
-    """It cannot run its handler without running, and whoever sends one of these will not wait for a resume."""
+    """Whether this signal kills a frozen program, which cannot run its handler, and whose sender will not wait."""
     return number in (signal.SIGINT, signal.SIGTERM) and signal.getsignal(number) is not signal.SIG_IGN
 
 
 def log_without_blocking(speaker: str) -> QueueListener:
-    """Standard error is shared with the program, and a full pipe must not hold up a freeze."""
+    """Log to standard error on a thread: the program shares it, and a full pipe must not hold up a freeze."""
     records: SimpleQueue[logging.LogRecord] = SimpleQueue()
     logging.basicConfig(
         format=f"{speaker.replace('%', '%%')}: %(message)s", handlers=[handler := QueueHandler(records)]

@@ -1,4 +1,4 @@
-"""From a call of the hook to the run's worker, which the first call starts."""
+"""The connection from a call of the hook to the run's worker, which the first call starts."""
 
 import fcntl
 import hashlib
@@ -18,7 +18,7 @@ import psutil
 from fleetcontrol.guard.settings import read_settings
 
 
-class Line:
+class WorkerClient:
     def __init__(self) -> None:
         if not (pid := os.environ.get("CLAUDE_PID", "")).isdecimal():
             raise ValueError("CLAUDE_PID is not set. Run this as a hook of a recent Claude Code")
