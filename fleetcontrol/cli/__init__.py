@@ -78,7 +78,7 @@ def _is_installed(module: str | None) -> bool:
 
 
 def _run_in_django(command: str, arguments: list[str]) -> int:
-    """Django's own commands, such as `makemigrations`, work too."""
+    """Run a command that needs the database, or one of Django's own, such as `makemigrations`."""
     start_django()
     from django.core.management import execute_from_command_line, get_commands
 

@@ -10,7 +10,7 @@ NO_SERVER = (
 
 
 def has_server() -> bool:
-    """Django is no sign of it: a worker may be a Django project of its own."""
+    """Whether the server's half of fleetcontrol is installed. A worker may have Django of its own."""
     return find_spec("fleetcontrol.settings") is not None
 
 

@@ -46,7 +46,7 @@ def main(command: str, arguments: list[str]) -> int:
 
 
 def _follow(remote: Remote, drill: dict[str, Any], wait_before_refusing: float) -> Iterator[dict[str, Any]]:
-    """Each reading of it, up to the one in which it has ended. It rides out a restart of the server."""
+    """Yield each reading of a drill until it has ended, riding out a restart of the server."""
     started = heard = time.monotonic()
     while drill["passed"] is None:
         if time.monotonic() > started + wait_before_refusing:

@@ -19,6 +19,8 @@ class Unreachable(Failure):
 
 
 class Remote:
+    """The server's API, called with the token in the environment."""
+
     def __init__(self) -> None:
         self.url, token = server_url(setting("URL")), pasted_token(setting("TOKEN"))
         if not self.url.lower().startswith(("http://", "https://")):
@@ -36,7 +38,7 @@ class Remote:
         return self._call("POST", path, content=json.dumps(body))
 
     def publish(self, **body: Any) -> Any:
-        """A stop must go out, so this tries again, under a key that makes that harmless."""
+        """Publish a record. A stop must go out, so failures are retried under one idempotency key."""
         headers = {"Idempotency-Key": str(uuid.uuid4())}
         for attempt in range(1, _ATTEMPTS):
             try:

@@ -58,7 +58,7 @@ def _print_caveats(report: dict[str, Any]) -> None:
 
 
 def print_workers(report: dict[str, Any]) -> None:
-    """The counts, and the worst of those unaccounted for, who come first in the list."""
+    """Print the counts, and the worst of the workers that are unaccounted for."""
     print(summary(report))
     _print_caveats(report)
     if not (worst := report["results"][: min(report["unaccounted"], _SHOWN)]):

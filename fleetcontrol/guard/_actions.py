@@ -24,7 +24,7 @@ MOST_EFFECTS = 100
 
 
 class Action:
-    """A context manager and decorator. Threads and tasks can share one."""
+    """What `guard.action` returns: a context manager and decorator, which threads and tasks can share."""
 
     __slots__ = ("_admission", "_effect", "_label", "_open", "_progress", "_wait")
 
@@ -65,7 +65,7 @@ class Action:
         return cast("Callable[P, R]", named._around_async(function) if is_async else named._around(function))
 
     def _enter(self) -> Delays | None:
-        """Nothing if it was admitted at once."""
+        """Admit the action. Returns the wait that it must go through first, if any."""
         follow_event_loops()
         if progress := self._progress or current(self._admission):
             return progress.until_admitted(self._label, enter=True, effect=self._effect)
@@ -111,7 +111,7 @@ class Action:
 
 
 class Progress:
-    """A task is in flight from its start to its end, except while it waits at a boundary.
+    """What one task has done so far, and whether it may do more. It is in flight except while it waits.
 
     An `opaque` one may have effects anywhere, so it is in flight even then.
     """
@@ -143,7 +143,7 @@ class Progress:
         self.admission.changes.wake()
 
     def interruption(self) -> Halted | None:
-        """A stop counts even if a resume has followed it."""
+        """The stop or cancel that has met this task or one around it, even if a resume has followed."""
         if (stop := self.admission.last_stop) and stop is not self._earlier_stop:
             self._interruption = self._interruption or Stopped(stop.epoch, stop.reason)
         return next((each._interruption for each in self._chain() if each._interruption), None)
@@ -153,7 +153,7 @@ class Progress:
             return tuple(text if times == 1 else f"{text} ({times} times)" for text, times in self._effects.items())
 
     def until_admitted(self, label: Label, *, enter: bool, effect: bool, wait: bool = True) -> Delays:
-        """A boundary. With `enter`, the caller must leave `label` afterwards."""
+        """The wait at one of the task's boundaries. With `enter`, the caller must leave `label` afterwards."""
         try:
             for seconds in until_admitted(self.admission, partial(self._attempt, label, enter, effect), wait=wait):
                 self.park()
@@ -193,6 +193,7 @@ class Progress:
             return True
 
     def park(self) -> None:
+        """Stop counting this task and those around it as in flight while it waits, except the opaque ones."""
         with self.admission.lock:
             for each in self._chain():
                 if not each._opaque:
@@ -216,7 +217,7 @@ CURRENT: "ContextVar[Progress | None]" = ContextVar("fleetcontrol_task", default
 
 
 def current(admission: Admission) -> "Progress | None":
-    """Background work inherits the context of the task that started it, and is on its own once that has finished."""
+    """The unfinished task that the calling code is part of, or was started from."""
     progress = CURRENT.get()
     while progress and (progress.admission is not admission or progress.finished):
         progress = progress.outer

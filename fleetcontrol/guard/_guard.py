@@ -206,7 +206,7 @@ class ThreadlessGuard(Guard):
 
 
 class StopCallback:
-    """Runs once for each stop: on the event loop that registered it, or else on a thread of its own."""
+    """An `on_stop` callback. It runs once for each stop, on the loop that registered it or else on a thread."""
 
     def __init__(self, admission: Admission, callback: Callable[[], object]) -> None:
         import asyncio  # Slow to import, so left to the programs that need it.

@@ -44,7 +44,7 @@ class ActionContext:
         ACTION_CONTEXT.set(self)
 
     def leave(self) -> None:
-        """An asyncio task that it started keeps it, and may hand work over later. Any other caller loses it."""
+        """End this context. An asyncio task that was started in it keeps it, and may hand work over later."""
         self.open = False
         if ACTION_CONTEXT.get() is self:
             ACTION_CONTEXT.set(self.outer)
@@ -56,7 +56,7 @@ ACTION_CONTEXT: ContextVar[ActionContext | None] = ContextVar("fleetcontrol_acti
 
 
 def enclosing() -> Iterator[ActionContext]:
-    """Innermost first."""
+    """The actions and tasks that the calling code is inside, innermost first."""
     inside = ACTION_CONTEXT.get()
     while inside:
         if inside.owner is not None:
@@ -65,7 +65,7 @@ def enclosing() -> Iterator[ActionContext]:
 
 
 class Handoff:
-    """One piece of work. It is in flight for each guard whose action handed it over, or the job that it `follows`."""
+    """Work that was handed over: in flight for each guard whose action did so, or that of the job it `follows`."""
 
     def __init__(self, note: str = "", follows: "Handoff | None" = None) -> None:
         labels = {inside.admission: inside.label for inside in reversed(list(enclosing()))}
@@ -97,7 +97,7 @@ class Handoff:
             self.release(admission)
 
     def run(self, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """On the thread that does the work, so that what it hands on in turn is counted too."""
+        """Call `work` in this hand-off's context, so that what it hands on in turn is counted too."""
         token = ACTION_CONTEXT.set(None)
         try:
             for admission, label in self._labels.items():
@@ -122,7 +122,7 @@ class Handoff:
 
 
 def parked(admission: Admission, sleeps: Iterator[float | None]) -> Iterator[float | None]:
-    """Work that sits out a halt in the guard is not in flight meanwhile. It is again, however the wait ends."""
+    """The same wait, with the calling code's hand-off out of flight for as long as it sits out a halt."""
     handoff = next((inside.handoff for inside in enclosing() if inside.admission is admission), None)
     released = False
     try:
@@ -136,7 +136,7 @@ def parked(admission: Admission, sleeps: Iterator[float | None]) -> Iterator[flo
 
 
 def follow_handoffs() -> None:
-    """Call it as a guard is made. The package that makes one is the program, wherever it is installed."""
+    """Start following hand-offs, as a guard is made, and count the package that makes it as the program."""
     frame = currentframe()
     while frame and _package(frame.f_globals) == "fleetcontrol":
         frame = frame.f_back
@@ -147,7 +147,7 @@ def follow_handoffs() -> None:
 
 
 def follow_event_loops() -> None:
-    """Call it before work is counted. These are slow to import, so they are left to programs that have loaded them."""
+    """Follow asyncio, AnyIO and uvloop once the program has loaded its event loop. They are slow to import."""
     for module, follow in _unfollowed.copy().items():
         if module in sys.modules:
             try:

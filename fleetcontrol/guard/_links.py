@@ -26,6 +26,8 @@ READ_EVERY_SECONDS = 2.0
 
 
 class ServerLink:
+    """A guard's link to a real server, through a session's threads. A forked child gets a session of its own."""
+
     def __init__(self, settings: Settings, admission: Admission) -> None:
         self.admission = admission
         self._settings = settings
@@ -80,7 +82,7 @@ class ServerLink:
         self.admission.after_fork()  # Last: other threads go ahead once it knows this process.
 
     def _reread(self) -> bool:
-        """On a connection of its own, since the poller's may have died unnoticed."""
+        """Read the feed now, and say whether that worked. It uses a new connection: the poller's may be dead."""
         if self._session is None or (row := self._session.enrolment.row) is None:
             return False
         poll = self.admission.begin_poll()
@@ -107,7 +109,7 @@ class ServerLink:
 
 
 class ThreadlessAdmission(Admission):
-    """Its `prepare` reads the feed if the view is stale."""
+    """An admission with no thread behind it, which has the feed read whenever it is asked with a stale view."""
 
     def __init__(self, clock: Clock, max_age: float) -> None:
         super().__init__(clock)
@@ -132,6 +134,8 @@ class ThreadlessAdmission(Admission):
 
 
 class ThreadlessSession(Session):
+    """A session whose caller does the reading, acknowledging and signing off."""
+
     def read(self) -> None:
         self._poller.read()
 
@@ -148,7 +152,7 @@ class ThreadlessSession(Session):
 
 
 class ThreadlessLink(ServerLink):
-    """Calls are made under the admission's lock. A task holds that while it asks, so a second lock could deadlock."""
+    """A link that calls the server from the caller's thread, under the admission's lock: a second could deadlock."""
 
     admission: ThreadlessAdmission
     _session: ThreadlessSession | None
@@ -217,7 +221,11 @@ class _LoadingAdmission(ThreadlessAdmission):
 
 
 class LoadingLink(ServerLink):
-    """In each worker it is an ordinary link."""
+    """The link of a guard that is made while uWSGI loads the program. In each worker it is an ordinary link.
+
+    uWSGI then forks in C, and a worker hangs if another thread wanted the interpreter at that moment. So the loading
+    process starts no thread, and is on the roster only while it reads the feed or has work in flight.
+    """
 
     def __init__(self, settings: Settings) -> None:
         admission = _LoadingAdmission(lease_clock, READ_EVERY_SECONDS)

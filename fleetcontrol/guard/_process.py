@@ -26,7 +26,10 @@ TERMINATION_SECONDS = 30.0
 
 
 class SigtermHandler:
-    """`begin` must be quick. `finish` runs on a thread, so that the work which the signal interrupted can end."""
+    """On SIGTERM, in a program with no handler of its own: call `begin`, then `finish`, then die of the signal.
+
+    `begin` must be quick. `finish` runs on a thread, so that the work which the signal interrupted can end.
+    """
 
     def __init__(self, begin: Callable[[], None], finish: Callable[[], None]) -> None:
         self._begin = begin
@@ -109,6 +112,8 @@ class SigtermHandler:
 
 
 class Watched(Protocol):
+    """A link that is closed when the process ends, and told when it forks."""
+
     admission: Admission
 
     def close(self) -> None: ...

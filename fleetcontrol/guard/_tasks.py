@@ -197,7 +197,7 @@ def _not_awaitable(result: object) -> object:
 
 
 class Tasks:
-    """Keeps the latest, and any other that is running or that the program still refers to."""
+    """A guard's tasks by name: the latest, and any other that is running or that the program still refers to."""
 
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
@@ -216,7 +216,7 @@ class Tasks:
 
 @contextmanager
 def interrupting(progress: Progress) -> Iterator[None]:
-    """Like `asyncio.timeout`, it cancels the running task, and raises the cause in place of that cancellation."""
+    """Cancel the running asyncio task at a stop or a cancel, and raise that cause, as `asyncio.timeout` would."""
     import asyncio  # Slow to import, and already loaded wherever this runs.
 
     watch = _Watch(progress)

@@ -42,21 +42,21 @@ def until_running(admission: Admission, timeout: float | None) -> Delays:
 
 
 def until_idle(admission: Admission, timeout: float) -> Delays:
-    """Only for a closed guard: an open one wakes nobody when its last action ends."""
+    """The wait until a closed guard has nothing in flight. An open one wakes nobody when its last action ends."""
     deadline = time.monotonic() + timeout
     while not admission.idle() and (left := deadline - time.monotonic()) > 0:
         yield left
 
 
 def until_tasks_end(admission: Admission, timeout: float) -> Delays:
-    """A task that was waiting when the guard closed is not in flight, but is about to have an outcome."""
+    """The wait for the outcomes of tasks that were waiting, and so not in flight, when the guard closed."""
     deadline = time.monotonic() + timeout
     while admission.unreported.expected and (left := deadline - time.monotonic()) > 0:
         yield left
 
 
 def block(admission: Admission, sleeps: Delays, *, timed: bool = False) -> None:
-    """A `timed` wait may end while the halt lasts, so handed-off work stays in flight through it."""
+    """Sleep through a wait. A `timed` one may end during the halt, so handed-off work stays in flight through it."""
     admission.notice_fork()
     wakeup = Wakeup()
     with admission.changes.waking(wakeup.wake):

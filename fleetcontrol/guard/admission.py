@@ -35,7 +35,7 @@ State = Literal["run", "pause", "stop", "out_of_contact"]
 
 
 def _mask_failure(record: logging.LogRecord) -> bool:
-    """The program's exceptions quote the URLs that it called. One that holds a secret is logged as masked text."""
+    """Mask the secrets in a logged exception, which may quote a URL that the program called."""
     if record.exc_info:
         record.msg, record.args = mask_secrets(record.getMessage()), ()
         trace = logging.Formatter().formatException(record.exc_info)
@@ -65,13 +65,15 @@ class Status(NamedTuple):
 
 
 class PendingPoll(NamedTuple):
-    """Taken before a request is sent, and handed back with its answer."""
+    """When a poll was sent, and in which spell of contact. It is handed back with the answer."""
 
     sent_at: float
     contact: int
 
 
 class Admission:
+    """A guard's view of the feed and its count of work in flight, which change under one lock."""
+
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
         self.view = View()
@@ -105,7 +107,7 @@ class Admission:
         self._pid = os.getpid()
 
     def notice_fork(self) -> None:
-        """A server that forks in C, as uWSGI does, runs none of Python's hooks."""
+        """Start afresh if this is a forked child. A fork in C, as uWSGI's, runs none of Python's hooks."""
         if self._pid != os.getpid():
             self.forked()
 
@@ -259,13 +261,13 @@ class Wakeup:
             self._signals.put(None)
 
     def wait(self, seconds: float | None) -> None:
-        """It may return early, so look again afterwards."""
+        """Sleep until woken, for `seconds` at most. It may return early, so look again afterwards."""
         with suppress(queue.Empty):
             self._signals.get(timeout=LONGEST_SLEEP if seconds is None else min(max(seconds, 0), LONGEST_SLEEP))
 
 
 class Changes:
-    """Wakers are told to look again, whatever happened. Listeners get each new state or epoch, in order."""
+    """Tells others that a guard has changed: wakers of anything at all, and listeners of each new state or epoch."""
 
     def __init__(self, status: Callable[[], Status]) -> None:
         self._status = status
@@ -291,7 +293,7 @@ class Changes:
             waker()
 
     def listen(self, listener: Callable[[Status], None]) -> Callable[[], object]:
-        """Returns the way to stop listening. A listener runs on a thread of the guard's, and must not block."""
+        """Add a listener, which runs on a thread of the guard's and must not block. Returns the way to remove it."""
         key = object()
         self._listeners[key] = listener
         return lambda: self._listeners.pop(key, None)
@@ -310,7 +312,7 @@ class Changes:
 
 
 class PeerEpochs:
-    """`reread` reads the feed once, and says whether it could."""
+    """Epochs that peers pass on. One can prompt a `reread` of the feed, but is never stored or sent."""
 
     def __init__(self, known: Callable[[], int], reread: Callable[[], bool]) -> None:
         self._known = known

@@ -37,7 +37,7 @@ _random = SystemRandom()
 
 
 class CallFailed(Exception):
-    """`status` is 0 if there was no usable answer."""
+    """A call to the server that did not succeed. `status` is 0 if there was no usable answer."""
 
     def __init__(self, trouble: str, status: int = 0, retry_after: float = 0) -> None:
         super().__init__(trouble)
@@ -46,7 +46,7 @@ class CallFailed(Exception):
 
 
 class Connection:
-    """One connection, for one thread at a time. Any thread may cut it."""
+    """A connection to the server, for one thread at a time. Any thread may cut it."""
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -88,12 +88,12 @@ class Connection:
                 copy.shutdown(socket.SHUT_RDWR)
 
     def cut_if_late(self) -> None:
-        """For a call that is stuck in sending. Reads keep to the deadline by themselves."""
+        """Cut a call that is past its deadline, as when stuck in sending. Reads keep to it by themselves."""
         if time.monotonic() > self._deadline:
             self.cut()
 
     def abandon(self) -> None:
-        """In a forked child. Closing, unlike cutting, leaves the parent its connection."""
+        """Give up the connection in a forked child. Closing it, unlike cutting, leaves it to the parent."""
         self._abandoned = True
         if self._socket:
             self._socket.close()
@@ -147,7 +147,7 @@ class Connection:
         return answer if isinstance(answer, dict) else {}
 
     def _ignore_instructions(self, response: httpx.Response) -> None:
-        """httpx raises on a malformed redirect that it is not to follow, and on each call after a malformed cookie."""
+        """Drop a response's redirect and cookies, since httpx raises on malformed ones."""
         response.headers.pop("Location", None)
         self._client.cookies.clear()
 
@@ -158,7 +158,7 @@ class Connection:
             self._socket, stream.read = stream.get_extra_info("socket"), partial(self._read_in_time, stream.read)
 
     def _read_in_time(self, read: Callable[[int, float], bytes], size: int, timeout: float) -> bytes:
-        """httpx times each read, so an answer that drips would never time out."""
+        """Read within the call's deadline. httpx times each read alone, so a dripping answer never times out."""
         if (left := self._deadline - time.monotonic()) <= 0:
             raise httpx.ReadTimeout("timed out")
         return read(size, min(timeout, left))
@@ -176,12 +176,14 @@ def _retry_after(headers: httpx.Headers) -> float:
 
 
 def sleep_forever() -> NoReturn:
-    """For a thread of gevent's, which lives on in a forked child. There it may neither go on nor end cleanly."""
+    """Park a thread of gevent's that has lived on in a forked child, where it may neither go on nor end cleanly."""
     while True:
         time.sleep(86_400)
 
 
 class Backoff:
+    """Delays between retries, which double up to a limit, with jitter."""
+
     def __init__(self) -> None:
         self.reset()
 

@@ -13,6 +13,7 @@ from fleetcontrol.guard.settings import is_token
 
 Clock = Callable[[], float]
 
+# The lease counts system sleep, so that a laptop does not wake with its lease intact.
 if sys.platform == "linux":
     lease_clock: Clock = partial(time.clock_gettime, time.CLOCK_BOOTTIME)
 elif sys.platform == "darwin":
@@ -27,7 +28,7 @@ LONGEST_REASON = 2000
 
 
 class Unreadable(Exception):
-    pass
+    """An answer of the server's that is of no use at all."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Row:
 
 
 def is_count(value: object) -> TypeGuard[int]:
-    """No server gives or takes a higher one."""
+    """Whether this is a whole number in the range that a server gives and takes."""
     return type(value) is int and 0 <= value < 2**53
 
 
@@ -97,6 +98,8 @@ def _reason(records: list[dict[str, Any]], state: RecordState) -> str:
 
 @dataclass(frozen=True)
 class View:
+    """What a worker believes of its state, epoch and lease. It has no clock, no lock and no I/O."""
+
     state: RecordState = "run"
     reason: str = ""
     epoch: int = 0  # The highest known. Nothing below it is trusted.
@@ -117,6 +120,7 @@ class View:
         return ""
 
     def after(self, answer: Answer, sent_at: float) -> "View":
+        """The view after an answer to a poll that was sent at `sent_at`. An untrusted answer can only tighten it."""
         if self.why_untrusted(answer):
             return self._tightened(answer)
         epoch, silence = answer.epoch, max(answer.forget_after_seconds, answer.lease_seconds)

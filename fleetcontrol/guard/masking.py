@@ -74,7 +74,7 @@ def _is_key(text: str) -> bool:
 
 
 def _is_random(text: str) -> bool:
-    """Whether it is more than words, numbers and short ids, joined by dashes or written in camel case."""
+    """Whether the text is more than words, numbers and short ids, joined by dashes or written in camel case."""
     for part in _parts(text):
         if part.lower() != part and part.upper() != part:
             if not _WORDS.fullmatch(part) and len(part) > 4:
@@ -89,7 +89,7 @@ def _parts(text: str) -> list[str]:
 
 
 def clean_text(text: str, limit: int) -> str:
-    """One line that any log, terminal or JSON parser will take."""
+    """The text as one line, cut to `limit`, that any log, terminal or JSON parser will take."""
     return "".join(character if character.isprintable() else " " for character in text[:limit])
 
 

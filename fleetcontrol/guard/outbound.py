@@ -43,7 +43,7 @@ def spare_loopback() -> None:
 
 
 def bad_settings() -> str:
-    """What is wrong with this machine's variables, to add to a failure of such a library, which names none."""
+    """What is wrong with the proxy and certificate variables, to add to the failure of a library that names none."""
     faults = [
         f"{name} names a file that does not exist."
         for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")

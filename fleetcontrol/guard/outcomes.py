@@ -43,7 +43,7 @@ class PartialResult(NamedTuple):
 
 
 def cut_short(task: str, cause: BaseException, effects: tuple[str, ...], kept: PartialResult | None) -> Outcome:
-    """For work that a stop or a cancel kept from finishing."""
+    """The outcome of work that a stop or a cancel kept from finishing."""
     failure = failed(task, cause, str(cause), effects, kept)
     if effects:
         return failure
@@ -74,7 +74,7 @@ class Batch(NamedTuple):
 
 
 class OutcomeQueue:
-    """An outcome stays until the server has stored it. When there is no room the oldest go, and that is reported."""
+    """Outcomes that the server has not stored yet. When there is no room the oldest go, and that is reported."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
@@ -118,7 +118,7 @@ class OutcomeQueue:
             self._dropped = max(self._dropped, 0)
 
     def refused(self, batch: Batch) -> None:
-        """A proxy may allow smaller bodies than the server does."""
+        """Make later batches smaller, since a proxy may limit bodies, and drop an outcome that is refused alone."""
         with self._lock:
             self._most = max(len(batch.keys) // 4, 1)
             if len(batch.keys) == 1:

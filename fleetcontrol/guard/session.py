@@ -48,6 +48,8 @@ LONGEST_DELAY_IF_REFUSED = 30.0
 
 
 class Session:
+    """One process's time on the roster, kept by three threads: for the feed, for acknowledgements and for the lease."""
+
     def __init__(self, settings: Settings, admission: Admission, parent_token: str = "") -> None:
         self._admission = admission
         self._feed_connection, self._ack_connection, self._sign_off_connection = (
@@ -74,7 +76,7 @@ class Session:
         _start_thread("lease", self._run_until_closed, feed, acks, on_end)
 
     def lose(self, row: Row, refusal: CallFailed) -> None:
-        """After a 401 on another connection than the feed's, whose held poll would delay enrolling again."""
+        """Give up a row after a 401 on another connection than the feed's, and cut the poll to enrol again at once."""
         if self.enrolment.lose(row, refusal):
             self._feed_connection.cut()
 
@@ -83,7 +85,7 @@ class Session:
             self._stop_log.note("cancelling", logging.WARNING, reason=FORGOTTEN)
 
     def abandon(self) -> None:
-        """In a forked child, where the row, the sockets and the folder are the parent's."""
+        """Give up the session in a forked child, where the row, the sockets and the folder are the parent's."""
         self._stop_logging()
         for connection in (self._feed_connection, self._ack_connection, self._sign_off_connection):
             connection.abandon()
@@ -112,7 +114,7 @@ class Session:
             self.ended.set()
 
     def _watch_lease(self) -> None:
-        """Until the guard is closed with nothing in flight. Admission judges the lease itself; this tells listeners."""
+        """Tell listeners when the lease ends, until the guard is closed and idle. Admission judges it itself."""
         admission, wakeup = self._admission, Wakeup()
         with admission.changes.waking(wakeup.wake):
             while not (admission.closed and admission.idle()):
@@ -133,6 +135,8 @@ def _start_thread(name: str, target: Callable[..., None], *args: object) -> thre
 
 
 class Enrolment:
+    """This process's row on the roster: getting it, getting it back, and leaving it."""
+
     def __init__(self, settings: Settings, admission: Admission, saved: SavedState, stop_log: StopLog) -> None:
         self._settings = settings
         self._admission = admission
@@ -155,7 +159,7 @@ class Enrolment:
         self._admission.changes.wake()
 
     def lose(self, row: Row, refusal: CallFailed) -> bool:
-        """After a 401. False if that row was given up already."""
+        """Give up a row after a 401. False if it was given up already."""
         if self.row is not row:
             return False
         self.row = None
@@ -201,7 +205,7 @@ class Enrolment:
 
 
 def _tell_supervisor(**enrolment: str) -> None:
-    """Under `fleetcontrol run`, which speaks for this row while it has this process frozen, and once it has ended."""
+    """Send an enrolment to `fleetcontrol run`, if any, which speaks for this process while it is frozen or gone."""
     if address := os.environ.get(SUPERVISOR_VARIABLE):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
             sender.settimeout(1)
@@ -224,6 +228,8 @@ def _sign_off(connection: Connection, row: Row) -> None:
 
 
 class Poller:
+    """Follows the feed, and hands each answer to the admission."""
+
     def __init__(self, admission: Admission, enrolment: Enrolment, saved: SavedState, connection: Connection) -> None:
         self._admission = admission
         self._enrolment = enrolment
@@ -269,7 +275,7 @@ class Poller:
             raise
 
     def _round(self) -> float:
-        """Returns how long to rest."""
+        """Poll once, and return how long to wait before the next poll."""
         clock, before = self._admission.clock, self._admission.view
         began, recovering = clock(), self._failing or not before.heard
         # A held answer renews the lease only from when it was asked for, so one is risked only with half in hand.
@@ -337,7 +343,7 @@ class Acknowledger:
         self.flush()
 
     def flush(self) -> None:
-        """Before signing off. The claim gets one try; outcomes, which nothing else tells the server, get a few."""
+        """Send what is owed before signing off: the claim once, and outcomes, which nothing else tells, a few times."""
         unreported, deadline = self._admission.unreported, time.monotonic() + FLUSH_SECONDS
         delay = self.send() if time.monotonic() >= self._server_busy_until else 0
         while unreported and self._claim():
@@ -348,7 +354,7 @@ class Acknowledger:
             delay = self.send()
 
     def log_undelivered(self) -> None:
-        """So that outcomes which the server never got are at least in the stop log."""
+        """Write the outcomes that the server never got to the stop log."""
         while (batch := self._admission.unreported.batch()).outcomes:
             self._stop_log.note("outcomes_undelivered", logging.WARNING, outcomes=batch.outcomes)
             self._admission.unreported.delivered(batch)
@@ -414,7 +420,7 @@ class Acknowledger:
         return delay
 
     def _rest(self, seconds: float, claim: Claim, finished: threading.Event) -> None:
-        """A new claim does not wait behind an old one."""
+        """Wait for `seconds`, or until there is a new claim to send."""
         deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0 and self._claim() == claim and not finished.is_set():
             self._wakeup.wait(left)

@@ -72,7 +72,7 @@ def checked_worker_id(worker_id: str) -> str:
 
 
 def is_token(value: object) -> bool:
-    """Tokens are opaque, but must fit in a header."""
+    """Whether this could be a token. Tokens are opaque, but must fit in a header."""
     return isinstance(value, str) and re.fullmatch(r"[!-~]{1,4096}", value) is not None
 
 

@@ -33,7 +33,7 @@ MOST_LISTED = 20
 
 
 class StateFolder:
-    """Any process may read it. Only the one that holds its lock writes."""
+    """The files of a state folder. Any process may read them, and only the one that holds the lock writes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -133,6 +133,8 @@ def _is_instance(value: object) -> bool:
 
 
 class SavedState:
+    """What a worker remembers across restarts: its row and its highest epoch."""
+
     def __init__(self, settings: Settings, folder: StateFolder | None) -> None:
         self._folder = folder
         self._url = settings.url
@@ -153,7 +155,7 @@ class SavedState:
         return self._view if self._same_worker else View()
 
     def enrolled(self, row: Row, instance: str) -> View:
-        """Returns what is known of the row's scope."""
+        """Remember a new enrolment, and return what is already known of its scope."""
         self.identity, self.unconfirmed = Identity(row.token, instance), None
         if instance == self.next_instance:
             self.next_instance = new_instance()
@@ -220,6 +222,8 @@ def _load(folder: StateFolder) -> dict[str, Any] | None:
 
 
 class StopLog:
+    """The worker's own account of each halt, as JSON Lines in the state folder and through `logging`."""
+
     def __init__(self, admission: Admission, folder: StateFolder | None) -> None:
         self._admission = admission
         self._folder = folder

@@ -57,7 +57,7 @@ class Request:
 
 
 class Proxy:
-    """Passes on each line as it came. Clients do not restart a server, so it outlasts one that a stop has killed.
+    """Relays each line as it came. It outlasts a server that a stop has killed, since clients restart none.
 
     Threads only read and write. Everything is decided on the thread that calls `run`.
     """

@@ -18,7 +18,7 @@ LAST_WRITE_SECONDS = 1.0
 
 
 class LineWriter:
-    """Writes on a thread of its own, so that a side which has stopped reading holds up no halt."""
+    """Writes lines on a thread of its own, so that a side which has stopped reading holds up no halt."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
@@ -97,7 +97,7 @@ class Server:
             os.kill(self._process.pid, number)
 
     def kill(self) -> None:
-        """Returns once all of its processes are gone."""
+        """Kill all of the server's processes, and wait until they are gone."""
         while self.tree.members():
             self.tree.kill()
             self.poll()

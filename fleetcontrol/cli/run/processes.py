@@ -24,7 +24,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Program:
-    """Forked at once, while there are no threads, and held until `start`. A signal meanwhile ends it as usual."""
+    """The program's first process. It is forked at once, while there are no threads, and runs nothing until `start`."""
 
     def __init__(self, command: list[str], signal_mask: set[int]) -> None:
         self.name = command[0]
@@ -62,7 +62,7 @@ def _become(command: list[str], signal_mask: set[int], held: int) -> NoReturn:
 
 
 class Tree:
-    """For a process that adopts orphans. `spared` are children of it that are no part of the program."""
+    """The descendants of this process, which must adopt orphans, except the `spared` children and theirs."""
 
     def __init__(self, spared: Collection[Process] = ()) -> None:
         self._spared = spared
@@ -70,12 +70,12 @@ class Tree:
         self._read_back: list[Process] | None = None
 
     def members(self) -> list[Process]:
-        """Parents before their children."""
+        """The processes of the tree, parents before their children."""
         others = {process for child in self._spared for process in (child, *_descendants(child))}
         return [process for process in _descendants(Process()) if process not in others]
 
     def freeze(self) -> bool:
-        """Try for a moment. True once every thread of every member has been seen to be still."""
+        """Stop the tree with SIGSTOP, trying for a moment. True once every thread has been read back as stopped."""
         began, before = time.monotonic(), None
         self._read_back = None
         while (spent := time.monotonic() - began) < ATTEMPT_SECONDS or before is not None:
@@ -94,7 +94,7 @@ class Tree:
         return False
 
     def is_frozen(self) -> bool:
-        """Whether it was read back as frozen, and nobody has woken a member since."""
+        """Whether the tree was read back as frozen, and nobody has woken a member since."""
         return self._read_back is not None and all(map(self._is_still, self._read_back))
 
     def thaw(self) -> None:
@@ -108,7 +108,7 @@ class Tree:
         send(reversed(members), signal.SIGCONT)
 
     def kill(self) -> None:
-        """One round. The caller reaps, and repeats it while there are members."""
+        """Send each member SIGKILL, once. The caller reaps, and repeats this while there are members."""
         send(self.members(), signal.SIGKILL)
         _signal_new_orphans(signal.SIGKILL, 0.02)
 
@@ -176,7 +176,7 @@ def _eldest(processes: list[Process]) -> list[Process]:
 
 
 def adopt_orphans() -> None:
-    """A descendant whose parent ends becomes this process's child, so none leaves the tree by daemonising."""
+    """Become the parent of each descendant whose parent ends, so that none leaves the tree by daemonising."""
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
@@ -185,7 +185,7 @@ def die_with_parent() -> None:
 
 
 def detach_streams() -> None:
-    """A pipe ends only when its last holder closes it, and that should be the program."""
+    """Give up standard input and output, so that a pipe ends when the program closes it."""
     null = os.open(os.devnull, os.O_RDWR)
     for stream in (0, 1):
         os.dup2(null, stream)

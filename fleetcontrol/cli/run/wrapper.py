@@ -105,7 +105,7 @@ def fork_supervisor(supervise: Callable[[Relay, set[int]], int]) -> NoReturn:
 
 
 def _fork_below_reaper() -> None:
-    """Returns in a child. This process stays above it, and kills all that the child leaves, however that ends."""
+    """Fork, and return in the child. The parent becomes the reaper, which kills all that the child leaves."""
     adopt_orphans()
     ended, alive = os.pipe()
     if not os.fork():
@@ -124,13 +124,13 @@ def _fork_below_reaper() -> None:
 
 
 def _read_number(report: int) -> int:
-    """The supervisor reports its process id, and later its exit status. Silence reads as death by SIGKILL."""
+    """Read the supervisor's process id, or later its exit status. Silence reads as death by SIGKILL."""
     said = os.read(report, _NUMBER.size)
     return _NUMBER.unpack(said)[0] if said else -signal.SIGKILL
 
 
 def _relay_signals(relay: Relay, reaper: int, *, supervisor: int) -> bool:
-    """Until the reaper ends. False if it was killed."""
+    """Relay each signal to the supervisor until the reaper ends. False if the reaper was killed."""
     while True:
         received = signal.sigtimedwait(signal.valid_signals(), _LOOK_SECONDS)
         if received and received.si_signo != signal.SIGCHLD:
@@ -145,7 +145,7 @@ def _relay_signals(relay: Relay, reaper: int, *, supervisor: int) -> bool:
 
 
 def _reached_the_group(received: signal.struct_siginfo) -> bool:
-    """A terminal signals the whole group, but tells only the session's leader that it has hung up."""
+    """Whether the program got this signal too. A terminal signals the group, but a hang-up only the leader."""
     hung_up = received.si_signo in (signal.SIGHUP, signal.SIGCONT) and os.getsid(0) == os.getpid()
     return received.si_code == _SENT_BY_KERNEL and received.si_signo != signal.SIGALRM and not hung_up
 

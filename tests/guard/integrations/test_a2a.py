@@ -8,7 +8,7 @@ from a2a.helpers import get_artifact_text, get_message_text, new_text_message, n
 from a2a.server.context import ServerCallContext
 from a2a.server.tasks import InMemoryPushNotificationConfigStore, InMemoryTaskStore, TaskUpdater
 from a2a.types import CancelTaskRequest, GetTaskRequest, TaskState
-from a2a.utils.errors import InvalidParamsError, TaskNotCancelableError
+from a2a.utils.errors import A2AError, InvalidParamsError, TaskNotCancelableError
 
 from fleetcontrol.guard import Stopped
 from fleetcontrol.guard.integrations.a2a import GuardedClient, task_of
@@ -178,6 +178,19 @@ async def test_the_push_configuration_of_a_repeated_message_is_kept(guard, strea
         await send(client, message_id="1")
         (first,) = [event.task async for event in client.send_message(again)]
     assert [each.url for each in await store.get_info(first.id, ServerCallContext())] == ["https://client.example/push"]
+
+
+async def test_a_repeated_message_cannot_bring_in_a_push_url_that_the_validator_refuses(guard):
+    async def refuse(url):
+        return False
+
+    store, again = InMemoryPushNotificationConfigStore(), request(message_id="1")
+    again.configuration.task_push_notification_config.url = "https://client.example/push"
+    async with connected(Executor(nothing), guard, push_config_store=store, push_url_validator=refuse) as client:
+        first = await send(client, message_id="1")
+        with pytest.raises(A2AError, match="Invalid push notification URL"):
+            await anext(client.send_message(again))
+    assert await store.get_info(first.id, ServerCallContext()) == []
 
 
 async def test_a_protocol_error_of_the_executor_reaches_the_client_and_its_duplicate(guard):
