@@ -11,12 +11,12 @@ _QUICK = re.compile(
 _DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "either"}
 # These take long, and what they prove does not depend on the database. docs/contributing.md lists them.
 _SQLITE_ONLY = re.compile(
-    r"^tests/(guard|cli|deploy)/|test_gateways|test_agreement|with_no_room_for_a_stop|test_real_workers"
+    r"^tests/(guard|gateway|cli|deploy)/|test_gateways|test_agreement|with_no_room_for_a_stop|test_real_workers"
     r"|test_access.py::(?!test_bad_input)"
     r"|::test_killing_serve_alone|test_real_installations.py::(?!test_a_crash|test_a_link_cut)|^tests/front/.*[-\[]drf\b"
 )
 # A package whose servers are slow to start stays in one process. Elsewhere, a module does.
-_KEPT_TOGETHER = ("tests/fencing/backends", "tests/bad_input")
+_KEPT_TOGETHER = ("tests/fencing/backends", "tests/bad_input", "tests/gateway")
 # Started first, so that none of them is left running alone at the end.
 _LONGEST = (
     "tests/guard/integrations/test_conformance.py",
@@ -27,6 +27,7 @@ _LONGEST = (
     "tests/stack",
     "tests/verdicts/test_real_workers.py",
     "tests/bad_input",
+    "tests/gateway",
     "tests/federation/test_real_installations.py",
     "tests/guard/test_real_fleet.py",
     "tests/guard/test_hosts.py",

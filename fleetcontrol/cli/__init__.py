@@ -17,6 +17,7 @@ _COMMANDS: dict[str, tuple[str | None, str]] = {
     "resume": ("fleetcontrol.cli.decisions", "let a scope run again"),
     "status": ("fleetcontrol.cli.status", "show a scope's state, and who is unaccounted for"),
     "run": ("fleetcontrol.cli.run", "guard a program that has no guard of its own"),
+    "gateway": ("fleetcontrol.cli.gateway", "hold or cut the model and tool calls of unmodified agents"),
     "claude": ("fleetcontrol.guard.integrations._claude_code.hook", "start Claude Code, guarded"),
     "claude-hook": ("fleetcontrol.guard.integrations._claude_code.hook", "guard Claude Code, as its hook"),
     "readiness": ("fleetcontrol.cli.readiness", "check that a stop of a scope would work"),

@@ -20,7 +20,6 @@ from fleetcontrol.guard.feed import Answer, Row, Unreadable, read_feed, read_row
 from fleetcontrol.guard.masking import clean_text
 from fleetcontrol.guard.outbound import http_client
 
-LARGEST_ANSWER = 1_000_000
 CALL_SECONDS = 10.0
 SIGN_OFF_SECONDS = 3.0
 SUCCESS = {"GET": 200, "POST": 201, "DELETE": 204}
@@ -47,6 +46,8 @@ class CallFailed(Exception):
 
 class Connection:
     """A connection to the server, for one thread at a time. Any thread may cut it."""
+
+    largest_answer = 1_000_000
 
     def __init__(self, url: str) -> None:
         self._url = url
@@ -138,7 +139,7 @@ class Connection:
         content = bytearray()
         for chunk in response.iter_raw():
             content += chunk
-            if len(content) > LARGEST_ANSWER:
+            if len(content) > self.largest_answer:
                 return {}
         try:
             answer = json.loads(content)

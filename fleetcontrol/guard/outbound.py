@@ -67,6 +67,12 @@ class Route(NamedTuple):
     proxy: Setting | None
     authorities: Setting | None
 
+    def proxy_server(self) -> httpx.Proxy | None:
+        return _proxy(self.proxy)
+
+    def tls(self) -> ssl.SSLContext:
+        return _usual_tls(self.authorities, ssl.SSLContext)
+
     @contextmanager
     def named_on_failure(self) -> Iterator[None]:
         try:
@@ -80,6 +86,11 @@ class Route(NamedTuple):
                 cause = f"Cannot connect through the proxy in {self.proxy.name}. Check it, or add the host to NO_PROXY."
                 raise BadSetting(cause) from error
             raise
+
+
+def route_to(url: httpx.URL) -> Route:
+    secure = url.scheme == "https"
+    return Route(secure, _proxy_for(url), _authorities_setting() if secure else None)
 
 
 class _Routing(Generic[T]):
@@ -99,9 +110,7 @@ class _Routing(Generic[T]):
 
     def _route(self, url: httpx.URL) -> Route:
         if (origin := (url.scheme, url.netloc)) not in self._routes:
-            secure = url.scheme == "https"
-            authorities = _authorities_setting() if secure and not self._ca else None
-            self._routes[origin] = Route(secure, _proxy_for(url), authorities)
+            self._routes[origin] = route_to(url)._replace(authorities=None) if self._ca else route_to(url)
         return self._routes[origin]
 
     def _transport(self, route: Route) -> T:
@@ -109,7 +118,7 @@ class _Routing(Generic[T]):
             if not route.secure:
                 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # It trusts nobody, and so loads nothing.
             else:
-                tls = _trusting(cafile=self._ca) if self._ca else _usual_tls(route.authorities, ssl.SSLContext)
+                tls = _trusting(cafile=self._ca) if self._ca else route.tls()
             self._transports.setdefault(route, self._make(verify=tls, proxy=_proxy(route.proxy), **self._options))
         return self._transports[route]
 

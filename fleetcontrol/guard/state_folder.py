@@ -25,6 +25,7 @@ from fleetcontrol.guard.settings import Settings, is_token
 
 LARGEST_STATE = 65_536
 LARGEST_LOG = 1_000_000
+STATE = "state.json"
 STOP_LOG = "stop-log.jsonl"
 
 FORMAT = 1
@@ -48,14 +49,14 @@ class StateFolder:
     def held(self) -> bool:
         return self._lock is not None
 
-    def read_state(self) -> bytes | None:
-        path = self.path / "state.json"
+    def read_state(self, name: str = STATE, largest: int = LARGEST_STATE) -> bytes | None:
+        path = self.path / name
         with self._surviving_failure(), suppress(FileNotFoundError), open(path, "rb", opener=_private) as file:
-            return file.read(LARGEST_STATE) or b""
+            return file.read(largest) or b""
         return None
 
-    def write_state(self, text: str) -> bool:
-        draft = self.path / "state.json.new"
+    def write_state(self, text: str, name: str = STATE) -> bool:
+        draft = self.path / f"{name}.new"
         with self._writing, self._surviving_failure():
             if self.held:
                 draft.unlink(missing_ok=True)
@@ -63,7 +64,7 @@ class StateFolder:
                     file.write(text.encode())
                     file.flush()
                     os.fsync(file.fileno())
-                draft.replace(self.path / "state.json")
+                draft.replace(self.path / name)
                 return True
         return False
 

@@ -93,7 +93,7 @@ def test_it_holds_every_part_of_the_project_that_it_imports(slim):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 imported |= {prefix + alias.name for alias in node.names}
-    assert {name.split(".")[1] for name in imported if name.startswith("fleetcontrol.")} == {"cli", "guard"}
+    assert {name.split(".")[1] for name in imported if name.startswith("fleetcontrol.")} == {"cli", "gateway", "guard"}
 
 
 def test_each_command_that_it_lists_starts_without_django(slim):

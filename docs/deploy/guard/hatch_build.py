@@ -15,4 +15,4 @@ class FromWholeProject(MetadataHookInterface):
         metadata["dependencies"] = [requirements[name] for name in self.config["dependencies"]]
         metadata["optional-dependencies"] = {
             name: whole["optional-dependencies"][name] for name in self.config["extras"]
-        }
+        } | {"gateway": [requirements[name] for name in self.config["gateway"]]}
