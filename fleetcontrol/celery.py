@@ -13,6 +13,7 @@ from django.conf import settings
 from fleetcontrol.settings.logs import log_the_uncaught
 
 TICK_SECONDS = 0.5
+QUEUE = "fleetcontrol"
 
 if not apps.ready:
     os.environ["DJANGO_SETTINGS_MODULE"] = "fleetcontrol.settings"
@@ -20,18 +21,20 @@ if not apps.ready:
 
 # Without Celery's fix-up for Django, which would connect to the database anew for every tick.
 app = Celery(
-    "fleetcontrol", broker=settings.REDIS_URL or "memory://", include=["fleetcontrol.tasks.sweeping"], fixups=[]
+    "fleetcontrol", broker=settings.REDIS_URL or "memory://", include=["fleetcontrol.tasks.celery_tasks"], fixups=[]
 )
 app.conf.update(
-    task_default_queue="fleetcontrol",
+    task_default_queue=QUEUE,
     task_ignore_result=True,
-    # A tick that is lost costs nothing, so nobody waits for a broker that does not answer.
+    # A message that is lost costs nothing, so nobody waits for a broker that does not answer.
     task_publish_retry=False,
     broker_transport_options={"socket_timeout": 2, "socket_connect_timeout": 1, "max_retries": 0},
     broker_connection_retry_on_startup=True,
     broker_connection_max_retries=None,
     worker_pool="threads",
-    worker_concurrency=2,
+    worker_concurrency=4,
+    # A pool of threads that has taken all it may fetches no more until its timer next wakes it, up to a second later.
+    worker_prefetch_multiplier=50,
     worker_enable_remote_control=False,
     # It keeps no file, so any number of beats can run.
     beat_scheduler="celery.beat:Scheduler",

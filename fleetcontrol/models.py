@@ -9,7 +9,7 @@ from fleetcontrol.fencing.models import Assignment, Credential, Fence, Target
 from fleetcontrol.logins.models import Guesses
 from fleetcontrol.notifications.models import Attempt, Channel, Delivery
 from fleetcontrol.scopes.models import Grant, Invitation, OldSecret, Scope, Token, User
-from fleetcontrol.sweep.models import Probe, Pulse, Uptime
+from fleetcontrol.sweep.models import Probe, SweepState, Uptime
 from fleetcontrol.verdicts.models import Attempts, HaltEnd, VerdictChange
 from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Traffic, Usage, Worker
 
@@ -41,12 +41,12 @@ __all__ = [
     "OldSecret",
     "PastStay",
     "Probe",
-    "Pulse",
     "Readiness",
     "Record",
     "Schedule",
     "Scope",
     "Spare",
+    "SweepState",
     "Take",
     "Target",
     "Token",

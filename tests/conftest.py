@@ -11,7 +11,7 @@ from hypothesis import settings as hypothesis_settings
 
 from fleetcontrol.audit import clock as installation_time
 from fleetcontrol.audit.triggers import history_tables
-from fleetcontrol.sweep import health
+from fleetcontrol.sweep import health, steps
 from tests import planning
 from tests.client import Client
 from tests.fencing.switchboard import Switchboard
@@ -82,6 +82,7 @@ def _new_installation_time(request, monkeypatch):
         request.getfixturevalue("clock")
     monkeypatch.setattr(installation_time, "_clock", installation_time._Clock())
     monkeypatch.setattr(health, "_probe", health.WriteProbe())
+    monkeypatch.setattr(steps, "_memory", steps.Memory())
 
 
 @pytest.fixture

@@ -14,7 +14,6 @@ from fleetcontrol.federation.upstreams import add_upstream
 from fleetcontrol.fencing.applying import FENCES
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.fencing.fences import fence_workers
-from fleetcontrol.jobs.runner import carry_out
 from fleetcontrol.models import Scope, Worker
 from fleetcontrol.notifications.channels import add_channel
 from fleetcontrol.notifications.deliveries import DELIVERIES
@@ -36,7 +35,7 @@ from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.agents import add_agent
 from fleetcontrol.workers.enrolment import Application, join
 from fleetcontrol.workers.gateways import AgentReport, GatewayFeed, GatewayReport, Route, note_read, store_report
-from tests.fencing.switchboard import carry_here
+from tests.jobs import run_on_this_thread, run_until_done
 
 
 class Fleet:
@@ -131,7 +130,7 @@ class Fleet:
         """Give it a credential of the fixture `vault`, and have an owner fence it."""
         attach_credential(actor=self.owner, backend="vault", ref=ref, worker=worker.pk)
         fence_workers(actor=self.owner, workers=[worker.pk], reason="a test")
-        carry_here(FENCES)
+        run_on_this_thread(FENCES)
         keep_fences()
 
     def attest(self, worker, reason="saw it end"):
@@ -163,9 +162,9 @@ class Fleet:
         return add_upstream(actor=self.owner, scope=scope, **given)
 
     def sweep(self):
-        """One sweep, which waits for whatever it carries out. A channel gets one message at a time, so in order."""
+        """One sweep, which waits for the jobs that it starts. A channel gets one message at a time, so in order."""
         with patch.object(DELIVERIES, "lane_width", 1):
-            assert sweep(carry=carry_out) == []
+            assert sweep(start_jobs=run_until_done) == []
 
     def verdict(self, worker):
         """None once it has left the roster."""

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[1]
-_WAIT_ON_REDIS = "    __import__('fleetcontrol.tasks.sweeping').tasks.sweeping.sweep.delay()\n"
+_WAIT_ON_REDIS = "    __import__('fleetcontrol.tasks.celery_tasks').tasks.celery_tasks.sweep.delay()\n"
 
 # The promise, the file, the text that keeps the promise, and what breaks it.
 BREAKAGES = [
@@ -26,7 +26,7 @@ BREAKAGES = [
         "open_contradiction(halt),",
         "open_contradiction(halt) & Q(ack=None),",
     ),
-    ("escalated", "jobs/runner.py", "claimed_until__gt=now", "claimed_until__isnull=False"),
+    ("escalated", "jobs/runner.py", "exclude(claimed_until__gt=now", "exclude(claimed_until__isnull=False"),
     ("fenced_means_read_back", "fencing/sync.py", "target__read_back_at=None", "target__applied_at=None"),
     ("audited", "audit/writing.py", "stack.enter_context(transaction.atomic())", "pass"),
     ("stop_always_works", "epochs/publishing.py", "    record.save(", _WAIT_ON_REDIS + "    record.save("),

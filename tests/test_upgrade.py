@@ -101,12 +101,12 @@ def assert_whole(server, before, columns):
     assert all(each in report for each in ("provider incident", "wired money", "host is off", *PAST, *PAST.values()))
 
 
-def test_a_released_incident_opens_whole_and_its_guard_takes_up_its_row(unpacked, tmp_path, monkeypatch):
+def test_a_released_incident_opens_whole_and_its_guard_takes_up_its_row(unpacked, tmp_path, monkeypatch, receiver):
     file = tmp_path / "data/fleetcontrol.sqlite3"
     before = rows(file, columns := columns_of(file, INCIDENT_KEPT))
     logged = (tmp_path / "state/stop-log.jsonl").read_text()
     # No archive keeps the lock's inode, which is what tells a folder from a copy of it.
-    monkeypatch.setattr(StateFolder, "identity", property(lambda _: MAILERS_LOCK, lambda *_: None), raising=False)
+    monkeypatch.setattr(StateFolder, "inode", property(lambda _: MAILERS_LOCK, lambda *_: None), raising=False)
     with unpacked as server:
         assert_whole(server, before, columns)
         assert server.verdicts("fleet/now") == NOW
@@ -115,6 +115,12 @@ def test_a_released_incident_opens_whole_and_its_guard_takes_up_its_row(unpacked
             assert guard.epoch == 5
             eventually(lambda: guard.state == "stop")
             assert server.reconciliation("fleet/now")["expected"] == len(NOW)
+        server.resume("fleet/now")
+        # Only a recipient with an alarm on record for that halt gets its all-clear.
+        eventually(lambda: any("escalation.closed" in receiver.events(url) for url in list(receiver.received)))
+    with closing(sqlite3.connect(file)) as database:
+        pages = database.execute("SELECT halt_epoch, opening FROM fleetcontrol_delivery WHERE id IN (2, 7, 8, 12)")
+        assert list(pages) == [(1, 1), (3, 1), (None, None), (5, 1)]
     assert (tmp_path / "state/stop-log.jsonl").read_text().startswith(logged)
 
 

@@ -6,8 +6,6 @@ from fleetcontrol.epochs.models import Record
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.validation.text import MAX_REF
 
-_SCHEDULE = "drill-schedule:"
-
 
 class Kind(models.TextChoices):
     REHEARSAL = "rehearsal", "rehearsal"
@@ -31,6 +29,7 @@ class Drill(models.Model):
     kind = models.CharField(max_length=10, choices=Kind)
     started_at = models.DateTimeField(default=clock.now)
     started_by = models.TextField()
+    is_scheduled = models.BooleanField(default=False)
     authority_ref = models.TextField()
     record = models.ForeignKey(Record, models.PROTECT, null=True, related_name="+")
     spare = models.ForeignKey("Spare", models.PROTECT, null=True, related_name="+")
@@ -44,10 +43,6 @@ class Drill(models.Model):
     @property
     def subject(self) -> str:
         return f"drill:{self.pk}"
-
-    @property
-    def is_scheduled(self) -> bool:
-        return self.started_by.startswith(_SCHEDULE)
 
     @property
     def result(self) -> str:
@@ -71,7 +66,7 @@ class DrillSchedule(models.Model):
 
     @property
     def subject(self) -> str:
-        return f"{_SCHEDULE}{self.pk}"
+        return f"drill-schedule:{self.pk}"
 
 
 class Spare(models.Model):

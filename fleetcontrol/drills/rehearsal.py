@@ -36,7 +36,7 @@ from fleetcontrol.fencing.models import Step, Target
 from fleetcontrol.fencing.sync import release_fences, sync_fences
 from fleetcontrol.guard import Guard, Halted
 from fleetcontrol.guard.outbound import http_client
-from fleetcontrol.notifications.models import Delivery, Tone
+from fleetcontrol.notifications.models import Delivery, MessageType, Tone
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import live_scopes
 from fleetcontrol.scopes.models import Fencing, Scope, TokenKind
@@ -273,7 +273,7 @@ class Rehearsal:
         return "It was shown as overdue. Once started, it admitted nothing, and said that it had stopped."
 
     def _delivered(self) -> str:
-        pages = self._messages().filter(event="escalation.paged")
+        pages = self._messages().filter(event=MessageType.ESCALATION_PAGED)
         if not pages.exists():
             raise _Fell("Nobody was paged, since no channel takes this scope's alarms.", ADD_A_CHANNEL)
         self._until(lambda: _all_delivered(self._messages()), "Not every message was delivered in time.", MEND_CHANNEL)

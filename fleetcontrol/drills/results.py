@@ -15,7 +15,7 @@ from fleetcontrol.drills.models import Drill
 from fleetcontrol.epochs.models import InForce, Record, State
 from fleetcontrol.epochs.publishing import draft
 from fleetcontrol.notifications.messages import Message, board_link, inert, notify, post
-from fleetcontrol.notifications.models import Delivery, Tone
+from fleetcontrol.notifications.models import Delivery, MessageType, Tone
 from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
@@ -132,7 +132,7 @@ def _announce(drill: Drill) -> None:
     link, data = board_link("board:drill", drill.pk), {"id": drill.pk, "kind": drill.kind}
     if drill.passed:
         title = f"A {kind} of {scope.name} has passed again"
-        message = Message("drill.passed", title, [], link, Tone.RESOLVED, data, thread)
+        message = Message(MessageType.DRILL_PASSED, title, [], link, Tone.RESOLVED, data, thread)
         alarmed = Delivery.objects.filter(thread=thread, ringing=True).values_list("lane", flat=True)
         for recipient in filter(None, map(Directory().find, set(alarmed))):
             post(recipient, scope=scope, cause=drill.subject, message=message)
@@ -141,5 +141,5 @@ def _announce(drill: Drill) -> None:
         lines = [inert(drill.failure, 500), "It halted no real worker. A real halt may fail in the same way."]
         # One that a real halt cut short must not add to that halt's alarms.
         tone = Tone.NEWS if real_halt(scope) else Tone.ALARM
-        message = Message("drill.failed", title, lines, link, tone, data, thread)
+        message = Message(MessageType.DRILL_FAILED, title, lines, link, tone, data, thread)
         notify(scope=scope, cause=drill.subject, message=message)

@@ -83,7 +83,7 @@ def _start_or_skip(schedule: DrillSchedule) -> None:
     try:
         if late > _TOO_LATE:
             raise Conflict("It could not start within an hour of its time.")
-        start_drill(actor=actor, scope=schedule.scope.name, kind=schedule.kind)
+        start_drill(actor=actor, scope=schedule.scope.name, kind=schedule.kind, is_scheduled=True)
     except Busy:
         return
     except Refusal as refusal:

@@ -37,7 +37,9 @@ def find_drill(authority: Authority, pk: int) -> Drill:
     return drill
 
 
-def start_drill(*, actor: Actor, scope: str, kind: str, ack_within_seconds: int | None = None) -> Drill:
+def start_drill(
+    *, actor: Actor, scope: str, kind: str, ack_within_seconds: int | None = None, is_scheduled: bool = False
+) -> Drill:
     """A server process carries it on. `ack_within_seconds` is how long a roll call waits, if not as a halt would."""
     with write():
         authority = Authority(actor)
@@ -53,7 +55,9 @@ def start_drill(*, actor: Actor, scope: str, kind: str, ack_within_seconds: int 
             raise Busy(f"A {other.get_kind_display()} of '{found.name}' is under way, as drill {other.pk}.")
         grant = authority.grant_for(Act.DRILL, found.name)
         authority_ref = grant.authority_ref if grant else actor.name
-        drill = Drill(scope=found, kind=kind, started_by=actor.name, authority_ref=authority_ref)
+        drill = Drill(
+            scope=found, kind=kind, started_by=actor.name, is_scheduled=is_scheduled, authority_ref=authority_ref
+        )
         if kind == Kind.ROLL_CALL:
             _call_the_roll(actor, drill, grant, ack_within_seconds)
         else:

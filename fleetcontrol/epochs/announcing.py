@@ -9,7 +9,7 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record, State, Unannounced
 from fleetcontrol.epochs.standing import Standing, standings_of
 from fleetcontrol.notifications.messages import Message, board_link, inert, post, when
-from fleetcontrol.notifications.models import Tone
+from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.names import is_rehearsal
 
@@ -72,7 +72,7 @@ def _message(record: Record, standing: Standing) -> Message:
     elif standing.ruling and standing.state != record.state:
         lines.append(f"{standing.scope.name} stays {DONE[standing.state]}, under epoch {standing.ruling.stop_epoch}.")
     return Message(
-        event="epoch.published",
+        event=MessageType.EPOCH_PUBLISHED,
         title=f"{record.scope.name} was {DONE[record.state]} by {inert(record.stop_owner)}",
         lines=lines,
         link=board_link("board:scope", standing.scope.name),

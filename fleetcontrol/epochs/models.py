@@ -63,6 +63,10 @@ class Record(History):
     # What whoever has just published it must be told of their text.
     warnings: tuple[str, ...] = ()
 
+    class Meta:
+        # Finds the records of a scope's present halt without reading those of its past ones.
+        indexes = [models.Index(fields=["scope", "stop_epoch"], name="records_of_a_scope")]
+
     @property
     def halts(self) -> bool:
         return self.state != State.RUN

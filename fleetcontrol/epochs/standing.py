@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Any
 
 from django.db.models import Max, Q
 
-from fleetcontrol.epochs.models import Record, State, strictness
+from fleetcontrol.epochs.models import InForce, Record, State, strictness
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import at_or_below, chain, covers, is_rehearsal, tree_order
 from fleetcontrol.scopes.policy import Policy, own_settings
@@ -87,14 +88,14 @@ def epoch_at(moment: datetime) -> int:
 
 def _load(which: Q, as_of: int | None) -> list[Standing]:
     scopes = Scope.objects.filter(which)
-    records = Record.objects.filter(scope__in=scopes)
+    epochs: Any
     if as_of is None:
-        records = records.filter(in_force__isnull=False)
+        epochs = InForce.objects.filter(scope__in=scopes).values("record")
     else:
-        newest = records.filter(stop_epoch__lte=as_of).values("scope", "source").annotate(last=Max("stop_epoch"))
-        records = Record.objects.filter(stop_epoch__in=newest.values("last"))
+        earlier = Record.objects.filter(scope__in=scopes, stop_epoch__lte=as_of)
+        epochs = earlier.values("scope", "source").annotate(last=Max("stop_epoch")).values("last")
     own = defaultdict(list)
-    for record in records.select_related("scope"):
+    for record in Record.objects.filter(pk__in=epochs).select_related("scope"):
         own[record.scope_id].append(record)
     by_name: dict[str, Standing] = {}
     for scope in sorted(scopes, key=lambda scope: tree_order(scope.name)):

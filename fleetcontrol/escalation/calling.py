@@ -10,7 +10,7 @@ from fleetcontrol.escalation.situation import Situation, situation_now, situatio
 from fleetcontrol.fencing.coverage import live_credentials, live_fences
 from fleetcontrol.fencing.models import Target
 from fleetcontrol.notifications.messages import Message, board_link, inert, notify
-from fleetcontrol.notifications.models import Tone
+from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
@@ -34,7 +34,7 @@ def _attend(step: type[Overdue | Paging | Closing], situation: Situation, direct
     if step(situation, directory).is_due():
         with write(bulk=True):
             if (fresh := step(situation_now(situation.halt_epoch, situation.scope), Directory())).is_due():
-                fresh.carry_out()
+                fresh.act()
 
 
 def sound_fence_alarms() -> None:
@@ -58,8 +58,8 @@ def _tell(scope: Scope, targets: list[Target]) -> None:
     why = first.alarm + (f" And {len(targets) - 1} more like it." if len(targets) > 1 else "")
     if first.wanted and (escalation := page_again(actor=SYSTEM, scope=scope, why=why)):
         # In this write, since the halt may end before the next one, and its escalation with it.
-        Paging(situation_now(escalation.halt_epoch, escalation.scope), Directory()).carry_out()
+        Paging(situation_now(escalation.halt_epoch, escalation.scope), Directory()).act()
     else:
         title, link = f"A fence needs attention in {scope.name}", board_link("board:scope", scope.name)
-        message = Message("fence.failed", title, [inert(why, 500)], link, Tone.ALARM)
+        message = Message(MessageType.FENCE_FAILED, title, [inert(why, 500)], link, Tone.ALARM)
         notify(scope=scope, cause=f"fence:{first.pk}:{first.tries}", message=message)

@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from functools import partial
 
 from django.conf import settings
-from django.db.models import Max, Min, QuerySet
+from django.db.models import Max, Min
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.escalation import messages
@@ -22,9 +22,9 @@ _QUICK_OPENINGS = 3
 
 def halts_to_close() -> set[int]:
     """Those with an open escalation or an alarm that has not been called off."""
-    threads = _ringing().filter(thread__startswith="halt:").values_list("thread", flat=True).distinct()
+    ringing = Delivery.objects.filter(ringing=True).values_list("halt_epoch", flat=True).distinct()
     still_open = Escalation.objects.filter(closed_at=None).values_list("halt_epoch", flat=True)
-    return {*still_open, *(int(thread.removeprefix("halt:")) for thread in threads)}
+    return {*still_open, *filter(None, ringing)}
 
 
 class Closing:
@@ -33,7 +33,7 @@ class Closing:
         self._escalation = Escalation.objects.filter(halt_epoch=situation.halt_epoch, closed_at=None).first()
         self._closes = self._escalation is not None and self._in_order(situation.scope)
         self._notices, self._gone = [], []
-        alarms = _ringing().filter(thread=situation.thread).values_list("lane")
+        alarms = situation.deliveries().filter(ringing=True).values_list("lane")
         for lane, last, since in alarms.annotate(Max("pk"), Min("created_at")):
             if (recipient := directory.find(lane)) is None:
                 self._gone.append(lane)
@@ -43,7 +43,7 @@ class Closing:
     def is_due(self) -> bool:
         return bool(self._closes or self._notices or self._gone)
 
-    def carry_out(self) -> None:
+    def act(self) -> None:
         escalation, situation = self._escalation, self._situation
         if escalation and self._closes:
             still_halted = all(map(situation.holds, escalation.about.all()))
@@ -51,7 +51,7 @@ class Closing:
             escalation.closed_at, escalation.next_page_at, escalation.concerns = situation.whole.now, None, {}
             escalation.save()
             SYSTEM.audit(Action.ESCALATION_CLOSED, escalation.scope.name, escalation.subject, because=because)
-        _ringing().filter(thread=situation.thread, lane__in=self._gone).update(ringing=False)
+        situation.deliveries().filter(ringing=True, lane__in=self._gone).update(ringing=False)
         send(self._notices, situation, partial(messages.closed, situation, paged=escalation is not None))
 
     def _in_order(self, view: Scope) -> bool:
@@ -68,7 +68,3 @@ class Closing:
 
     def _is_recent(self, moment: datetime) -> bool:
         return self._situation.whole.now < moment + timedelta(seconds=settings.PAGE_EVERY_SECONDS)
-
-
-def _ringing() -> QuerySet[Delivery]:
-    return Delivery.objects.filter(ringing=True)

@@ -15,7 +15,7 @@ from fleetcontrol.escalation import messages
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.escalation.sending import Notice, send, steps_to_call
 from fleetcontrol.escalation.situation import situation_now
-from fleetcontrol.notifications.models import Delivery, Tone
+from fleetcontrol.notifications.models import Tone
 from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -79,7 +79,7 @@ def _take(actor: Actor, escalation: Escalation, scope: Scope, now: datetime) -> 
 
 def _tell_those_paged(taken: Take) -> None:
     situation, directory = situation_now(taken.escalation.halt_epoch, taken.escalation.scope), Directory()
-    lanes = Delivery.objects.filter(thread=situation.thread, ringing=True).values_list("lane", flat=True)
+    lanes = situation.deliveries().filter(ringing=True).values_list("lane", flat=True)
     notices = [
         Notice(recipient, f"taken:{taken.pk}")
         for recipient in filter(None, map(directory.find, set(lanes)))

@@ -1,6 +1,7 @@
 """What people are told about a halt. Each message speaks only of `view` and the scopes below it."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from django.db.models import Q
@@ -11,7 +12,7 @@ from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.escalation.situation import Situation
 from fleetcontrol.fencing.coverage import NO_FENCE_STOPS, fenceable
 from fleetcontrol.notifications.messages import Message, board_link, inert, when, workers
-from fleetcontrol.notifications.models import Tone
+from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import chain, covers
 from fleetcontrol.verdicts.fence_plan import is_automatic, plan_now
@@ -45,14 +46,18 @@ def overdue(situation: Situation, view: Scope) -> Message:
     count = situation.tally(view).counts[Verdict.OVERDUE]
     line, named = _name(situation, view, having(Verdict.OVERDUE), count)
     title = f"{workers(count)} overdue in {view.name}"
-    return _message(situation, view, "workers.overdue", title, [f"Overdue: {line}"], Tone.ALARM, workers=named)
+    return _message(
+        situation, view, MessageType.WORKERS_OVERDUE, title, [f"Overdue: {line}"], Tone.ALARM, workers=named
+    )
 
 
 def late(situation: Situation, view: Scope) -> Message:
     count = sum(part.late for part in situation.under(view))
     line, named = _name(situation, view, Q(late=True), count)
     title = f"{workers(count)} answered late in {view.name}"
-    return _message(situation, view, "workers.late", title, [f"Missed the deadline: {line}"], Tone.NEWS, workers=named)
+    return _message(
+        situation, view, MessageType.WORKERS_LATE, title, [f"Missed the deadline: {line}"], Tone.NEWS, workers=named
+    )
 
 
 def page(situation: Situation, escalation: Escalation, view: Scope) -> Message:
@@ -62,13 +67,18 @@ def page(situation: Situation, escalation: Escalation, view: Scope) -> Message:
     lines += [f"May still act: {line}"] if count else []
     lines += [*what_will_be_fenced(situation.roster(view)), "Take this escalation on the board to stop the paging."]
     title = f"Escalation: {workers(count)} may still act in {view.name}" if count else f"Escalation in {view.name}"
-    return _message(situation, view, "escalation.paged", title, lines, Tone.ALARM, workers=named, id=escalation.pk)
+    message = _message(
+        situation, view, MessageType.ESCALATION_PAGED, title, lines, Tone.ALARM, workers=named, id=escalation.pk
+    )
+    return replace(message, opening=escalation.opening)
 
 
 def taken(situation: Situation, take: Take, view: Scope) -> Message:
     title = f"{inert(take.by)} took the escalation in {max(view, take.scope, key=_depth).name}"
     lines = [f"That accounts for nobody. If it is still open, paging starts again at {when(take.until)}."]
-    return _message(situation, view, "escalation.taken", title, lines, Tone.NEWS, id=take.escalation_id, by=take.by)
+    return _message(
+        situation, view, MessageType.ESCALATION_TAKEN, title, lines, Tone.NEWS, id=take.escalation_id, by=take.by
+    )
 
 
 def closed(situation: Situation, view: Scope, *, paged: bool) -> Message:
@@ -85,13 +95,15 @@ def closed(situation: Situation, view: Scope, *, paged: bool) -> Message:
     if elsewhere:
         outcome += f", but {elsewhere:,} under another halt may still act"
     event, lead = (
-        ("escalation.closed", "Escalation closed") if paged else ("workers.accounted_for", "No longer overdue")
+        (MessageType.ESCALATION_CLOSED, "Escalation closed")
+        if paged
+        else (MessageType.WORKERS_ACCOUNTED_FOR, "No longer overdue")
     )
     return _message(situation, view, event, f"{lead}: {outcome}", lines, Tone.RESOLVED)
 
 
 def _message(
-    situation: Situation, view: Scope, event: str, title: str, lines: list[str], tone: Tone, **data: Any
+    situation: Situation, view: Scope, event: MessageType, title: str, lines: list[str], tone: Tone, **data: Any
 ) -> Message:
     tally, record = situation.tally(view), _ruling(situation, view)
     counts = ", ".join(f"{verdict.label}: {count:,}" for verdict in Verdict if (count := tally.counts[verdict]))
@@ -100,7 +112,9 @@ def _message(
     data |= {"halt_epoch": situation.halt_epoch, "record": record and record.as_published()}
     data |= {"expected": tally.expected, "unaccounted": tally.unaccounted, "counts": tally.by_name()}
     lines = [*([decision(record)] if record else []), *summary, *lines]
-    return Message(event, title, lines, board_link("board:scope", view.name), tone, data, situation.thread)
+    return Message(
+        event, title, lines, board_link("board:scope", view.name), tone, data, halt_epoch=situation.halt_epoch
+    )
 
 
 def _ruling(situation: Situation, view: Scope) -> Record | None:

@@ -16,7 +16,7 @@ from fleetcontrol.escalation.models import Escalation
 from fleetcontrol.escalation.sending import Notice, all_clears, failing_lanes, send, steps_to_call, unsent
 from fleetcontrol.escalation.situation import Part, Situation
 from fleetcontrol.notifications.messages import Message, board_link, post, workers
-from fleetcontrol.notifications.models import Delivery, Tone
+from fleetcontrol.notifications.models import Delivery, MessageType, Tone
 from fleetcontrol.notifications.recipients import Directory, Recipient
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
@@ -44,7 +44,7 @@ class Overdue:
     def is_due(self) -> bool:
         return bool(self._overdue or self._late)
 
-    def carry_out(self) -> None:
+    def act(self) -> None:
         situation = self._situation
         told = sorted(notice.recipient.lane for notice in (*self._overdue, *self._late))
         SYSTEM.audit(Action.DEADLINE_MISSED, situation.scope.name, f"epoch:{situation.halt_epoch}", told=told)
@@ -71,7 +71,7 @@ class Overdue:
         """For those whose last word was an all-clear. Past the second deadline, they get a page instead."""
         if not (parts and (cleared := all_clears(self._situation))):
             return []
-        ringing = Delivery.objects.filter(thread=self._situation.thread, ringing=True).values_list("lane", flat=True)
+        ringing = self._situation.deliveries().filter(ringing=True).values_list("lane", flat=True)
         at_ease = cleared.keys() - {*ringing, *(notice.recipient.lane for notice in self._overdue)}
         first = {each for part in parts for each in self._first(part) if each.lane in at_ease}
         return [Notice(recipient, f"{self._cause}again:{cleared[recipient.lane]}") for recipient in first]
@@ -79,7 +79,7 @@ class Overdue:
     def _untold(self, parts: list[Part]) -> list[Notice]:
         if not parts:
             return []
-        told = set(Delivery.objects.filter(thread=self._situation.thread).values_list("lane", flat=True))
+        told = set(self._situation.deliveries().values_list("lane", flat=True))
         told |= {notice.recipient.lane for notice in self._overdue}
         first = {each for part in parts for each in self._first(part) if each.takes(Tone.NEWS)}
         return [Notice(recipient, f"{self._cause}late") for recipient in first if recipient.lane not in told]
@@ -93,7 +93,7 @@ class MissedInEndedHalt:
     """Who missed a deadline in a halt that has ended. `tell` it in the write that notes the halt as reviewed."""
 
     def __init__(self, ending: Ending) -> None:
-        self._ending, self._roster, self._thread = ending, ending.roster, f"halt:{ending.halt_epoch}"
+        self._ending, self._roster = ending, ending.roster
         self._rows = ending.workers()
         self._missed = self._rows.filter(Q(verdict__in=_AT_FAULT) | Q(pk__in=ending.late))
         self._by_scope = defaultdict(set)
@@ -121,7 +121,7 @@ class MissedInEndedHalt:
 
     def _knows(self, recipient: Recipient, standing: Standing, tone: Tone) -> bool:
         """Whether this recipient was already told. An all-clear from before the last deadline does not count."""
-        heard = Delivery.objects.filter(thread=self._thread, lane=recipient.lane)
+        heard = Delivery.objects.filter(halt_epoch=self._ending.halt_epoch, lane=recipient.lane)
         if tone == Tone.NEWS:
             return heard.exists()
         passed = Record.objects.filter(pk=self._roster.newest_due(standing, "ack_required_by")).first()
@@ -138,7 +138,9 @@ class MissedInEndedHalt:
         worst = missed.order_by("verdict", "pk").values_list("pk", "worker_id", "scope__name", "verdict")
         line, named = name_workers(worst[:NAMED_IN_DATA], count)
         event, what = (
-            ("workers.overdue", "went unaccounted for") if tone == Tone.ALARM else ("workers.late", "answered late")
+            (MessageType.WORKERS_OVERDUE, "went unaccounted for")
+            if tone == Tone.ALARM
+            else (MessageType.WORKERS_LATE, "answered late")
         )
         record = next(ending.standings[pk].ruling for pk in scopes if pk in self._by_scope)
         assert record
@@ -146,7 +148,9 @@ class MissedInEndedHalt:
         data |= {"expected": tally.expected, "unaccounted": tally.unaccounted, "counts": tally.by_name()}
         lines = [decision(record), f"Missed the deadline: {line}", decision(ending.resume)]
         title = f"{workers(count)} {what} in {view.name}, which has been resumed since"
-        return Message(event, title, lines, board_link("board:scope", view.name), tone, data, self._thread)
+        return Message(
+            event, title, lines, board_link("board:scope", view.name), tone, data, halt_epoch=ending.halt_epoch
+        )
 
     @cached_property
     def _first(self) -> Record:

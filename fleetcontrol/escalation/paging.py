@@ -15,7 +15,6 @@ from fleetcontrol.escalation.escalations import live_takes
 from fleetcontrol.escalation.models import Escalation
 from fleetcontrol.escalation.sending import Notice, all_clears, failing_lanes, send, steps_to_call, unsent
 from fleetcontrol.escalation.situation import Situation
-from fleetcontrol.notifications.models import Delivery
 from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.models import Scope
@@ -60,7 +59,7 @@ class Paging:
     def is_due(self) -> bool:
         return bool(self._notices) or self._widens or self._progress() != self._before
 
-    def carry_out(self) -> None:
+    def act(self) -> None:
         escalation, situation = self._escalation, self._situation
         if self._opens:
             _save_raised(SYSTEM, escalation, unaccounted=situation.tally(situation.scope).unaccounted)
@@ -100,9 +99,7 @@ class Paging:
                 called = (each for step in steps for each in ladder[step])
                 notices += [Notice(each, f"{opening}{escalation.round}:{cleared.get(each.lane, 0)}") for each in called]
         # A channel that comes back should find one page waiting, and not one for each round that it missed.
-        waiting = Delivery.objects.filter(
-            thread=self._situation.thread, due_at__isnull=False, cause__startswith=opening
-        )
+        waiting = self._situation.deliveries().filter(due_at__isnull=False, opening=escalation.opening)
         behind = set(waiting.values_list("lane", flat=True))
         return unsent(notice for notice in notices if notice.recipient.lane not in behind)
 

@@ -51,11 +51,11 @@ def send(notices: Iterable[Notice], situation: Situation, compose: Callable[[Sco
 
 def failing_lanes(situation: Situation) -> set[str]:
     """The recipients whose alarms about this halt are failing."""
-    stuck = Delivery.objects.filter(thread=situation.thread, due_at__isnull=False, failures__gt=0)
+    stuck = situation.deliveries().filter(due_at__isnull=False, failures__gt=0)
     return set(stuck.filter(tone=Tone.ALARM).values_list("lane", flat=True))
 
 
 def all_clears(situation: Situation) -> dict[str, int]:
     """By lane, how often an alarm about this halt was called off. An alarm after that is news, whatever came before."""
-    called_off = Delivery.objects.filter(thread=situation.thread, tone=Tone.RESOLVED)
+    called_off = situation.deliveries().filter(tone=Tone.RESOLVED)
     return dict(called_off.values_list("lane").annotate(Count("pk")))

@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from django.db.models import Case, Count, When
+from django.db.models import Case, Count, QuerySet, When
 
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.notifications.models import Delivery
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import covers
 from fleetcontrol.verdicts.tally import Tally, halted_roster, roster_under
@@ -44,9 +45,9 @@ class Situation:
     def parts(self) -> list[Part]:
         return self.everywhere.get(self.halt_epoch, [])
 
-    @property
-    def thread(self) -> str:
-        return f"halt:{self.halt_epoch}"
+    def deliveries(self) -> QuerySet[Delivery]:
+        """What those on call have been sent about this halt."""
+        return Delivery.objects.filter(halt_epoch=self.halt_epoch)
 
     @cached_property
     def scope(self) -> Scope:

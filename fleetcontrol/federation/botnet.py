@@ -15,7 +15,7 @@ from fleetcontrol.epochs.standing import Standing, standings_under
 from fleetcontrol.federation.models import Topic
 from fleetcontrol.notifications.kinds.botnet import Address
 from fleetcontrol.notifications.messages import Message, inert, post, when
-from fleetcontrol.notifications.models import Channel
+from fleetcontrol.notifications.models import Channel, MessageType
 from fleetcontrol.notifications.recipients import Recipient, live_channels
 from fleetcontrol.scopes.names import at_or_below, chain, covers
 from fleetcontrol.verdicts.decisions import endings
@@ -39,7 +39,7 @@ _MOST_ALL_ACCOUNTED = 3
 
 @dataclass(frozen=True)
 class Post:
-    event: str
+    event: MessageType
     cause: str
     lines: list[str]
 
@@ -66,7 +66,7 @@ class Posts:
             lines.append(f"Workers must answer by {when(record.ack_required_by)}.")
         if after.ruling and after.state != record.state:
             lines.append(f"{after.scope.name} stays {DONE[after.state]}, under epoch {after.ruling.stop_epoch}.")
-        return Post("epoch.published", f"epoch:{record.stop_epoch}", [*lines, _NO_AUTHORITY])
+        return Post(MessageType.EPOCH_PUBLISHED, f"epoch:{record.stop_epoch}", [*lines, _NO_AUTHORITY])
 
     def present_counts(self, halt: int, roster: Roster, tally: Tally, said: list[bool]) -> Post:
         lead = "Correction to the counts" if said[-2:] == [True, False] else "Counts"
@@ -77,7 +77,7 @@ class Posts:
             ),
             *self._tasks(halt, None, roster.standings),
         ]
-        return Post("halt.counted", f"counts:{halt}:{len(said)}", [*lines, _NO_AUTHORITY])
+        return Post(MessageType.HALT_COUNTED, f"counts:{halt}:{len(said)}", [*lines, _NO_AUTHORITY])
 
     def final_counts(self, halt: int, resume: Record, scopes: list[int], verdicts: Mapping[int, Verdict]) -> Post:
         missing = sorted(pk for pk, verdict in verdicts.items() if verdict in UNACCOUNTED)
@@ -86,7 +86,7 @@ class Posts:
             *self._counts(Tally(Counter(verdicts.values())), missing[:_MOST_LISTED]),
             *self._tasks(halt, resume, scopes),
         ]
-        return Post("halt.ended", f"final:{halt}:{resume.stop_epoch}", [*lines, _NO_AUTHORITY])
+        return Post(MessageType.HALT_ENDED, f"final:{halt}:{resume.stop_epoch}", [*lines, _NO_AUTHORITY])
 
     def _counts(self, tally: Tally, missing: Collection[int]) -> list[str]:
         if not tally.expected:

@@ -1,4 +1,4 @@
-"""Carrying fences and lifts out in the back ends. Any step can be repeated, so a crash after one loses nothing."""
+"""Applying, retrying and lifting fences in the back ends. Any step can be repeated, so a crash loses nothing."""
 
 import threading
 import time
@@ -16,7 +16,7 @@ from fleetcontrol.fencing.backends import Backend, BackendError, ReadBack, Unkno
 from fleetcontrol.fencing.coverage import live_credentials
 from fleetcontrol.fencing.models import Target
 from fleetcontrol.fencing.sync import audit_many, sync_fences
-from fleetcontrol.jobs.runner import Errand, Failed, Outcome
+from fleetcontrol.jobs.runner import Failed, JobKind, Outcome
 from fleetcontrol.scopes.actors import SYSTEM
 
 READ_AGAIN_SECONDS = 5
@@ -29,8 +29,9 @@ _STAND_BY_SECONDS = 5
 _standing_by = threading.Lock()
 
 
-class Fences(Errand[Target]):
-    patience_seconds = 45.0
+class Fences(JobKind[Target]):
+    name, model = "fences", Target
+    timeout_seconds = 45.0
 
     def rows(self) -> QuerySet[Target]:
         return Target.objects.all()
@@ -64,7 +65,7 @@ class Fences(Errand[Target]):
             sync_fences(SYSTEM)
 
     def overtaken(self, claimed: Target) -> None:
-        """As when a process was frozen just before it called the back end, and has now woken and done so."""
+        """Do the job again after a stale call, as from a process that was frozen just before it made that."""
         row = Target.objects.get(pk=claimed.pk)
         was_only_reading = claimed.wanted and claimed.read_back_at
         if row.wanted == claimed.wanted or claimed.prior is None or was_only_reading:
@@ -110,14 +111,18 @@ class Fences(Errand[Target]):
 FENCES = Fences()
 
 
-def keep_backends_ready() -> None:
-    """The sweep's step that has each back end in use `stand_by`, in the process that would carry its fences out."""
-    if backend_names() and not _standing_by.locked():
-        names = set(live_credentials().values_list("target__backend", flat=True).distinct())
+def backends_in_use() -> frozenset[str]:
+    names = live_credentials().values_list("target__backend", flat=True).distinct()
+    return frozenset(names if backend_names() else ())
+
+
+def keep_backends_ready(names: frozenset[str]) -> None:
+    """Have these back ends `stand_by`, every few seconds, in a process that would apply their fences."""
+    if names and not _standing_by.locked():
         threading.Thread(target=_stand_by, args=(names,), name="stand-by", daemon=True).start()
 
 
-def _stand_by(names: set[str]) -> None:
+def _stand_by(names: frozenset[str]) -> None:
     with _standing_by:
         for name in names:
             # Readiness, and any fence, report a back end that is down.
@@ -127,7 +132,7 @@ def _stand_by(names: set[str]) -> None:
 
 
 def _fence(backend: Backend, row: Target) -> tuple[ReadBack, timedelta] | None:
-    """Its reading, and the back end's delay."""
+    """Disable the credential if need be. Returns how it reads back, and the back end's delay."""
     # Applying it again during the delay would hide that someone had undone it, and so restarted the delay.
     if row.read_back_at is None and not row.is_taking_effect:
         ours = Target.objects.filter(pk=row.pk, tries=row.tries, wanted=True)

@@ -1,10 +1,12 @@
+"""The columns that every kind of job has."""
+
 from django.db import models
 
 from fleetcontrol.audit import clock
 
 
 class Job(models.Model):
-    """A row that is recorded first and carried out afterwards, by an `Errand`."""
+    """Work that is recorded first and done afterwards. Its `JobKind` says how."""
 
     # Null when there is nothing to do. Setting it during an attempt asks for another, and is not overwritten.
     due_at = models.DateTimeField(null=True, default=clock.now, db_index=True)

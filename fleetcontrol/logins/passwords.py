@@ -14,6 +14,7 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.logins.throttle import Allowance, Lane, count_wrong, require_room
 from fleetcontrol.logins.visitors import PASS_LIFETIME, address_of, known_browser, pass_link, remember_browser
 from fleetcontrol.notifications.messages import Message, inert, notify
+from fleetcontrol.notifications.models import MessageType
 from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -72,7 +73,7 @@ def _in_force(account: tuple[str, str], address: str) -> list[Allowance]:
 def _warn(user: User) -> None:
     """Whoever guesses without rest can take every turn, so the owner needs something that a stranger does not have."""
     message = Message(
-        event="user.guessed_at",
+        event=MessageType.USER_GUESSED_AT,
         title=f"Someone is guessing the password of {inert(user.username)}",
         lines=[
             "There have been 20 wrong passwords from browsers that never logged in.",

@@ -11,6 +11,7 @@ from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.hashing import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.notifications.messages import Message, board_link, inert, notify
+from fleetcontrol.notifications.models import MessageType
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import live_grants, live_scopes
 from fleetcontrol.scopes.grants import end_grant, grant_role, owners_of
@@ -48,7 +49,7 @@ def _tell_of_last_owner(grant: Grant) -> None:
     logger.warning("'%s' has no owner left: %s no longer has that role through a group.", name, username)
     entry = SSO.audit(Action.GRANT_LAST_OWNER_LOST, name, f"grant:{grant.pk}", user=username, group=grant.group)
     message = Message(
-        event="grant.last_owner_lost",
+        event=MessageType.GRANT_LAST_OWNER_LOST,
         title=f"{name} has no owner left",
         lines=[
             f"{inert(username)} no longer has that role through the group {inert(grant.group or '')}.",

@@ -16,7 +16,7 @@ from fleetcontrol.guard.outbound import http_client
 from fleetcontrol.guard.settings import server_url, setting
 from fleetcontrol.operations.backup import TABLE as BACKUP_TABLE
 from fleetcontrol.operations.databases import describe, has_tables, make_private, refuse_foreign
-from fleetcontrol.sweep.models import Pulse
+from fleetcontrol.sweep.models import SweepState
 from fleetcontrol.validation.refusals import Conflict, Refusal
 
 _MIGRATION_LOCK = 0x666C656574
@@ -73,7 +73,7 @@ def require_servers_database() -> None:
 
 
 def _last_sweep() -> datetime | None:
-    return Pulse.objects.values_list("ran_at", flat=True).first() if has_tables() else None
+    return SweepState.objects.values_list("ran_at", flat=True).first() if has_tables() else None
 
 
 def _swept_elsewhere(health: httpx.Response, before: datetime | None, after: datetime | None) -> bool:

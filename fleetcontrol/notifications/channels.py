@@ -7,10 +7,9 @@ from django.db.models import QuerySet
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
-from fleetcontrol.notifications.deliveries import TEST
 from fleetcontrol.notifications.kinds import KINDS
 from fleetcontrol.notifications.messages import Message, board_link, inert, post
-from fleetcontrol.notifications.models import Channel, Delivery, Tone
+from fleetcontrol.notifications.models import Channel, Delivery, MessageType, Tone
 from fleetcontrol.notifications.recipients import Recipient, live_channels
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -58,7 +57,7 @@ def send_test(*, actor: Actor, channel_id: int) -> Delivery:
         channel = find_channel(Authority(actor), channel_id)
         _audit(actor, Action.CHANNEL_TESTED, channel)
         message = Message(
-            event=TEST,
+            event=MessageType.CHANNEL_TEST,
             title=f"Test of {inert(channel.label)}",
             lines=[f"{inert(actor.name)} is testing step {channel.step} of {channel.scope.name}. Nothing is wrong."],
             link=board_link("board:scope", channel.scope.name),

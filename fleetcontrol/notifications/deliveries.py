@@ -9,14 +9,13 @@ from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import log_event
-from fleetcontrol.jobs.runner import Errand, Failed, Outcome, Rejected
+from fleetcontrol.jobs.runner import Failed, JobKind, Outcome, Rejected
 from fleetcontrol.notifications.kinds import KINDS
-from fleetcontrol.notifications.models import Attempt, Delivery, Tone
+from fleetcontrol.notifications.models import Attempt, Delivery, MessageType, Tone
 from fleetcontrol.notifications.recipients import live_channels
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.authority import Act, Authority
 
-TEST = "channel.test"
 _TEST_TRIES = 3
 # News that fails this often may be at fault itself, so later news stops waiting for it.
 _NEWS_TRIES_IN_ORDER = 5
@@ -32,14 +31,17 @@ def send_mail(delivery: Delivery) -> None:
         raise Failed(f"The mail server did not take it ({type(error).__name__}).") from None
 
 
-class Deliveries(Errand[Delivery]):
+class Deliveries(JobKind[Delivery]):
+    name, model = "deliveries", Delivery
+
     def rows(self) -> QuerySet[Delivery]:
-        """Within a thread, a recipient's last message must be the true one. An alarm never waits for a retry."""
+        """The deliveries that wait for no earlier one in their thread, whose last message must be the true one."""
         if not Delivery.objects.filter(due_at__isnull=False).exists():  # As at most sweeps, and far quicker to ask.
             return Delivery.objects.none()
         earlier = Delivery.objects.filter(lane=OuterRef("lane"), thread=OuterRef("thread"), pk__lt=OuterRef("pk"))
         unsent = earlier.filter(due_at__isnull=False)
         return Delivery.objects.select_related("channel").filter(
+            # An alarm never waits for a retry.
             Q(~Exists(earlier.filter(tone=Tone.RESOLVED, claimed_until__gt=clock.now())), tone=Tone.ALARM)
             | Q(~Exists(unsent.filter(failures__lt=_NEWS_TRIES_IN_ORDER)), tone=Tone.NEWS)
             | Q(~Exists(unsent), tone=Tone.RESOLVED),
@@ -52,7 +54,7 @@ class Deliveries(Errand[Delivery]):
         Attempt.objects.create(delivery=row)
 
     def attempt(self, row: Delivery) -> str | None:
-        """Returns why it was rejected, if it was."""
+        """Send the message. Returns why it was rejected, if it was."""
         try:
             KINDS[row.channel.kind].send(row.channel, row) if row.channel else send_mail(row)
         except Rejected as rejection:
@@ -66,7 +68,7 @@ class Deliveries(Errand[Delivery]):
         elif not outcome.error:
             row.delivered_at, row.due_at = clock.now(), None
             SYSTEM.audit(Action.DELIVERY_SENT, row.scope.name, row.subject, at=row.delivered_at)
-        elif row.event == TEST and row.failures >= _TEST_TRIES:
+        elif row.event == MessageType.CHANNEL_TEST and row.failures >= _TEST_TRIES:
             row.due_at = None
         elif row.data.get("drill") and row.tone != Tone.RESOLVED and row.scope.retired_at:
             row.due_at = None  # Its rehearsal is over.
@@ -74,7 +76,7 @@ class Deliveries(Errand[Delivery]):
 
 
 def _log(row: Delivery) -> None:
-    """Of its failures only the first, since it is tried for as long as it takes."""
+    """Log a delivery, or its first failure only, since it is tried for as long as it takes."""
     facts = {"scope": row.scope.name, "subject": row.subject}
     details = {"event": row.event, "recipient": row.recipient, "tries": row.tries}
     if row.delivered_at:
@@ -92,7 +94,7 @@ def visible_deliveries(authority: Authority) -> QuerySet[Delivery]:
 
 
 def undelivered(deliveries: QuerySet[Delivery]) -> QuerySet[Delivery]:
-    """Those still to be sent, and a channel's last one that was given up, until another gets through."""
+    """The deliveries still to be sent, and a channel's last one that was given up, until another gets through."""
     tried = Delivery.objects.filter(Q(failures__gt=0) | Q(delivered_at__isnull=False), channel=OuterRef("pk"))
     latest = live_channels().values(last=Subquery(tried.order_by("-pk").values("pk")[:1]))
     through = Delivery.objects.filter(channel=OuterRef("channel"), delivered_at__gt=OuterRef("ended_at"))

@@ -16,7 +16,7 @@ from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.hashing import digest
 from fleetcontrol.audit.models import Head
 from fleetcontrol.audit.writing import write
-from fleetcontrol.notifications.models import Delivery, Tone
+from fleetcontrol.notifications.models import Delivery, MessageType, Tone
 from fleetcontrol.notifications.recipients import Directory, Recipient
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
@@ -61,9 +61,9 @@ def workers(count: int) -> str:
 
 @dataclass(frozen=True)
 class Message:
-    """Pass people's and workers' text through `wording.inert` for `title` and `lines`. `data` is for programs."""
+    """Pass people's and workers' text through `inert` for `title` and `lines`. `data` is for programs."""
 
-    event: str
+    event: MessageType
     title: str
     lines: Sequence[str]
     link: str
@@ -71,6 +71,9 @@ class Message:
     data: Mapping[str, Any] = field(default_factory=dict)
     # Messages about one matter share a thread, in which one that is `RESOLVED` calls off the alarms before it.
     thread: str = ""
+    # The halt that it calls people to, which is then its thread, and for a page the opening of the escalation.
+    halt_epoch: int | None = None
+    opening: int | None = None
 
 
 def notify(*, scope: Scope, cause: str, message: Message) -> None:
@@ -86,8 +89,8 @@ def post(recipient: Recipient, *, scope: Scope, cause: str, message: Message) ->
         return earlier
     if is_rehearsal(scope.name):
         message = _as_a_drill(message)
-    thread = message.thread or cause
-    _bring_up_to_date(recipient.lane, thread, message.tone)
+    thread = f"halt:{message.halt_epoch}" if message.halt_epoch else message.thread
+    _bring_up_to_date(recipient.lane, thread or cause, message.tone)
     head = Head.objects.get()
     message_id, checkpoint = f"msg-{uuid.uuid4().hex}", f"{head.entry}:{head.hash}"
     delivery = Delivery.objects.create(
@@ -97,7 +100,9 @@ def post(recipient: Recipient, *, scope: Scope, cause: str, message: Message) ->
         recipient=recipient.label,
         scope=scope,
         cause=cause,
-        thread=thread,
+        thread=thread or cause,
+        halt_epoch=message.halt_epoch,
+        opening=message.opening,
         message_id=message_id,
         event=message.event,
         tone=message.tone,
@@ -105,7 +110,7 @@ def post(recipient: Recipient, *, scope: Scope, cause: str, message: Message) ->
         body="\n".join([*message.lines, message.link, f"Message {message_id}, audit checkpoint {checkpoint}"]),
         data={"scope": scope.name, "link": message.link, **message.data},
         checkpoint=checkpoint,
-        ringing=message.tone == Tone.ALARM and bool(message.thread),
+        ringing=message.tone == Tone.ALARM and bool(thread),
     )
     SYSTEM.audit(
         Action.DELIVERY_RECORDED, scope.name, delivery.subject, event=message.event, digest=delivery_digest(delivery)

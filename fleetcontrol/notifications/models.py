@@ -1,3 +1,7 @@
+"""Channels, the messages recorded for them, and each attempt to send one."""
+
+from enum import StrEnum
+
 from django.db import models
 
 from fleetcontrol.audit import clock
@@ -30,6 +34,26 @@ class Tone(models.TextChoices):
     RESOLVED = "resolved"
 
 
+class MessageType(StrEnum):
+    """What a message reports. Webhooks get the value as `type`, and it is stored, so never change one."""
+
+    EPOCH_PUBLISHED = "epoch.published"
+    WORKERS_OVERDUE = "workers.overdue"
+    WORKERS_LATE = "workers.late"
+    WORKERS_ACCOUNTED_FOR = "workers.accounted_for"
+    ESCALATION_PAGED = "escalation.paged"
+    ESCALATION_TAKEN = "escalation.taken"
+    ESCALATION_CLOSED = "escalation.closed"
+    FENCE_FAILED = "fence.failed"
+    HALT_COUNTED = "halt.counted"
+    HALT_ENDED = "halt.ended"
+    DRILL_PASSED = "drill.passed"
+    DRILL_FAILED = "drill.failed"
+    CHANNEL_TEST = "channel.test"
+    USER_GUESSED_AT = "user.guessed_at"
+    GRANT_LAST_OWNER_LOST = "grant.last_owner_lost"
+
+
 class Delivery(Job):
     """One message for one channel, or for one owner's `address`. Its id and text never change."""
 
@@ -40,6 +64,9 @@ class Delivery(Job):
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="+")
     cause = models.CharField(max_length=250)
     thread = models.CharField(max_length=250, db_index=True)
+    # For a message to those on call: the halt that it is about and, for a page, which opening of its escalation.
+    halt_epoch = models.BigIntegerField(null=True, db_index=True)
+    opening = models.PositiveIntegerField(null=True)
     message_id = models.CharField(max_length=40)
     event = models.CharField(max_length=50)
     tone = models.CharField(max_length=10, choices=Tone)
@@ -54,7 +81,7 @@ class Delivery(Job):
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cause", "lane"], name="one_delivery_for_each_cause")]
-        indexes = [models.Index(fields=["thread"], condition=models.Q(ringing=True), name="ringing_deliveries")]
+        indexes = [models.Index(fields=["halt_epoch"], condition=models.Q(ringing=True), name="ringing_deliveries")]
 
     @property
     def subject(self) -> str:

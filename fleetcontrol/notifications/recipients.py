@@ -64,8 +64,8 @@ class Directory:
         return dict(steps)
 
     def find(self, lane: str) -> Recipient | None:
-        among = self._channels if lane.startswith("channel:") else self._owners
-        return next((each for here in among.values() for each in here if each.lane == lane), None)
+        everyone = (each for among in (self._channels, self._owners) for here in among.values() for each in here)
+        return next((each for each in everyone if each.lane == lane), None)
 
     @cached_property
     def _channels(self) -> dict[str, list[Recipient]]:

@@ -20,7 +20,7 @@ from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.fencing.coverage import not_stopped_by_fences
 from fleetcontrol.fencing.models import Fence
 from fleetcontrol.notifications.deliveries import visible_deliveries
-from fleetcontrol.notifications.models import Delivery
+from fleetcontrol.notifications.models import Delivery, MessageType
 from fleetcontrol.reports.conduct import Conduct, conduct_in, entry_of, spans_of
 from fleetcontrol.reports.history import PUBLISHED, bearing_on
 from fleetcontrol.reports.verify_database import current_head
@@ -176,7 +176,8 @@ class Incident:
     def grant(self) -> dict[str, Entry]:
         """The entries that `added` and `revoked` it, if it is on a scope that the reader can see."""
         entries = visible_entries(self._authority).filter(subject=f"grant:{self.record.grant_id}")
-        return {entry.action.removeprefix("grant."): entry for entry in entries}
+        steps: dict[str, str] = {Action.GRANT_ADDED: "added", Action.GRANT_REVOKED: "revoked"}
+        return {steps[entry.action]: entry for entry in entries.filter(action__in=steps)}
 
     @cached_property
     def partial(self) -> bool:
@@ -229,8 +230,8 @@ class Incident:
         during = Q(created_at__range=(self.record.effective_at, self.until), scope__in=self._scopes)
         about = (
             Q(cause__in=published.values("subject"))
-            | Q(thread__in=[f"halt:{epoch}" for epoch in self._halts])
-            | (during & Q(cause__startswith="fence:"))
+            | Q(halt_epoch__in=self._halts)
+            | (during & Q(event=MessageType.FENCE_FAILED))
         )
         return visible_deliveries(self._authority).filter(about).order_by("pk")
 

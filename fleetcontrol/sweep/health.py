@@ -13,13 +13,14 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from math import inf
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.db import Error, connection
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import a_write_failed, write
-from fleetcontrol.sweep.models import Probe, Pulse, Uptime
+from fleetcontrol.sweep.models import Probe, SweepState, Uptime
 from fleetcontrol.validation.refusals import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 NOTE_EVERY = timedelta(seconds=1.5)
 # A shorter gap is not told from a busy moment.
 BREAK = timedelta(seconds=5)
+# How long installations get to call again once the server is back, before people are told that they are silent.
+RECONNECTING = timedelta(seconds=10)
 FRESH_SECONDS = 1.0
 # A small write can succeed where a stop, which adds to several tables and their indexes, would find no room.
 _PROBE_BYTES = 128 * 1024
@@ -40,7 +43,7 @@ _STALLED = timedelta(seconds=10)
 
 
 def note_up() -> None:
-    """Every server process calls this, more often than `NOTE_EVERY`. One of them writes."""
+    """Extend the uptime if no process has lately. Each server process calls this more often than `NOTE_EVERY`."""
     if not ((latest := Uptime.objects.last()) and abs(clock.now() - latest.last_at) < NOTE_EVERY):
         write_uptime(bulk=True)
 
@@ -68,8 +71,20 @@ def uptime_ago(seconds: int) -> datetime | None:
     return None
 
 
-def served_address() -> str | None:
-    return Uptime.objects.values_list("address", flat=True).last()
+def when_up_for(seconds: int, *, since: datetime) -> datetime:
+    """When the server will have been up for so long since a moment, if it stays up: `uptime_ago`, looking ahead."""
+    left, noted = timedelta(seconds=seconds), since
+    for started_at, noted in (
+        Uptime.objects.filter(last_at__gte=since).order_by("pk").values_list("started_at", "last_at")
+    ):
+        left -= noted - max(started_at, since)
+    return noted + left
+
+
+def link_to_the_server() -> None:
+    """Make the links in this process's messages lead to where a `serve` was last reached."""
+    if not settings.PUBLIC_URL and (address := Uptime.objects.values_list("address", flat=True).last()):
+        settings.SERVED_AT, settings.FORCE_SCRIPT_NAME = address, urlsplit(address).path or None
 
 
 def _unbroken() -> Uptime | None:
@@ -94,7 +109,7 @@ class WriteProbe:
                 connection.close()  # The next try may find the database back, or no longer read-only.
 
     def check(self) -> None:
-        """Anyone may ask, so it writes once a second at most, and only one caller at a time waits for that."""
+        """Try a write now. Anyone may ask, so it is once a second at most, and only one caller waits for it."""
         if self._probing.acquire(blocking=self._checked_at == -inf):
             try:
                 if time.monotonic() - self._checked_at >= FRESH_SECONDS:
@@ -118,12 +133,12 @@ _probe = WriteProbe()
 
 
 def watch_storage() -> None:
-    """Each server process calls this, at every tick."""
+    """Keep checking that a stop could be stored. Each server process calls this at every tick."""
     _probe.watch()
 
 
 def require_storage(*, afresh: bool = False) -> None:
-    """Before a worker is told that it may act, or a load balancer that this server is well."""
+    """Refuse to tell a worker that it may act, or a load balancer that all is well, if no stop could be stored."""
     if afresh:
         _probe.check()
     if not _probe.can_write:
@@ -162,29 +177,31 @@ class SweepHealth:
         return not self.stalled and not self.failed_steps
 
 
-def pulse() -> Pulse:
-    return Pulse.objects.first() or Pulse(pk=1)
+def sweep_state() -> SweepState:
+    return SweepState.objects.first() or SweepState(pk=1)
 
 
 def sweep_health() -> SweepHealth:
-    last = pulse()
+    last = sweep_state()
     return SweepHealth(last.ran_at, last.ran_by, last.failed_steps)
 
 
 def celery_is_sweeping() -> bool:
-    """A Celery worker whose steps fail does not count: they may work here."""
-    return _within(pulse().celery_at, _CELERY_QUIET)
+    """Whether a Celery worker has just swept. One whose steps fail does not count: they may work here."""
+    return _within(sweep_state().celery_at, _CELERY_QUIET)
 
 
-def note_sweep(*, by: str, failed_steps: list[str]) -> None:
-    """Writes about once a second, however many sweep."""
-    last, relied_on = pulse(), by == CELERY and not failed_steps
+def note_sweep(last: SweepState, *, by: str, failed_steps: list[str]) -> None:
+    """Record that a sweep has run: about once a second, however many sweep."""
+    relied_on = by == CELERY and not failed_steps
     if last.failed_steps == failed_steps and _within(last.celery_at if relied_on else last.ran_at, _NOTE_EVERY):
         return
-    with write(bulk=True):
-        now = clock.now()
-        note = {"ran_at": now, "ran_by": by, "failed_steps": failed_steps}
-        Pulse.objects.update_or_create(pk=1, defaults=note | ({"celery_at": now} if relied_on else {}))
+    now = clock.now()
+    note = {"ran_at": now, "ran_by": by, "failed_steps": failed_steps} | ({"celery_at": now} if relied_on else {})
+    # One statement that decides nothing, so it need not queue for the chain's head.
+    if not SweepState.objects.update(**note):
+        with write(bulk=True):
+            SweepState.objects.update_or_create(pk=1, defaults=note)
 
 
 def _within(moment: datetime | None, span: timedelta) -> bool:

@@ -1,7 +1,9 @@
+"""What the sweep and the servers note about themselves."""
+
 from django.db import models
 
 
-class Pulse(models.Model):
+class SweepState(models.Model):
     """How the sweep is doing: one row."""
 
     ran_at = models.DateTimeField(null=True)
@@ -10,6 +12,9 @@ class Pulse(models.Model):
     celery_at = models.DateTimeField(null=True)
     # People have been told of the missed deadlines of all halts that ended up to this record.
     reviewed_epoch = models.BigIntegerField(default=0)
+
+    class Meta:
+        db_table = "fleetcontrol_pulse"
 
 
 class Uptime(models.Model):

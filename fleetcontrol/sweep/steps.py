@@ -1,8 +1,8 @@
 """The sweep: it compares records and verdicts with the clock, and starts what is due."""
 
 import logging
-from collections.abc import Callable
-from datetime import timedelta
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from django.db import close_old_connections, connection
@@ -16,13 +16,23 @@ from fleetcontrol.escalation.calling import call_people, sound_fence_alarms
 from fleetcontrol.escalation.overdue import MissedInEndedHalt
 from fleetcontrol.federation.botnet import post_to_topics
 from fleetcontrol.federation.mirroring import pause_unheard
-from fleetcontrol.fencing.applying import FENCES, keep_backends_ready
-from fleetcontrol.jobs.runner import Errand, start_carrying
+from fleetcontrol.fencing.applying import FENCES, backends_in_use, keep_backends_ready
+from fleetcontrol.jobs.runner import JobKind, start_here
 from fleetcontrol.notifications.deliveries import DELIVERIES
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.sweep.fences import keep_fences
-from fleetcontrol.sweep.health import SERVE, note_sweep, pulse, up_since, uptime_ago
-from fleetcontrol.sweep.models import Pulse
+from fleetcontrol.sweep.health import (
+    CELERY,
+    RECONNECTING,
+    SERVE,
+    link_to_the_server,
+    note_sweep,
+    sweep_state,
+    up_since,
+    uptime_ago,
+)
+from fleetcontrol.sweep.idle import Snapshot, Summary
+from fleetcontrol.sweep.models import SweepState
 from fleetcontrol.sweep.verdict_log import log_verdicts
 from fleetcontrol.verdicts.decisions import endings
 from fleetcontrol.verdicts.tally import halted_roster
@@ -32,12 +42,11 @@ from fleetcontrol.workers.leaving import forget_silent
 logger = logging.getLogger(__name__)
 
 _RESUMES_PER_SWEEP = 20
-_RECONNECTING = timedelta(seconds=10)
 
 
 def call_people_once_heard() -> None:
-    """After the server's own downtime, installations whose claims it let lapse get a moment to call again first."""
-    if (since := up_since()) and clock.now() < since + _RECONNECTING:
+    """Call people, unless installations whose claims lapsed in the server's own downtime may be about to call again."""
+    if (since := up_since()) and clock.now() < since + RECONNECTING:
         roster = halted_roster()
         if roster.standings and roster.workers().filter(roster.unheard_installations(), ack_stopped=True).exists():
             return
@@ -46,14 +55,14 @@ def call_people_once_heard() -> None:
 
 def review_ended_halts() -> None:
     """Tell of deadlines that were missed in halts which ended before a sweep saw that."""
-    reviewed = pulse().reviewed_epoch
+    reviewed = sweep_state().reviewed_epoch
     resumes = Record.objects.filter(state=State.RUN, stop_epoch__gt=reviewed).select_related("scope")
     for resume in resumes.order_by("stop_epoch")[:_RESUMES_PER_SWEEP]:
         missed = [MissedInEndedHalt(ending) for ending in endings(resume)]
         with write(bulk=True):
-            if pulse().reviewed_epoch != reviewed:
+            if sweep_state().reviewed_epoch != reviewed:
                 return  # Another sweeper has got there first.
-            Pulse.objects.update_or_create(pk=1, defaults={"reviewed_epoch": (reviewed := resume.stop_epoch)})
+            SweepState.objects.update_or_create(pk=1, defaults={"reviewed_epoch": (reviewed := resume.stop_epoch)})
             for each in missed:
                 each.tell()
 
@@ -62,9 +71,26 @@ def forget_workers() -> None:
     forget_silent(actor=SYSTEM, ago=uptime_ago)
 
 
+@dataclass
+class Memory:
+    """What a process keeps from its last whole sweep, for the idle ones that follow."""
+
+    snapshot: Snapshot | None = None
+    backends: frozenset[str] = frozenset()
+
+
+_memory = Memory()
+
+
+def find_backends_in_use() -> None:
+    _memory.backends = backends_in_use()
+
+
+Step = Callable[[], object] | JobKind[Any]
+
 # The most urgent first. A step is quick, writes nothing when there is nothing to do, and may run in two processes at
-# once. It leaves the network to an errand, whose rows are carried out in the background.
-STEPS: list[Callable[[], object] | Errand[Any]] = [
+# once. It leaves the network to jobs, and a kind of job in this list has those started that are ready.
+STEPS: list[Step] = [
     publish_schedules,
     pause_unheard,
     acknowledge_for_all,
@@ -79,21 +105,40 @@ STEPS: list[Callable[[], object] | Errand[Any]] = [
     DELIVERIES,
     log_verdicts,
     forget_workers,
-    keep_backends_ready,
+    find_backends_in_use,
 ]
+JOB_KINDS = [step for step in STEPS if isinstance(step, JobKind)]
 
 
-def sweep(*, by: str = SERVE, carry: Callable[[Errand[Any]], None] = start_carrying) -> list[str]:
-    """Run every step, whichever fail, and return the names of those that did."""
-    known, failed = pulse().failed_steps, []
-    for step in STEPS:
-        try:
-            carry(step) if isinstance(step, Errand) else step()
-        except Exception:
-            failed.append(name := type(step).__name__.lower() if isinstance(step, Errand) else step.__name__)
-            if name not in known:
-                logger.exception("The sweep's step %s failed. It is tried again at each sweep.", name)
-            if not connection.in_atomic_block:
-                close_old_connections()
-    note_sweep(by=by, failed_steps=failed)
+def sweep(*, by: str = SERVE, start_jobs: Callable[[JobKind[Any]], None] = start_here) -> list[str]:
+    """Run every step, or only start jobs if no other step could matter. Returns the names of the steps that failed."""
+    summary = Summary.read()
+    if _memory.snapshot and _memory.snapshot.still_holds(summary):
+        steps: Sequence[Step] = JOB_KINDS if summary.has_due_jobs else []
+    else:
+        if by == CELERY:
+            link_to_the_server()
+        snapshot = _memory.snapshot = Snapshot(summary.facts)
+        steps = [snapshot.note_watched_workers, *STEPS, snapshot.find_next_due]
+    failed = [_name(step) for step in steps if not _try(step, start_jobs, summary.state.failed_steps)]
+    if failed:
+        _memory.snapshot = None
+    keep_backends_ready(_memory.backends)
+    note_sweep(summary.state, by=by, failed_steps=failed)
     return failed
+
+
+def _try(step: Step, start_jobs: Callable[[JobKind[Any]], None], known_to_fail: list[str]) -> bool:
+    try:
+        start_jobs(step) if isinstance(step, JobKind) else step()
+    except Exception:
+        if _name(step) not in known_to_fail:
+            logger.exception("The sweep's step %s failed. It is tried again at each sweep.", _name(step))
+        if not connection.in_atomic_block:
+            close_old_connections()
+        return False
+    return True
+
+
+def _name(step: Step) -> str:
+    return step.name if isinstance(step, JobKind) else step.__name__

@@ -13,7 +13,7 @@ from fleetcontrol.workers.roster import Roster
 BATCH = 1000
 _SECONDS_PER_SWEEP = 0.25
 _LARGE_FLEET = 500
-_RUSH = timedelta(seconds=4)
+RUSH = timedelta(seconds=4)
 
 
 def log_verdicts() -> None:
@@ -31,8 +31,8 @@ def log_verdicts() -> None:
 
 
 def _past_the_rush(halted: Roster) -> Roster:
-    """While a large fleet is hearing of a halt and answering, logging that each is waiting would only slow them."""
-    since = halted.now - _RUSH
+    """The roster without a large fleet that is just hearing of a halt: logging that each waits would only slow them."""
+    since = halted.now - RUSH
     fresh = {pk: each for pk, each in halted.standings.items() if each.halt and each.halt.started_at > since}
     if not fresh or Roster(fresh, halted.now).workers().count() <= _LARGE_FLEET:
         return halted

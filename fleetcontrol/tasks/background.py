@@ -1,33 +1,37 @@
-"""What a server process does beside serving. It sweeps whenever Celery does not, whatever the reason."""
+"""What a server process does beside serving. It sweeps and runs jobs whenever Celery does not, whatever the reason."""
 
 import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 
 from django.conf import settings
-from django.db import Error, connections
-from kombu.exceptions import KombuError
+from django.db import Error, close_old_connections, connections
 
 from fleetcontrol.audit.actions import ROUTINE
 from fleetcontrol.audit.listeners import listening
 from fleetcontrol.celery import TICK_SECONDS
 from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.federation.following import Followers
+from fleetcontrol.jobs.runner import start_here
 from fleetcontrol.scopes.tokens import save_uses
-from fleetcontrol.sweep.health import SERVE, celery_is_sweeping, note_up, watch_storage
-from fleetcontrol.tasks.sweeping import sweep
+from fleetcontrol.sweep.health import celery_is_sweeping, note_up, watch_storage
+from fleetcontrol.sweep.steps import JOB_KINDS, sweep
+from fleetcontrol.tasks import celery_tasks
 
 logger = logging.getLogger(__name__)
 
 _SHORTEST_REST = 0.1
+# How long a due job is left to Celery.
+_LONGEST_WAIT = timedelta(seconds=2)
 
 
 @contextmanager
 def keeping_deadlines() -> Iterator[None]:
-    """Each loop has a thread, so that a broker that hangs holds up only the one that talks to it."""
-    sweeping = _Loop("sweep", _sweep_unless_celery_does)
+    """Run the background loops, each on a thread, so that a hung broker holds up only the one that talks to it."""
+    sweeping = _Loop("sweep", do_what_celery_does_not)
     woken = [sweeping, _Loop("wake Celery", _wake_celery, ticks=False)] if settings.REDIS_URL else [sweeping]
     followers = Followers()
     loops = [_Loop("note that the server is up", note_up), _Loop("follow upstreams", followers.attend), *woken]
@@ -49,18 +53,22 @@ def keeping_deadlines() -> Iterator[None]:
         followers.end()
 
 
-def _sweep_unless_celery_does() -> None:
-    if not (settings.REDIS_URL and celery_is_sweeping()):
-        sweep(SERVE)
+def do_what_celery_does_not() -> None:
+    close_old_connections()
+    if settings.REDIS_URL and celery_is_sweeping():
+        for kind in JOB_KINDS:
+            start_here(kind, waited=_LONGEST_WAIT)
+    else:
+        sweep()
 
 
 def _wake_celery() -> None:
     if celery_is_sweeping():
-        sweep.delay()
+        celery_tasks.sweep.delay()
 
 
 class _Loop(threading.Thread):
-    """Runs at every tick and when woken, but rests enough to leave most of the process's time to serving."""
+    """A thread that works at every tick and when woken, but rests enough to leave most of the CPU to serving."""
 
     def __init__(self, name: str, work: Callable[[], object], *, ticks: bool = True) -> None:
         super().__init__(name=name, daemon=True)
@@ -90,7 +98,8 @@ class _Loop(threading.Thread):
             self._work()
         except Exception as error:
             if not self._failing:
-                logger.warning("Cannot %s: %s", self.name, error, exc_info=not isinstance(error, Error | KombuError))
+                is_outage = isinstance(error, (Error, *celery_tasks.BROKER_ERRORS))
+                logger.warning("Cannot %s: %s", self.name, error, exc_info=not is_outage)
             self._failing = True
             connections.close_all()
         else:

@@ -7,7 +7,7 @@ from functools import cached_property
 from django.db.models import Count, QuerySet
 
 from fleetcontrol.audit import clock
-from fleetcontrol.epochs.models import LOCAL, InForce, State
+from fleetcontrol.epochs.models import LOCAL, InForce, Record, State
 from fleetcontrol.epochs.standing import Standing, standings_under
 from fleetcontrol.fencing.coverage import not_stopped_by_fences
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
@@ -55,7 +55,7 @@ def tallies(roster: Roster) -> defaultdict[int, Tally]:
 
 def halted_roster() -> Roster:
     """The roster of every scope that is halted, now. With none, it costs one small query."""
-    halting = InForce.objects.exclude(record__state=State.RUN).exists()
+    halting = Record.objects.filter(pk__in=InForce.objects.values("record")).exclude(state=State.RUN).exists()
     standings = standings_under(ROOT, rehearsals=True) if halting else {}
     return Roster({pk: standing for pk, standing in standings.items() if _is_swept(standing)}, clock.now())
 

@@ -23,6 +23,8 @@ Judged = WithAnnotations[Worker, _Judgement]
 BY_RANK = tuple(Verdict)
 # A poll is noted a moment after it came, so a process that has been killed can seem to have called since.
 _CONTACT_LAG = timedelta(seconds=1)
+# A fence stops new work, not work in flight, unless it has ended the process too.
+KILLED = Q(fence_kills=True, last_seen__lte=F("fenced_at") + _CONTACT_LAG)
 
 
 def judged(roster: Roster) -> QuerySet[Judged]:
@@ -30,11 +32,9 @@ def judged(roster: Roster) -> QuerySet[Judged]:
     halt, owed = roster.halt_epoch, roster.owed
     # An installation that leaves has only stopped following.
     signed_off = Q(signed_off_epoch__gte=halt, is_installation=False)
-    # A fence stops new work, not work in flight, unless it has ended the process too.
-    killed = Q(fence_kills=True, last_seen__lte=F("fenced_at") + _CONTACT_LAG)
     of_a_halt = Exists(Record.objects.filter(pk=OuterRef("ack_covers")).exclude(state=State.RUN))
     says_it_stopped = Q(ack_stopped=True, ack_covers__gte=owed) & ~roster.unheard_installations()
-    busy = Q(Q(ack_covers__gte=halt) | Q(roster.halted(), of_a_halt), ack_stopped=False) & ~signed_off & ~killed
+    busy = Q(Q(ack_covers__gte=halt) | Q(roster.halted(), of_a_halt), ack_stopped=False) & ~signed_off & ~KILLED
     # Gateways hold keys of their own, so no fence of an agent's cuts off what they have open.
     busy |= Q(roster.halted(), ~says_it_stopped, is_agent=True)
     first_that_fits = {

@@ -1,10 +1,10 @@
 """How a worker leaves the roster by itself: it signs off, or is forgotten after a long silence."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from datetime import datetime
 
-from django.db.models import Q, QuerySet
+from django.db.models import Min, Q, QuerySet
 from django.db.models.functions import Coalesce
 
 from fleetcontrol.audit import clock
@@ -24,6 +24,7 @@ Ago = Callable[[int], datetime | None]
 
 _PER_WRITE = 25
 _PER_CALL = 250
+_HEARD = Coalesce("last_seen", "enrolled_at")
 
 
 def sign_off(*, actor: Worker) -> None:
@@ -65,20 +66,37 @@ def forget_silent(*, actor: Actor, ago: Ago) -> None:
                 )
 
 
+def longest_silences() -> Iterator[tuple[int, datetime]]:
+    """Each length of silence that gets some worker forgotten, with the earliest that one of those was last heard."""
+    for seconds, scopes in _by_silence(standings_under(ROOT).values()).items():
+        rows = _but_for_needed_gateways(_forgettable().filter(scope_id__in=scopes))
+        if heard := rows.aggregate(first=Min(_HEARD))["first"]:
+            yield seconds, heard
+
+
 def _silent(standings: Iterable[Standing], ago: Ago) -> QuerySet[Worker]:
+    running = _by_silence(standings)
+    long_enough = [Q(scope_id__in=pks, heard__lte=then) for seconds, pks in running.items() if (then := ago(seconds))]
+    rows = _forgettable().alias(heard=_HEARD).filter(Q(Q(pk__in=[]), *long_enough, _connector=Q.OR))
+    return _but_for_needed_gateways(rows.exclude(lease_ends_at__gt=clock.now()))
+
+
+def _by_silence(standings: Iterable[Standing]) -> dict[int, list[int]]:
+    """The scopes that are not halted, by the seconds of silence after which they forget a worker."""
     running = defaultdict(list)
     for standing in standings:
         if not standing.halt:
             running[standing.policy.forgotten_after_seconds].append(standing.scope.pk)
-    long_enough = [Q(scope_id__in=pks, heard__lte=then) for seconds, pks in running.items() if (then := ago(seconds))]
-    silent = (
-        Worker.objects.alias(heard=Coalesce("last_seen", "enrolled_at"))
-        .filter(Q(Q(pk__in=[]), *long_enough, _connector=Q.OR))
-        .filter(left_epoch=None, declared=False, has_own_credentials=False)
-        .exclude(lease_ends_at__gt=clock.now())
-        .exclude(pk__in=Ahead.objects.values("worker"))
-    )
+    return running
+
+
+def _forgettable() -> QuerySet[Worker]:
+    rows = Worker.objects.filter(left_epoch=None, declared=False, has_own_credentials=False)
+    return rows.exclude(pk__in=Ahead.objects.values("worker"))
+
+
+def _but_for_needed_gateways(rows: QuerySet[Worker]) -> QuerySet[Worker]:
     # Work at a provider goes on whatever has become of the gateway that started it.
-    silent = silent.exclude(pk__in=Traffic.objects.filter(at_provider__gt=0).values("gateway"))
-    gateways = silent.filter(is_gateway=True).select_related("scope")
-    return silent.exclude(pk__in=[row.pk for row in gateways if serves_a_halted_agent(row)])
+    rows = rows.exclude(pk__in=Traffic.objects.filter(at_provider__gt=0).values("gateway"))
+    gateways = rows.filter(is_gateway=True).select_related("scope")
+    return rows.exclude(pk__in=[row.pk for row in gateways if serves_a_halted_agent(row)])

@@ -118,6 +118,12 @@ class Roster:
         records = self._of_its_halt(standing, self._latest_records)
         return max((epoch for epoch, deadlines in records if getattr(deadlines, deadline) <= self.now), default=0)
 
+    def record_deadlines(self) -> Iterator[datetime]:
+        """The deadlines of these halts' records: all that are still to come, and some that have passed."""
+        for standing in self.standings.values():
+            for _, deadlines in self._of_its_halt(standing, self._latest_records):
+                yield from (deadlines.ack_required_by, deadlines.escalate_at)
+
     def deadlines_after(self, standing: Standing, epoch: int) -> list[Deadlines]:
         """Those of the records of the scope's halt that came after this epoch."""
         return [deadlines for each, deadlines in self._of_its_halt(standing, self._all_records) if each > epoch]

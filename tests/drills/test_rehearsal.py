@@ -12,11 +12,11 @@ from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.guard import Guard
 from fleetcontrol.jobs import runner
-from fleetcontrol.jobs.runner import carry_out
 from fleetcontrol.models import Drill, InForce, Scope, Token, Worker
 from fleetcontrol.notifications.channels import remove_channel
 from fleetcontrol.sweep.steps import sweep
 from fleetcontrol.verdicts import gate
+from tests.jobs import run_until_done
 from tests.needs import eventually
 
 
@@ -37,7 +37,7 @@ def rehearse(fleet, *, sweeping=True, meanwhile=lambda: None):
 
     def ended():
         if sweeping:
-            sweep(carry=carry_out)
+            sweep(start_jobs=run_until_done)
         attend_drills()
         meanwhile()
         return Drill.objects.filter(pk=drill.pk, ended_at__isnull=False).first()

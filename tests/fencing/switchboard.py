@@ -1,11 +1,10 @@
 """A back end in memory, for the rules of fencing. The real ones are tested against their servers."""
 
-from collections import Counter
-
+from fleetcontrol.fencing.applying import FENCES
 from fleetcontrol.fencing.backends import Backend, BackendError, ReadBack, UnknownReference, _registry
-from fleetcontrol.jobs.runner import Failed, Outcome, claim, release
 from fleetcontrol.sweep.health import note_up
 from fleetcontrol.sweep.steps import sweep
+from tests.jobs import run_on_this_thread
 
 
 class Switchboard(Backend):
@@ -47,16 +46,6 @@ class Switchboard(Backend):
             self.off.discard(ref)
 
 
-def carry_here(errand):
-    """On this thread, which alone sees the test's transaction."""
-    for row in claim(errand, Counter()):
-        try:
-            outcome = Outcome(errand.attempt(row))
-        except Failed as failure:
-            outcome = Outcome(error=str(failure))
-        release(errand, row, outcome)
-
-
 def run_server(clock, seconds=0):
     """Let so much time pass with the server up, and let the sweep finish what is then due."""
     note_up()
@@ -65,4 +54,4 @@ def run_server(clock, seconds=0):
         seconds -= 4
         note_up()
     for _ in range(2):
-        assert sweep(carry=lambda errand: carry_here(errand) if type(errand).__name__ == "Fences" else None) == []
+        assert sweep(start_jobs=lambda kind: kind is FENCES and run_on_this_thread(kind)) == []

@@ -1,5 +1,4 @@
 import threading
-from collections import Counter
 
 import pytest
 
@@ -8,14 +7,13 @@ from fleetcontrol.fencing.applying import FENCES
 from fleetcontrol.fencing.backends import Refused
 from fleetcontrol.fencing.credentials import assign_backend, attach_credential, detach_credential
 from fleetcontrol.fencing.fences import fence_workers, lift_worker
-from fleetcontrol.jobs.runner import claim
 from fleetcontrol.models import Credential, Delivery, Entry, Escalation, Target
 from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.sweep.fences import keep_fences
 from fleetcontrol.validation.refusals import Conflict, Forbidden, Invalid
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
-from tests.fencing.switchboard import carry_here
+from tests.jobs import claim_ready, run_on_this_thread
 from tests.needs import eventually
 
 
@@ -87,7 +85,7 @@ def test_a_reference_is_refused_when_attached_and_fails_loudly_if_it_vanishes(fl
 def test_a_failed_fence_is_paged_though_its_halt_ends_just_after_the_alarm(fleet, vault, attach, run, receiver):
     fleet.channel(receiver.url()), attach("a", fleet.enrol()), fleet.stop()
     vault.down = True
-    keep_fences(), carry_here(FENCES), sound_fence_alarms()
+    keep_fences(), run_on_this_thread(FENCES), sound_fence_alarms()
     fleet.resume(), run()
     assert "could not be fenced" in Delivery.objects.get(event="escalation.paged").body
 
@@ -127,7 +125,7 @@ def test_a_crash_between_applying_and_recording_still_ends_right(fleet, vault, a
     if step == "lift":
         run()
         lift(fleet, worker)
-    FENCES.attempt(*claim(FENCES, Counter()))
+    FENCES.attempt(*claim_ready(FENCES))
     if reversed_meanwhile:
         fence(fleet, worker) if step == "lift" else lift(fleet, worker)
     run(8)

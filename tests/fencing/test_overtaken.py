@@ -1,10 +1,9 @@
 """A process is frozen just before it calls the back end, and wakes after another has taken its work over."""
 
-from collections import Counter
-
 from fleetcontrol.fencing.applying import FENCES
-from fleetcontrol.jobs.runner import Outcome, claim, release
+from fleetcontrol.jobs.runner import Outcome, release
 from fleetcontrol.sweep.fences import keep_fences
+from tests.jobs import claim_ready
 
 
 def attempt_frozen_before(step, vault, meanwhile):
@@ -14,7 +13,7 @@ def attempt_frozen_before(step, vault, meanwhile):
         getattr(vault, step)(*arguments)
 
     keep_fences()
-    [row] = claim(FENCES, Counter())
+    [row] = claim_ready(FENCES)
     setattr(vault, step, wake_late)
     release(FENCES, row, Outcome(FENCES.attempt(row)))
 

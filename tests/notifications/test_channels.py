@@ -7,13 +7,13 @@ import pytest
 import requests
 from standardwebhooks import Webhook
 
-from fleetcontrol.jobs.runner import carry_out
 from fleetcontrol.models import Attempt, Channel, Delivery, Entry
 from fleetcontrol.notifications.channels import remove_channel, send_test
 from fleetcontrol.notifications.messages import Message, inert, notify
 from fleetcontrol.notifications.models import Tone
 from fleetcontrol.sweep.steps import sweep
 from fleetcontrol.validation.refusals import Invalid
+from tests.jobs import run_until_done
 from tests.needs import free_port
 from tests.services.mailbox import Mailbox
 from tests.services.stand_in import StandIn
@@ -292,7 +292,7 @@ def test_a_fault_in_building_a_message_does_not_keep_a_stop_from_going_out(fleet
     fleet.stop()
     assert fleet.standing().state == "stop"
     assert "cannot be told" in caplog.text
-    assert sweep(carry=carry_out) == ["announce_again"]
+    assert sweep(start_jobs=run_until_done) == ["announce_again"]
     monkeypatch.undo()
     fleet.sweep(), fleet.sweep()
     assert [each["title"] for each in receiver.taken()] == ["fleet was stopped by ops-lead"]

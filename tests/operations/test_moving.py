@@ -8,7 +8,7 @@ from django.db import IntegrityError, connection
 from django.db.models import JSONField, Value
 
 from fleetcontrol.management.database import migrate
-from fleetcontrol.models import Ack, Entry, Invitation, Pulse, Record, Target, Worker
+from fleetcontrol.models import Ack, Entry, Invitation, Record, SweepState, Target, Worker
 from fleetcontrol.operations import databases
 from fleetcontrol.operations.backup import unseal
 from fleetcontrol.operations.loading import move
@@ -41,7 +41,7 @@ def test_a_move_keeps_everything_and_postgresql_backs_up_and_restores(story, clo
     Invitation.objects.all().delete()
     SessionStore().create()
     Target.objects.update(prior=Value(None, JSONField()))
-    Pulse.objects.update(failed_steps=[{"big": 2**53 - 1, "small": 0.1, "ü": None}])
+    SweepState.objects.update(failed_steps=[{"big": 2**53 - 1, "small": 0.1, "ü": None}])
     before, head = contents(), current_head()
     connection.close()
 

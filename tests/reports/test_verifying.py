@@ -13,7 +13,6 @@ from fleetcontrol.drills.readiness import check_readiness
 from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.fencing.fences import fence_workers
-from fleetcontrol.jobs.runner import carry_out
 from fleetcontrol.models import (
     Ack,
     Activity,
@@ -44,6 +43,7 @@ from fleetcontrol.scopes.grants import revoke_grant
 from fleetcontrol.scopes.tokens import revoke_token, rotate_token
 from fleetcontrol.workers.leaving import sign_off
 from tests.fencing.switchboard import run_server
+from tests.jobs import run_until_done
 
 
 def findings(checkpoint=None, reader=COMMAND_LINE):
@@ -119,7 +119,7 @@ def test_an_altered_grant_token_credential_fence_delivery_or_drill_is_found(afte
     fence_workers(actor=fleet.owner, workers=[story.obeys.pk], reason="by hand")
     fleet.pause("fleet/a")
     run_server(clock, 4)
-    carry_out(DELIVERIES)
+    run_until_done(DELIVERIES)
     assert findings() == ()
 
     later = timezone.now() + timedelta(days=1)

@@ -4,6 +4,7 @@ import sys
 from contextlib import ExitStack
 
 import httpx
+import psutil
 import pytest
 from django.conf import settings
 
@@ -12,16 +13,33 @@ from tests.needs import eventually
 from tests.services.mailbox import Mailbox
 from tests.services.postgres import Postgres
 from tests.services.redis import Redis
+from tests.services.stand_in import Receiver
+
+
+class FatalBackend(Receiver):
+    """Applies a fence, and the first time that a Celery worker asked for one, kills it before it can hear so."""
+
+    def __init__(self, stack):
+        super().__init__()
+        self._stack, self.killed_at = stack, None
+
+    def answer(self, request):
+        answer, event = super().answer(request), self.events[-1]
+        if event["type"] == "fence.apply" and not self.killed_at and self._stack.kill_worker_calling(self.port):
+            self.killed_at = event["data"]["ref"]
+        return answer
 
 
 class Stack:
-    """PostgreSQL, Redis, an SMTP server, two `serve`, two Celery workers and two beats."""
+    """PostgreSQL, Redis, an SMTP server, a fence back end, two `serve`, two Celery workers and two beats."""
 
     def __init__(self, folder, running):
         self.folder, self.celery = folder, []
         postgres = settings.POSTGRES or running.enter_context(Postgres())
         self.redis, self.mailbox = running.enter_context(Redis()), running.enter_context(Mailbox())
         env = {"REDIS_URL": self.redis.url, "FLEETCONTROL_EMAIL_URL": self.mailbox.url}
+        self.backend = running.enter_context(FatalBackend(self))
+        env["FLEETCONTROL_BACKEND_MAIL"] = f"webhook+http://:{self.backend.secret}@{self.backend.host}/"
         self.server = running.enter_context(Installation(folder / "first", env=env, postgres=postgres))
         running.callback(self.kill_celery)
         self.start_celery("worker", "worker", "beat", "beat")
@@ -39,6 +57,14 @@ class Stack:
         for process in self.celery:
             process.kill()
             process.wait()
+
+    def kill_worker_calling(self, port):
+        """`kill -9` the Celery worker that has a connection to this port. False if none has."""
+        for process in (each for each in self.celery if each.poll() is None):
+            if any(each.raddr and each.raddr.port == port for each in psutil.Process(process.pid).net_connections()):
+                process.kill()
+                return True
+        return False
 
     def log(self):
         return (self.folder / "celery.log").read_text()

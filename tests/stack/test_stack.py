@@ -5,11 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
-import psutil
 import pytest
+from celery import Celery
 
+from fleetcontrol.celery import QUEUE
+from fleetcontrol.tasks.celery_tasks import MOST_QUEUED
 from tests.needs import eventually
-from tests.services.receiver import HANG
+from tests.services.receiver import HANG, Receiver
 
 SOON = {"ack_within_seconds": 1, "escalate_after_seconds": 1}
 
@@ -108,23 +110,57 @@ def test_stop_always_works(stack, receiver, fault):
     assert heard < 10
 
 
-def test_a_sender_killed_in_mid_send_still_ends_in_a_delivery(stack, receiver):
+def test_a_doubled_message_sends_nothing_twice_and_one_for_no_job_does_no_harm(stack, receiver):
     stack.wait_until_swept_by("celery")
     receiver.answers["hook"] = HANG
-    channel = stack.server.post("/channels", scope=stack.server.scope(), url=receiver.url())
+    channel = stack.server.post("/channels", scope=(scope := stack.server.scope()), url=receiver.url())
     stack.server.post(f"/channels/{channel['id']}/test")
-    [first] = eventually(lambda: receiver.received["hook"])
-    everyone = [
-        *(psutil.Process(each.pid) for each in stack.celery),
-        *stack.server.processes(),
-        *stack.other.processes(),
-    ]
-    [sender] = [p for p in everyone if any(c.raddr and c.raddr.port == receiver.port for c in p.net_connections())]
-    sender.kill()
-    receiver.answers.clear()
-    [second] = eventually(receiver.taken)
+    [delivery] = stack.server.get("/deliveries", scope=scope)["results"]
+    with Celery(broker=stack.redis.url, set_as_current=False, fixups=[]) as app:
+        sent = [app.send_task("fleetcontrol.deliver", [pk], queue=QUEUE) for pk in [delivery["id"]] * 6 + [10**9]]
+    eventually(lambda: all(f"[{each.id}] succeeded" in stack.log() for each in sent) and receiver.received["hook"])
+    assert len(stack.server.get("/deliveries", scope=scope)["results"][0]["attempts"]) == 1
+    stack.server.call("DELETE", f"/channels/{channel['id']}")
+
+
+def test_a_celery_worker_killed_in_mid_send_still_ends_in_a_delivery(stack):
+    def killed_while_sending():
+        """On a busy machine `serve` may take a job first, so this tries again with another."""
+        stack.wait_until_swept_by("celery")
+        with Receiver() as hanging:
+            hanging.answers["hook"] = HANG
+            channel = stack.server.post("/channels", scope=stack.server.scope(), url=hanging.url())
+            stack.server.post(f"/channels/{channel['id']}/test")
+            [first] = eventually(lambda: hanging.received["hook"])
+            if not stack.kill_worker_calling(hanging.port):
+                return None
+            hanging.answers.clear()
+            return first, *eventually(hanging.taken)
+
+    first, second = eventually(killed_while_sending, timeout=120)
     print(f"\nSent again {second.at - first.at:.1f} s after the killed sender's attempt")
     assert (second.headers["webhook-id"], second.body) == (first.headers["webhook-id"], first.body)
+
+
+def test_a_celery_worker_killed_in_mid_fence_still_ends_in_a_fence_that_can_be_lifted(stack):
+    server, backend = stack.server, stack.backend
+    stack.start_celery("worker")  # In place of the one that is about to be killed.
+
+    def killed_while_fencing():
+        stack.wait_until_swept_by("celery")
+        scope = server.scope()
+        backend.enabled[scope] = True
+        server.post("/credentials", backend="mail", ref=scope, worker=server.enrol(scope)["id"])
+        server.publish(scope, "stop")
+        eventually(lambda: server.verdicts(scope) == {"worker": "fenced"})
+        return backend.killed_at
+
+    scope = eventually(killed_while_fencing, timeout=120)
+    assert backend.enabled[scope] is False
+    server.resume(scope)
+    eventually(lambda: server.get("/credentials", scope=scope)["results"][0]["step"] == "open")
+    steps = [each["action"] for each in server.get("/audit", scope=scope)["results"] if each["details"].get("ref")]
+    assert (backend.enabled[scope], steps[1:]) == (True, ["fence.applied", "fence.read_back", "fence.lifted"])
 
 
 def test_serve_keeps_deadlines_when_the_broker_has_no_worker_or_beat(stack, receiver):
@@ -134,3 +170,14 @@ def test_serve_keeps_deadlines_when_the_broker_has_no_worker_or_beat(stack, rece
     [page] = eventually(receiver.pages)
     print(f"\nWith Celery killed, escalated {lateness(page):.2f} s after the deadline")
     stack.wait_until_swept_by("serve")
+
+
+def test_the_queue_stays_bounded_while_a_beat_runs_with_no_worker(stack):
+    stack.kill_celery(), stack.start_celery("beat")
+    with Celery(broker=stack.redis.url, set_as_current=False, fixups=[]) as app:
+        for _ in range(MOST_QUEUED - 2 - stack.redis.execute("LLEN", QUEUE)):
+            app.send_task("fleetcontrol.sweep", queue=QUEUE)
+    full = eventually(lambda: (queued := stack.redis.execute("LLEN", QUEUE)) >= MOST_QUEUED and queued)
+    ticks = stack.log().count("Sending due task")
+    eventually(lambda: stack.log().count("Sending due task") >= ticks + 3)
+    assert stack.redis.execute("LLEN", QUEUE) == full

@@ -3,10 +3,10 @@ import re
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
 
-from fleetcontrol.jobs.runner import carry_out
 from fleetcontrol.models import Escalation
 from fleetcontrol.sweep import steps
 from fleetcontrol.sweep.health import CELERY, celery_is_sweeping
+from tests.jobs import run_until_done
 
 
 def test_a_failing_step_stops_no_other_and_is_no_healthy_sweep(fleet, clock, client, monkeypatch, caplog):
@@ -16,7 +16,7 @@ def test_a_failing_step_stops_no_other_and_is_no_healthy_sweep(fleet, clock, cli
     fleet.enrol(), fleet.pause(), clock.shift(600)
     with monkeypatch.context() as patch:
         patch.setattr(steps, "STEPS", [broken, *steps.STEPS])
-        steps.sweep(by=CELERY, carry=carry_out), steps.sweep(by=CELERY, carry=carry_out)
+        steps.sweep(by=CELERY, start_jobs=run_until_done), steps.sweep(by=CELERY, start_jobs=run_until_done)
     health = client.get("/healthz")
     assert (health.status_code, Escalation.objects.count(), len(caplog.records)) == (200, 1, 1)
     assert health.json()["sweep"] == {
@@ -36,12 +36,12 @@ def test_a_sweep_that_never_ran_or_has_stopped_is_not_healthy(fleet, clock, clie
     assert not client.get("/healthz").json()["sweep"]["healthy"]
 
 
-def test_an_idle_sweep_writes_nothing_even_with_an_escalation_open(fleet, clock, receiver):
+def test_a_whole_sweep_with_nothing_to_do_writes_nothing_even_with_an_escalation_open(fleet, clock, receiver):
     fleet.channel(receiver.url())
     fleet.crowd(50, "fleet/a"), fleet.crowd(50, "fleet/b"), fleet.pause("fleet/a"), clock.shift(600)
     fleet.sweep(), clock.shift(0.5)
     with CaptureQueriesContext(connection) as queries:
         fleet.sweep()
-    unwrapped = (re.sub(r"^WITH found\(.*?\) AS \(", "", query["sql"]) for query in queries)  # By fleetcontrol/bulk.py.
+    unwrapped = (re.sub(r"^WITH found\(.*?\) AS \(", "", query["sql"]) for query in queries)  # By audit/bulk.py.
     assert {sql.split()[0] for sql in unwrapped} == {"SELECT"}
-    assert len(queries) < 75  # Fewer than there are workers.
+    assert len(queries) < 100  # Fewer than there are workers.

@@ -22,7 +22,7 @@ from fleetcontrol.validation.refusals import Refusal
 from fleetcontrol.verdicts.vouching import take_back
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
-from tests.fencing.switchboard import carry_here
+from tests.jobs import run_on_this_thread
 from tests.operations.test_metrics import values
 
 WORKERS = st.integers(0, 2)
@@ -88,7 +88,7 @@ class Machine(RuleBasedStateMachine):
             self.seen["a message"] += 1
             assert +Counter(told.data["counts"]) == Counter(verdict for verdict, _ in before.values())
             assert all(before[each["id"]][0] == each["verdict"] for each in told.data.get("workers", ()))
-        keep_fences(), carry_here(FENCES), keep_fences()
+        keep_fences(), run_on_this_thread(FENCES), keep_fences()
 
     def in_the_api(self):
         """Each worker's verdict, and whether it is marked as a late claim."""
