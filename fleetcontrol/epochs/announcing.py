@@ -34,7 +34,7 @@ def announce(record: Record) -> None:
 def announce_again() -> None:
     """The sweep's step. A record that still cannot be announced holds up no other."""
     faults = []
-    for owed in Unannounced.objects.select_related("record__scope").order_by("pk"):
+    for owed in Unannounced.objects.prefetch_related("record__scope").order_by("pk"):
         try:
             with write(bulk=True):
                 if Unannounced.objects.filter(pk=owed.pk).delete()[0]:

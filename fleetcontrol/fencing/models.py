@@ -96,6 +96,13 @@ class Fence(models.Model):
     lifted_at = models.DateTimeField(null=True, db_index=True)
     lifted_by = models.TextField(blank=True)
 
+    class Meta:
+        # They find a holder's standing fences without reading those of past halts.
+        indexes = [
+            models.Index(fields=["worker", "lifted_at"], name="fences_of_a_worker"),
+            models.Index(fields=["token", "lifted_at"], name="fences_of_a_token"),
+        ]
+
     @property
     def is_by_hand(self) -> bool:
         return self.origin_id is None and self.requested_by != SYSTEM.name

@@ -40,5 +40,11 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name="record", index=models.Index(fields=["scope", "stop_epoch"], name="records_of_a_scope")
         ),
+        migrations.AddIndex(
+            model_name="fence", index=models.Index(fields=["worker", "lifted_at"], name="fences_of_a_worker")
+        ),
+        migrations.AddIndex(
+            model_name="fence", index=models.Index(fields=["token", "lifted_at"], name="fences_of_a_token")
+        ),
         migrations.RunPython(_fill_in),
     ]

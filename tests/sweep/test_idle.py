@@ -10,7 +10,6 @@ from django.utils import timezone
 
 from fleetcontrol.escalation.escalations import take
 from fleetcontrol.fencing.fences import fence_workers, lift_worker
-from fleetcontrol.verdicts.gate import Attempt, ask_gate
 from fleetcontrol.models import Delivery, Entry, Escalation, Fence, VerdictChange
 from fleetcontrol.notifications.channels import send_test
 from fleetcontrol.notifications.deliveries import DELIVERIES
@@ -18,6 +17,7 @@ from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.scopes.tree import change_settings
 from fleetcontrol.sweep import idle, steps
 from fleetcontrol.sweep.health import CELERY, note_up, sweep_health
+from fleetcontrol.verdicts.gate import Attempt, ask_gate
 from fleetcontrol.workers.feed import TRUSTED_SECONDS, note_contact
 from tests.jobs import claim_ready, run_on_this_thread
 
