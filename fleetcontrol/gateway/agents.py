@@ -116,7 +116,7 @@ class Agent:
         if self.routes is not None and (name := exchange.call.target.route.name) not in self.routes:
             return exchange.refuse(Refusal(403, "not_allowed", f"This agent's key does not open the route {name}."))
         if now >= self.runs_until and not (exchange.call.serves_open_work and self._is_busy()):
-            return self.hold(exchange, exchange.gateway.settings.hold_seconds)
+            return self.hold(exchange)
         if len(self.open) >= MOST_OPEN:
             return exchange.refuse(too_many(f"{MOST_OPEN:,} requests open"))
         self.open[exchange] = None
@@ -125,12 +125,12 @@ class Agent:
             self.changed()
         return exchange.start()
 
-    def hold(self, exchange: "Exchange", seconds: float) -> None:
+    def hold(self, exchange: "Exchange") -> None:
         if exchange not in self.waiting and len(self.waiting) >= MOST_WAITING:
             exchange.refuse(self.delay())
         else:
             self.waiting[exchange] = None
-            exchange.wait(seconds)
+            exchange.wait()
 
     def leave(self, exchange: "Exchange") -> None:
         self.waiting.pop(exchange, None)
@@ -138,7 +138,7 @@ class Agent:
             self.settle_soon()
 
     def settle_soon(self) -> None:
-        """After something of it has ended in a halt."""
+        """Have the server told that something has ended, once for all that end in this turn of the loop."""
         if not self._settling:
             self._settling = True
             asyncio.get_running_loop().call_soon(self._settle)
@@ -207,7 +207,7 @@ class Agent:
     def _close_listeners(self) -> None:
         """They never finish. They go last, since an open call's messages may come by them."""
         if self.view.state == "pause" and not self._is_busy():
-            for exchange in [each for each in self.open if each.call.listens or each.call.request_id is not None]:
+            for exchange in [each for each in self.open if each.call.listens]:
                 exchange.cut(self.delay())
 
 

@@ -3,7 +3,7 @@
 import re
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict
+from typing import Any, NamedTuple, TypedDict, TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -17,9 +17,12 @@ from fleetcontrol.guard.integrations._mcp_messages import protocol_meta, task_in
 ENDINGS = {"completed", "failed", "cancelled", "incomplete", "expired", "ended", "budget_exceeded"}
 # An interaction in one of these does nothing until the agent's next request.
 ENDINGS |= {"requires_action", "requires_continuation", "idle"}
+LONGEST_PATH = 4000
 FIRST_STATELESS_MCP = b"2026-07-28"
 _NOT_WRITTEN = frozenset({"type", "role", "id", "signature", "thoughtSignature", "data", "stop_reason"})
 _UNREADABLE = (msgspec.DecodeError, RecursionError, UnicodeDecodeError)
+
+T = TypeVar("T")
 
 
 class _Asked(TypedDict, total=False):
@@ -49,6 +52,7 @@ class _Answered(TypedDict, total=False):
 
 class _McpParams(TypedDict, total=False):
     task: Any
+    requestId: Any
     _meta: Any
 
 
@@ -92,6 +96,7 @@ class Call:
     listens = False  # It only waits for news, and has no end of its own.
     serves_open_work = False  # Something that is open cannot finish without it.
     outlives_connection = False
+    cancels: object = None  # The id of the request that it calls off.
 
     def __init__(self, target: "Target") -> None:
         self.target = target
@@ -120,6 +125,7 @@ class ModelCall(Call):
     reads_answer = metered = True
     read_counts = staticmethod(usage.openai_counts)
     model = tier = ""
+    prompt_tokens = 0
     _usage: Any = None
 
     def read_request(self, body: bytes, headers: bytes) -> bytes:
@@ -130,7 +136,7 @@ class ModelCall(Call):
 
     def read_event(self, data: bytes) -> bool:
         try:
-            event = _event.decode(data)
+            event = _decode(_event, data)
         except _UNREADABLE:
             self.finished |= data.startswith(b"[DONE]")
             return True
@@ -139,7 +145,7 @@ class ModelCall(Call):
 
     def read_answer(self, body: bytes) -> None:
         try:
-            answer = _answered.decode(body)
+            answer = _decode(_answered, body)
         except _UNREADABLE:
             return
         for part in answer if isinstance(answer, list) else (answer,):
@@ -167,13 +173,13 @@ class TextCall(ModelCall):
     """A call whose stream has a known last event, and whose tokens can be estimated."""
 
     finished = False
-    _prompt_tokens = _characters = 0
+    _characters = 0
     _most_tokens: Any = None
 
     def read_request(self, body: bytes, headers: bytes) -> bytes:
         asked = _json_request(_asked, body, headers)
         self.model = self.target.model or str(asked.get("model", ""))[: usage.LONGEST_MODEL]
-        self._prompt_tokens = usage.estimate_input(body)
+        self.prompt_tokens = usage.estimate_input(body)
         self._most_tokens = (
             asked.get("max_tokens") or asked.get("max_completion_tokens") or asked.get("max_output_tokens")
         )
@@ -188,12 +194,12 @@ class TextCall(ModelCall):
 
     def _counts(self, whole: bool, seconds: float) -> usage.Counts:
         counts = usage.read_counts(self.read_counts, self._usage)
-        if counts and whole:
+        if counts and (whole or self.finished):
             return counts
         written = -(-self._characters // usage.CHARACTERS_A_TOKEN) or int(seconds * usage.TOKENS_A_SECOND)
         if type(self._most_tokens) is int:
             written = min(written, self._most_tokens)
-        counts.setdefault("input_tokens", self._prompt_tokens)
+        counts.setdefault("input_tokens", self.prompt_tokens)
         counts["output_tokens"] = max(counts.get("output_tokens", 0), written)
         return counts
 
@@ -207,7 +213,12 @@ class Chat(TextCall):
         if asked.get("stream") is not True or not isinstance(options, dict) or options.get("include_usage"):
             return body
         self._hides_usage = True
-        return encode({**_fields.decode(body), "stream_options": options | {"include_usage": True}})
+        if "stream_options" not in asked:
+            return body[: body.rindex(b"}")] + b',"stream_options":{"include_usage":true}}'
+        try:
+            return encode({**_fields.decode(body), "stream_options": options | {"include_usage": True}})
+        except _UNREADABLE:
+            return body
 
     def _note_event(self, event: dict[str, Any]) -> bool:
         self._note(event)
@@ -322,6 +333,7 @@ class Mcp(Call):
         method, params = asked.get("method"), asked.get("params") or {}
         if method is None or asked.get("id") is None:
             self.serves_open_work = method in (None, "notifications/cancelled", "notifications/progress")
+            self.cancels = params.get("requestId") if method == "notifications/cancelled" else None
             return body
         self.request_id, self.finished, self.meta = asked["id"], False, protocol_meta(params)
         self.listens = method == "subscriptions/listen"
@@ -339,7 +351,7 @@ class Mcp(Call):
 
     def read_answer(self, body: bytes) -> None:
         try:
-            message = _mcp_answered.decode(body)
+            message = _decode(_mcp_answered, body)
         except _UNREADABLE:
             return
         if "method" in message:
@@ -394,6 +406,8 @@ _ADMINISTRATION = re.compile(r"/organizations?(/|$)")
 @lru_cache(maxsize=1024)
 def find_target(route: Route, method: bytes, rest: bytes) -> Target:
     """`rest` is the path after the route's name. Raises `Refusal`."""
+    if len(rest) > LONGEST_PATH:
+        raise Refusal(414, "too_large", f"A path may take {LONGEST_PATH:,} characters.")
     if _UNSAFE_PATH.search(rest):
         raise bad_request("A path must hold no '..', backslash, encoded slash or control character.")
     if method not in (b"POST", b"GET", b"HEAD", b"PUT", b"PATCH", b"DELETE", b"OPTIONS"):
@@ -414,7 +428,7 @@ def _model_target(route: Route, method: bytes, path: bytes, rest: str) -> Target
     name = whole.removeprefix(prefix)
     if method == b"POST":
         for pattern, api in _POSTS[route.kind]:
-            if known := re.fullmatch(pattern, name):
+            if known := re.fullmatch(pattern, name) or re.fullmatch(pattern, rest):
                 model = (known.groupdict().get("model") or "")[: usage.LONGEST_MODEL]
                 work = path.rpartition(b"/models/")[0] + b"/batches" if model else path.rstrip(b"/")
                 return Target(route, method, path, api, work, model)
@@ -438,9 +452,21 @@ def header(lines: bytes, name: bytes) -> bytes:
     return (b"\n" + lines).partition(b"\n%b: " % name)[2].partition(b"\r")[0].strip()
 
 
+def mcp_session(headers: bytes) -> bytes:
+    return header(headers, b"mcp-session-id")
+
+
+def _decode(decoder: Decoder[T], data: bytes) -> T:
+    try:
+        return decoder.decode(data)
+    except msgspec.DecodeError:
+        # JavaScript writes half an emoji as a lone surrogate, which msgspec refuses even in a string that it skips.
+        return decoder.decode(re.sub(rb"\\u[dD][89a-fA-F]", rb"\\u00", data))
+
+
 def _json_request(decoder: Decoder[Any], body: bytes, headers: bytes) -> Any:
     try:
-        return decoder.decode(body)
+        return _decode(decoder, body)
     except _UNREADABLE as error:
         if header(headers, b"content-encoding"):
             raise Refusal(415, "bad_request", "The gateway must read this body, so send it uncompressed.") from None

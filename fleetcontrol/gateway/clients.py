@@ -49,7 +49,8 @@ class Gateway:
     most_clients: int = MOST_CLIENTS
     pages: dict[bytes, Page] = field(default_factory=dict)
     clients: "dict[Client, None]" = field(default_factory=dict)
-    strangers: "dict[Client, None]" = field(default_factory=dict)  # Those that have shown no agent's key, oldest first.
+    # The connections that may be closed to make room, oldest first: those with no whole request of a known agent.
+    spare: "dict[Client, None]" = field(default_factory=dict)
     errors: Counter[str] = field(default_factory=Counter)
     room: int = MOST_BYTES
     draining: bool = False
@@ -77,17 +78,17 @@ class Client(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, gateway = cast(asyncio.Transport, transport), self.gateway
-        gateway.clients[self] = gateway.strangers[self] = None
+        gateway.clients[self] = None
         self._expect_request()
         if len(gateway.clients) > gateway.most_clients:
-            oldest = next(iter(gateway.strangers))
-            del gateway.strangers[oldest]
+            oldest = next(iter(gateway.spare))
             oldest._reject(Refusal(503, "too_many", "The gateway has too many connections.", retry_after=1))
-            oldest.transport.close()
+            oldest.connection_lost(None)
+            oldest.transport.abort()
 
     def connection_lost(self, error: Exception | None) -> None:
         self.gateway.clients.pop(self, None)
-        self.gateway.strangers.pop(self, None)
+        self.gateway.spare.pop(self, None)
         self._drop_request()
 
     def eof_received(self) -> None:
@@ -122,6 +123,11 @@ class Client(asyncio.Protocol):
             self._reject(bad_request("The request is not valid HTTP/1.1. The gateway itself speaks no TLS."))
         if self._received > LARGEST_HEAD + 2 * self._size:
             self._reject(_head_too_large())
+
+    def write(self, data: bytes) -> None:
+        # A connection that has just broken is reported only in the next turn of the loop.
+        if not self.transport.is_closing():
+            self.transport.write(data)
 
     def check_time(self, now: float) -> None:
         if now > self._stalled_until or (now > self._deadline and not self._reading):
@@ -183,7 +189,7 @@ class Client(asyncio.Protocol):
         if int(noted.get(b"content-length", 0)) > LARGEST_BODY:
             raise _body_too_large()
         if b"expect" in noted and not parser.should_upgrade():
-            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, data: bytes) -> None:
         self._size += (size := len(data))
@@ -250,6 +256,7 @@ class Client(asyncio.Protocol):
             self._reserved = 0
 
     def _expect_request(self) -> None:
+        self.gateway.spare[self] = None
         # Longer than a proxy in front keeps an idle connection, so that it is the one to close it.
         self._deadline = time.monotonic() + self.gateway.settings.client_seconds * 2
 
@@ -272,18 +279,19 @@ class Client(asyncio.Protocol):
         self._drop_request()
         self.closing, self._reading, self._deadline = True, False, time.monotonic() + LINGER_SECONDS
         self._write_refusal(refusal, None)
-        self.transport.write_eof()
+        if not self.transport.is_closing():
+            self.transport.write_eof()
 
     def _write_refusal(self, refusal: Refusal, request_id: object) -> None:
         self.gateway.errors[refusal.code] += 1
         kind, bodiless = self._route.kind if self._route else "http", self._method == b"HEAD"
-        self.transport.write(refusal.response(kind, request_id=request_id, closing=self.closing, bodiless=bodiless))
+        self.write(refusal.response(kind, request_id=request_id, closing=self.closing, bodiless=bodiless))
 
     def _show(self, page: Page) -> None:
         status, media, body = page()
         head = f"HTTP/1.1 {status} {'OK' if status == 200 else 'Service Unavailable'}\r\nContent-Type: {media}\r\n"
         head += f"Content-Length: {len(body)}\r\nCache-Control: no-store\r\n\r\n"
-        self.transport.write(head.encode() + (b"" if self._method == b"HEAD" else body))
+        self.write(head.encode() + (b"" if self._method == b"HEAD" else body))
         self.answered()
 
     # Reading a request.
@@ -300,11 +308,9 @@ class Client(asyncio.Protocol):
             raise unknown_key()
         self.digest, agents = sha256(key).hexdigest(), self.gateway.agents
         self.agent = agent = agents.with_key(self.digest)
-        if agent is not agents.strangers:
-            if agent.revoked:
-                agent.refused += 1
-                raise revoked()
-            self.gateway.strangers.pop(self, None)
+        if agent.revoked:
+            agent.refused += 1
+            raise revoked()
         if key in self.headers:
             self._drop_headers(lambda line: key in line)
         return query

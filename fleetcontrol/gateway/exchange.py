@@ -21,6 +21,8 @@ HOP_BY_HOP = frozenset(b"connection keep-alive proxy-connection te trailer trans
 NEW_KEY_SECONDS = 1.0
 # An MCP server may answer with a task or may just work on, and only hanging up cancels the second.
 TASK_SECONDS = 2.0
+# What stands in front of a provider gave up waiting, which does not mean that nothing was started.
+_TIMED_OUT = (504, 524)
 _NOT_RELAYED = HOP_BY_HOP | {b"set-cookie", b"alt-svc", b"proxy-authenticate", b"strict-transport-security"}
 _NOTED = _NOT_RELAYED | {b"content-length", b"content-type", b"content-encoding", b"location"}
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
@@ -35,7 +37,7 @@ class Exchange:
     _connecting: "asyncio.Task[None] | None" = None
     _inflater: "zlib._Decompress | None" = None
     _kept: bytearray | None = None  # An answer that is read whole.
-    _sent_at = _hold_ends = 0.0
+    _sent_at = _waits_since = 0.0
     _status = 0
     _head = b""  # Until it is written.
     _held_back = b""
@@ -53,21 +55,25 @@ class Exchange:
 
     def admit(self) -> None:
         agents = self.gateway.agents
-        if self.agent is agents.strangers:
-            if (known := agents.with_key(self.digest)) is agents.strangers:
-                return known.hold(self, NEW_KEY_SECONDS if agents.in_contact() else self.gateway.settings.hold_seconds)
+        if self.agent is agents.strangers and (known := agents.with_key(self.digest)) is not agents.strangers:
             self.agent.leave(self)
             self.agent = known
+        if self.agent is agents.strangers:
+            return self.agent.hold(self)
+        if self.client:
+            self.gateway.spare.pop(self.client, None)
         return self.agent.admit(self)
 
-    def wait(self, seconds: float) -> None:
-        """Refuse it after this long, unless it is admitted first. The hold is never started afresh."""
-        loop, stranger = asyncio.get_running_loop(), self.agent is self.gateway.agents.strangers
-        if self._timer is None:
-            self._hold_ends = loop.time() + max(self.gateway.settings.hold_seconds, NEW_KEY_SECONDS * stranger)
-        else:
+    def wait(self) -> None:
+        """Refuse it at the end of the hold, or sooner if its key stays unknown, unless it is admitted first."""
+        loop, agents = asyncio.get_running_loop(), self.gateway.agents
+        self._waits_since = self._waits_since or loop.time()
+        ends = self._waits_since + self.gateway.settings.hold_seconds
+        if self.agent is agents.strangers and agents.in_contact():
+            ends = self._waits_since + NEW_KEY_SECONDS
+        if self._timer:
             self._timer.cancel()
-        self._timer = loop.call_at(min(loop.time() + seconds, self._hold_ends), self._give_up)
+        self._timer = loop.call_at(ends, self._give_up)
 
     def _give_up(self) -> None:
         agents = self.gateway.agents
@@ -85,7 +91,7 @@ class Exchange:
             self._timer = None
             self.agent.waiting.pop(self, None)
         try:
-            if call.starts_work or call.may_start_work:
+            if call.starts_work or call.may_start_work or call.outlives_connection:
                 follower.check_room(self.agent)
             if call.target.method == b"DELETE":
                 follower.check_deletion(call.target, self._headers)
@@ -227,7 +233,20 @@ class Exchange:
         if client := self.client:
             self.client = None
             client.answered()
-        self._end(whole=not self._streaming or call.finished)
+        self._end(whole=True)
+        if call.cancels is not None and self._status < 300:
+            self._end_cancelled_call()
+
+    def _end_cancelled_call(self) -> None:
+        """An MCP server does not answer a call that its client has cancelled, so that would stay open."""
+        route, request_id, session = self.call.target.route, self.call.cancels, apis.mcp_session(self._headers)
+        for other in list(self.agent.open) if session else ():
+            if (other.call.target.route, other.call.request_id) == (route, request_id) and apis.mcp_session(
+                other._headers
+            ) == session:
+                other.cut(Refusal(400, "cancelled", "The client cancelled this call."))
+        for work in self.gateway.follower.mcp_calls(self.agent, route, session, [request_id]):
+            work.cancel()
 
     def on_failure(self, failure: Refusal) -> None:
         self._upstream = None
@@ -248,12 +267,17 @@ class Exchange:
             data = (b"%x\r\n%b\r\n" % (len(data), data) if data else b"") + (b"0\r\n\r\n" if last else b"")
         if self.client and (data or self._head):
             data, self._head, self._written = self._head + data, b"", True
-            self.client.transport.write(data)
+            self.client.write(data)
 
     def _note_work(self) -> None:
         call, follower = self.call, self.gateway.follower
         if isinstance(call, apis.Mcp) and call.listens:
-            return follower.note_answers(self.agent, call, self._headers)
+            # The answer to a call whose own stream was closed comes on one that its client has resumed.
+            for work in follower.mcp_calls(
+                self.agent, call.target.route, apis.mcp_session(self._headers), call.answered
+            ):
+                work.end()
+            return call.answered.clear()
         if self.work is None:
             self.work = follower.add(self.agent, call, self._headers)
         if not self.work.record.id:
@@ -280,8 +304,14 @@ class Exchange:
             self._end(whole=False)
             return
         self.resume_reading()
-        if not call.starts_work:
-            self._timer = asyncio.get_running_loop().call_later(TASK_SECONDS, lambda: self._end(whole=False))
+        if isinstance(call, apis.Mcp):
+            self._timer = asyncio.get_running_loop().call_later(TASK_SECONDS, self._cancel_as_plain_call)
+
+    def _cancel_as_plain_call(self) -> None:
+        if not self.call.starts_work:
+            self._end(whole=False)
+        elif self.call.outlives_connection:
+            self._leave_call().cancel()
 
     def pause_reading(self) -> None:
         if self._upstream:
@@ -295,7 +325,6 @@ class Exchange:
         seconds, upstream = self.gateway.settings.provider_seconds, self._upstream
         if upstream and not upstream.paused and now > upstream.heard_at + seconds and not self.call.listens:
             message = f"The provider has sent nothing for {seconds:g} s."
-            self._abandoned = True
             self._tell(Refusal(504, "provider_silent", message, retry_after=1))
             self._end(whole=False)
 
@@ -324,19 +353,23 @@ class Exchange:
             self._connecting.cancel()
         if self._upstream:
             self._upstream.abort()
-        accepted = self._sent_at and self._status < 300
+        accepted = bool(self._sent_at) and self._status < 300
         if self.work:
-            self._leave_work(self.work, started=bool(accepted), whole=whole)
+            self._leave_work(self.work, started=accepted or self._status in _TIMED_OUT)
         elif accepted and call.metered:
             call.count(self.agent.totals, whole=whole, seconds=time.monotonic() - self._sent_at)
-        if accepted and call.outlives_connection and not whole and not call.finished:
-            work = self.gateway.follower.add(self.agent, call, self._headers, call.request_id)
-            if self._abandoned:
+        if accepted and call.outlives_connection and not call.finished and (self._streaming or not whole):
+            work = self._leave_call()
+            if not whole:
                 work.cancel()
-            work.follow()
         self.agent.leave(self)
 
-    def _leave_work(self, work: Work, *, started: bool, whole: bool) -> None:
+    def _leave_call(self) -> Work:
+        work = self.gateway.follower.add(self.agent, self.call, self._headers, self.call.request_id)
+        work.follow()
+        return work
+
+    def _leave_work(self, work: Work, *, started: bool) -> None:
         call = self.call
         if not started or (not call.work_id and isinstance(call, apis.Mcp) and call.finished):
             work.end()

@@ -10,6 +10,7 @@ from typing import Protocol, cast
 import httptools
 import httpx
 
+from fleetcontrol.gateway import log
 from fleetcontrol.gateway.refusals import Refusal, provider_failed
 from fleetcontrol.gateway.settings import Route
 from fleetcontrol.guard import outbound
@@ -105,13 +106,15 @@ class Upstream(asyncio.Protocol):
 
     # The parser calls these.
 
+    def on_message_begin(self) -> None:
+        if self._ended:
+            raise provider_failed("The provider answered twice.")
+
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._status:
             self._headers.append((name.lower(), value))
 
     def on_headers_complete(self) -> None:
-        if self._ended:
-            raise provider_failed("The provider answered twice.")
         if (status := self._parser.get_status_code()) < 200:
             self._headers = []
         elif self._receiver:
@@ -160,6 +163,7 @@ class Pool:
         self._proxy = self._way.proxy_server()
         self._idle: dict[Upstream, None] = {}
         self._origin = self._proxy_login = b""
+        self._trouble = ""
         if self._proxy and self._proxy.url.scheme.startswith("socks"):
             raise outbound.BadSetting(f"The gateway cannot use a SOCKS proxy. Add {route.url.host} to NO_PROXY.")
         if self._proxy and self._proxy.raw_auth:
@@ -196,7 +200,11 @@ class Pool:
         """Raises `Refusal`."""
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
-                return await self._connect()
+                upstream = await self._connect()
+            if not upstream.transport.is_closing():
+                self._trouble = ""
+                return upstream
+            cause = "it closed the connection"
         except ssl.SSLCertVerificationError as error:
             variable = self._way.authorities.name if self._way.authorities else "SSL_CERT_FILE"
             cause = f"its certificate was refused ({error.verify_message}). Check {variable}"
@@ -205,7 +213,11 @@ class Pool:
                 "no such host" if isinstance(error, socket.gaierror) else error.strerror or str(error) or "timed out"
             )
             cause += f", through the proxy in {self._way.proxy.name}" if self._way.proxy else ""
-        raise provider_failed(f"Cannot connect to the provider of the route {self.route.name}: {cause}.")
+        trouble = f"Cannot connect to the provider of the route {self.route.name}: {cause}."
+        if trouble != self._trouble:
+            self._trouble = trouble
+            log.warning("%s", trouble)
+        raise provider_failed(trouble)
 
     async def fetch(self, method: bytes, path: bytes, headers: bytes, body: bytes = b"") -> tuple[int, bytes]:
         """A call of the gateway's own. Raises `Refusal`, and leaves its timing out to the caller."""

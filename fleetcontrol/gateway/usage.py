@@ -67,8 +67,13 @@ class Totals:
         if found := _model(rate.route, rate.model):
             provider, model = found
             context = dict.fromkeys(("service_tier", "processing", "speed"), rate.tier)
+            # A provider's batch is many calls, whose sum must not reach the price of one long prompt.
+            parts = (
+                2 ** (counts.get("input_tokens", 0) // MOST_PRICED_AT_ONCE).bit_length() if rate.tier == "batch" else 1
+            )
             with suppress(ValueError):  # Counts that contradict each other.
-                cost = model.calc_price(Usage(**counts), provider, price_context=context).total_price
+                part = Usage(**{name: Decimal(count) / parts for name, count in counts.items()})
+                cost = parts * model.calc_price(part, provider, price_context=context).total_price
                 cost += (calls - 1) * model.calc_price(Usage(), provider).total_price  # A fee for each request.
         self.usd += cost
         self.unpriced += 0 if cost else calls
@@ -92,12 +97,12 @@ def _model(route: Route, name: str) -> tuple[Provider, ModelInfo] | None:
 
 def estimate_input(body: bytes) -> int:
     """The tokens in a request, where each long run of base64 counts as one attachment."""
-    encoded = attachments = 0
-    within = False
-    for start in range(0, len(body) - _SAMPLE_EVERY + 1, _SAMPLE_EVERY):
-        before, within = within, body[start : start + _SAMPLE].translate(None, b"+/").isalnum()
-        encoded += within * _SAMPLE_EVERY
-        attachments += within and not before
+    encoded = attachments = place = 0
+    while place + _SAMPLE <= len(body):
+        if body[place : place + _SAMPLE].translate(None, b"+/").isalnum():
+            start, place = body.rfind(b'"', 0, place), body.find(b'"', place) % len(body)
+            encoded, attachments = encoded + place - start, attachments + 1
+        place += _SAMPLE_EVERY
     return (len(body) - encoded) // CHARACTERS_A_TOKEN + attachments * TOKENS_AN_ATTACHMENT
 
 

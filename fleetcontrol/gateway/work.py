@@ -14,6 +14,7 @@ from msgspec.json import encode
 from fleetcontrol.gateway import apis, events, log
 from fleetcontrol.gateway.agents import Agent, Agents, Count, too_many
 from fleetcontrol.gateway.refusals import Refusal
+from fleetcontrol.gateway.settings import Route
 from fleetcontrol.gateway.upstream import Pool
 from fleetcontrol.guard.feed import RecordState, View
 from fleetcontrol.guard.state_folder import StateFolder
@@ -29,6 +30,7 @@ LOST_SECONDS = 3600
 RESUME_SECONDS = 600
 MCP_NO_SUCH_TASK = -32602
 
+_MCP_HEADERS = "content-type: application/json\r\naccept: application/json, text/event-stream\r\n"
 _APIS: dict[str, type[apis.Call]] = {
     api.__name__: api for api in (apis.Responses, apis.Interaction, apis.Batch, apis.Mcp)
 }
@@ -50,11 +52,16 @@ class Record(msgspec.Struct):
     path: str
     headers: str
     model: str = ""
+    prompt_tokens: int = 0  # An estimate, in case the provider never tells.
     meta: dict[str, object] = {}
     id: str = ""  # Empty until the provider has said.
     request_id: int | str | None = None  # Of an MCP call that goes on with no connection.
     cancelled: bool = False
     since: float = msgspec.field(default_factory=time.time)
+
+    @property
+    def session(self) -> bytes:
+        return apis.mcp_session(self.headers.encode())
 
 
 class _Stored(msgspec.Struct):
@@ -111,7 +118,7 @@ class Work:
             await self._count_as_lost(pool, "the provider never said what it had started")
 
     async def _follow_by_id(self, pool: Pool) -> None:
-        delay, missing, accepted = FIRST_DELAY, 0, False
+        delay, missing, accepted, troubled = FIRST_DELAY, 0, False, False
         while self in self._agent.work:
             self._woken.clear()
             if self.record.cancelled and not accepted:
@@ -125,6 +132,9 @@ class Work:
                 return self.end(seen)
             if missing > 2:
                 return await self._count_as_lost(pool, "its session has ended")
+            if status not in (200, 404) and not troubled:
+                troubled, trouble = True, f"it answered {status}" if status else "it does not answer"
+                log.warning("Cannot follow work at the route %s, and will keep trying: %s.", pool.route.name, trouble)
             await self._rest(delay)
             delay = min(delay * 2, LONGEST_DELAY)
         return None
@@ -141,7 +151,7 @@ class Work:
             status, _ = await self._fetch(pool, b"POST", record.path, _MCP_HEADERS, encode(message))
             # Twice, since the first may overtake the call that it cancels.
             delivered += 200 <= status < 300 or status in (400, 404)
-            if delivered == 2:
+            if delivered == 2 or time.time() > record.since + RESUME_SECONDS + LOST_SECONDS:
                 return self.end()
             await asyncio.sleep(delay)
             delay = min(delay * 2, LONGEST_DELAY)
@@ -186,7 +196,10 @@ class Work:
 
     def _blank_call(self, pool: Pool) -> apis.Call:
         api = _APIS[self.record.api]
-        return api(apis.Target(pool.route, b"GET", b"", api, model=self.record.model))
+        call = api(apis.Target(pool.route, b"GET", b"", api))
+        if isinstance(call, apis.ModelCall):
+            call.model, call.prompt_tokens = self.record.model, self.record.prompt_tokens
+        return call
 
     async def _fetch(
         self, pool: Pool, method: bytes, path: str, more: str = "", body: bytes = b""
@@ -234,7 +247,7 @@ class Follower:
         route, api = target.route, type(call).__name__
         record = Record(agent.id, route.name, str(route.url), api, target.work.decode(), kept, request_id=request_id)
         if isinstance(call, apis.ModelCall):
-            record.model = call.model
+            record.model, record.prompt_tokens = call.model, call.prompt_tokens
         elif isinstance(call, apis.Mcp):
             record.meta = call.meta
         self.save_soon()
@@ -246,24 +259,16 @@ class Follower:
 
     def check_deletion(self, target: apis.Target, headers: bytes) -> None:
         """Deleting work, or its MCP session, would hide it from the gateway and need not end it."""
-        path = apis.plain_path(target.path)
+        path, session = apis.plain_path(target.path), apis.mcp_session(headers)
         for record in (work.record for agent in self._agents.all() for work in agent.work):
-            same_session = record.id and (session := _session(headers)) and session == _session(record.headers.encode())
-            if record.route == target.route.name and (same_session or (record.id and path.endswith(f"/{record.id}"))):
+            named = path.endswith(f"/{record.id}") or (session and session == record.session)
+            if named and record.id and record.route == target.route.name:
                 raise Refusal(409, "still_running", "That still has work running. Cancel it, and delete it later.")
 
-    def note_answers(self, agent: Agent, call: apis.Mcp, headers: bytes) -> None:
-        """End the MCP calls whose answers have come on a stream that their client resumed."""
-        for work in list(agent.work):
-            record = work.record
-            waits = record.request_id is not None and record.request_id in call.answered
-            if (
-                waits
-                and record.route == call.target.route.name
-                and _session(record.headers.encode()) == _session(headers)
-            ):
-                work.end()
-        call.answered.clear()
+    def mcp_calls(self, agent: Agent, route: Route, session: bytes, request_ids: list[object]) -> list[Work]:
+        """Those of these calls that go on with no connection."""
+        calls = [work for work in agent.work if work.record.request_id is not None and work.record.route == route.name]
+        return [work for work in calls if work.record.request_id in request_ids and work.record.session == session]
 
     def save_soon(self) -> "asyncio.Task[bool]":
         """The task's result is whether all is as safe as it can be, which it is with no state folder at all."""
@@ -277,19 +282,16 @@ class Follower:
             if self._folder is None:
                 return True
             agents = self._agents.all()
-            views = {each.id: (each.view.state, each.view.epoch, each.view.state_epoch) for each in agents}
+            views = {
+                each.id: (each.view.state, each.view.epoch, each.view.state_epoch)
+                for each in agents
+                if not each.revoked
+            }
             records = [work.record for agent in agents for work in agent.work]
             text = encode(_Stored(FORMAT, self._server, records, views)).decode()
             if text != self._saved and await asyncio.to_thread(self._folder.write_state, text, FILE):
                 self._saved = text
             return text == self._saved
-
-
-_MCP_HEADERS = "content-type: application/json\r\naccept: application/json, text/event-stream\r\n"
-
-
-def _session(headers: bytes) -> bytes:
-    return apis.header(headers, b"mcp-session-id")
 
 
 def _mcp_name(value: str) -> str:

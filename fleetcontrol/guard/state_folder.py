@@ -195,7 +195,7 @@ class SavedState:
             return
         if self._same_worker:
             self.identity = Identity(stored["token"], stored["instance"])
-        elif same_place and self._token.startswith("fcj_"):
+        elif same_place and self._token.startswith(("fcj_", "fcg_")):
             self.unconfirmed = Identity(self._token, stored["instance"], stored["token"])
 
 

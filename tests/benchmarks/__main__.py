@@ -9,7 +9,7 @@ import pytest
 from rich import print as show
 from rich.table import Table
 
-from tests.benchmarks import comparing, flooding, gate, guarding, idling, on_the_stack, reading, stampede
+from tests.benchmarks import comparing, flooding, gate, gateway, guarding, idling, on_the_stack, reading, stampede
 
 PARTS = {
     "etcd": comparing.compare,
@@ -21,6 +21,7 @@ PARTS = {
     "flood": flooding.flood,
     "stack": on_the_stack.on_the_stack,
     "idle": idling.idle,
+    "gateway": gateway.gateway,
 }
 WITH_TARGETS = list(PARTS)[:4]
 
@@ -31,6 +32,9 @@ def parse():
     parser.add_argument("--workers", type=int, nargs="+", default=[100, 1000, 10_000])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--minutes", type=int, default=10, help="of idling")
+    parser.add_argument(
+        "--litellm", metavar="PROGRAM", help="the litellm of another environment, to run beside the gateway"
+    )
     parser.add_argument("--plot", default="bench.png")
     options = parser.parse_args()
     options.workers.sort()

@@ -1,11 +1,14 @@
 """A real `fleetcontrol gateway` process, and the agents that it serves."""
 
+import json
 import os
+import re
+import socket
 import sys
 from contextlib import suppress
+from http.client import HTTPResponse
 
 import httpx
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.services.service import Service
 
@@ -36,9 +39,15 @@ class Gateway(Service):
             return self.http.get("/healthz").is_success or not self._waits_for_server
 
     def metric(self, name):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = [sample for family in families for sample in family.samples]
-        return sum(each.value for each in samples if each.name.removesuffix("_total") == f"fleetcontrol_gateway_{name}")
+        """Summed over its labels."""
+        pattern = rf"(?m)^fleetcontrol_gateway_{name}(?:_total)?(?:{{.*}})? (.+)"
+        return sum(map(float, re.findall(pattern, self.http.get("/metrics").text)))
+
+    def connect(self, request=b""):
+        """A bare socket, on which this much has been sent."""
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=30)
+        connection.sendall(request)
+        return connection
 
     @property
     def log(self):
@@ -67,6 +76,12 @@ class Agent:
         http = (through or self.gateway).http
         return http.stream("POST", path, json=body | {"stream": True}, headers=self.headers | (headers or {}))
 
+    def request(self, path, body=b"", method="POST", headers=""):
+        """The bytes of a request."""
+        body = body if isinstance(body, bytes) else json.dumps(body).encode()
+        head = f"{method} {path} HTTP/1.1\r\nHost: gateway\r\nAuthorization: Bearer {self.key}\r\n{headers}"
+        return f"{head}Content-Length: {len(body)}\r\n\r\n".encode("latin-1") + body
+
     def publish(self, state):
         return self.server.publish(self.scope, state, reason="the budget is gone")["stop_epoch"]
 
@@ -76,3 +91,18 @@ class Agent:
     @property
     def verdict(self):
         return self.server.verdicts(self.scope)["agent"]
+
+
+def answer_on(connection):
+    """The status and body of the next answer on a bare socket."""
+    response = HTTPResponse(connection)
+    response.begin()
+    return response.status, response.read().decode()
+
+
+def read_until(connection, marker):
+    received = b""
+    while marker not in received:
+        assert (more := connection.recv(65536)), received
+        received += more
+    return received
