@@ -103,6 +103,7 @@ def answer_on(connection):
 def read_until(connection, marker):
     received = b""
     while marker not in received:
-        assert (more := connection.recv(65536)), received
+        more = connection.recv(65536)
+        assert more, received
         received += more
     return received

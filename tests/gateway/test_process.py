@@ -110,7 +110,7 @@ def test_after_a_crash_it_takes_up_its_row_and_its_work_and_drains_on_sigterm(co
             read_until(stream, b"[DONE]")
         assert (gateway.process.wait(30), third.verdict, unlucky.verdict) == (0, "held", "draining")
         assert "Staying on the roster" in gateway.log
-        assert control.reconciliation(own_scope)["expected"] == 4, "three agents, and one gateway"
+        assert len(control.reconciliation(own_scope)["results"]) == 4, "three agents, and one gateway"
 
         (gateway.folder / "state/gateway.json").write_text("{")
         ended = fleetcontrol("gateway", env=gateway.env | {"FLEETCONTROL_STATE_DIR": str(gateway.folder / "state")})
