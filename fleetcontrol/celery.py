@@ -12,7 +12,6 @@ from django.conf import settings
 
 from fleetcontrol.settings.logs import log_the_uncaught
 
-TICK_SECONDS = 0.5
 QUEUE = "fleetcontrol"
 
 if not apps.ready:
@@ -38,7 +37,7 @@ app.conf.update(
     worker_enable_remote_control=False,
     # It keeps no file, so any number of beats can run.
     beat_scheduler="celery.beat:Scheduler",
-    beat_schedule={"sweep": {"task": "fleetcontrol.sweep", "schedule": TICK_SECONDS}},
+    beat_schedule={"sweep": {"task": "fleetcontrol.sweep", "schedule": settings.TICK_SECONDS}},
 )
 
 

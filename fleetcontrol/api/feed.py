@@ -55,6 +55,13 @@ class FeedAnswer(Shape):
     records = Record(many=True, help_text="Those in force on the chain.")
 
 
+def body_to_serve(feed: Feed) -> bytes:
+    """A halt is always served. A `run` renews a lease, so only while a stop could be stored."""
+    if not feed.halts:
+        require_storage()
+    return feed.body
+
+
 class FeedView(WorkerEndpoint):
     @extend_schema(summary="Read the feed", parameters=[FeedQuery], responses=FeedAnswer)
     def get(self, request: Request) -> HttpResponse:
@@ -64,14 +71,12 @@ class FeedView(WorkerEndpoint):
         self._note_contact(feed)
         # It may have been forgotten just before that.
         feed = self._read_afresh()
-        if (query["after"] or 0) > feed.stop_epoch:
+        if feed.is_behind(query["after"]):
             note_ahead(actor=row.actor, worker=row.pk, worker_id=row.worker_id, scope=row.scope, epoch=query["after"])
         first_lease, feed = feed.lease_seconds, _held(feed, self._read_afresh, query, arrived)
         if feed.lease_seconds > first_lease:
             self._note_contact(feed)
-        if not feed.halts:
-            require_storage()
-        return _answer(feed.body, query["nonce"])
+        return _answer(body_to_serve(feed), query["nonce"])
 
     def _note_contact(self, feed: Feed) -> None:
         try:

@@ -1,7 +1,9 @@
 """The gate and observers' activity: evidence that a worker does not control."""
 
+from contextlib import suppress
 from typing import Any
 
+from django.db import Error
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -39,10 +41,13 @@ class GateView(WorkerEndpoint):
     def get(self, request: Request, *args: Any, **kwargs: Any) -> Response:
         """A gateway, with the worker's token, by any method and on any path below. 403 while halted or fenced."""
         attempt = Attempt(self.worker.pk, clock.now(), describe_call(lambda name: request.headers.get(name, "")))
-        if refusal := ask_gate([attempt])[0]:
+        [refusal] = ask_gate([attempt])
+        # Even a call that is refused shows that its process is alive.
+        with suppress(Error):
+            note_contact([attempt.row], attempt.at)
+        if refusal:
             raise refusal
         require_storage()
-        note_contact([attempt.row], attempt.at)
         return Response(ALLOWED)
 
     options = http_method_not_allowed = get  # type: ignore[assignment]

@@ -1,4 +1,6 @@
-"""Health and metrics."""
+"""The routes about the server itself: its health, its metrics, its schema, and the answer for an unknown one."""
+
+from typing import Any
 
 from django.http import HttpResponse
 from drf_spectacular.utils import extend_schema
@@ -8,8 +10,10 @@ from rest_framework.response import Response
 
 from fleetcontrol.api.endpoint import Endpoint
 from fleetcontrol.api.fields import Shape, Time
+from fleetcontrol.api.schema import openapi
 from fleetcontrol.operations.metrics import CONTENT_TYPE, metrics
 from fleetcontrol.sweep.health import require_storage, sweep_health
+from fleetcontrol.validation.refusals import NotFound
 
 
 class Open(Endpoint):
@@ -42,3 +46,17 @@ class MetricsView(Endpoint):
     def get(self, request: Request) -> HttpResponse:
         """Any role. In Prometheus's format, for the scopes that the caller can read. Also at `/metrics`."""
         return HttpResponse(metrics(self.authority()), content_type=CONTENT_TYPE)
+
+
+class SchemaView(Open):
+    schema = None
+
+    def get(self, request: Request) -> Response:
+        return Response(openapi())
+
+
+class UnknownRouteView(Open):
+    schema = None
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        raise NotFound("No such route. /api/v1/openapi.json lists them.")

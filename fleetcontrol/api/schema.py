@@ -1,13 +1,18 @@
 """The OpenAPI schema, drawn from the views."""
 
+import threading
+from functools import cache
 from typing import Any
 
 import msgspec
 from drf_spectacular.extensions import OpenApiAuthenticationExtension
+from drf_spectacular.generators import SchemaGenerator
 from drf_spectacular.openapi import AutoSchema
 from rest_framework import serializers
 
 from fleetcontrol.api.fields import Shape
+
+_generating = threading.Lock()
 
 
 class Error(Shape):
@@ -19,9 +24,23 @@ class Schema(AutoSchema):
     def get_operation_id(self) -> str:
         return f"{self.method.lower()}_{type(self.view).__name__.removesuffix('View').lower()}"
 
-    def _get_response_bodies(self, direction: Any = "response") -> Any:
-        error = self._get_response_for_code(Error, "default", direction=direction)  # type: ignore[no-untyped-call]
-        return super()._get_response_bodies(direction) | {"default": error | {"description": "A refusal."}}
+    def get_operation(self, *args: Any, **kwargs: Any) -> Any:
+        if operation := super().get_operation(*args, **kwargs):
+            refusal = {"application/json": {"schema": self.resolve_serializer(Error(), "response").ref}}
+            operation["responses"]["default"] = {"content": refusal, "description": "A refusal."}
+        return operation
+
+
+def openapi() -> dict[str, Any]:
+    # drf-spectacular fails if two threads make their first schema at once.
+    with _generating:
+        return _generate()
+
+
+@cache
+def _generate() -> dict[str, Any]:
+    schema: dict[str, Any] = SchemaGenerator().get_schema(public=True)  # type: ignore[no-untyped-call]
+    return schema
 
 
 class BearerScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-call]

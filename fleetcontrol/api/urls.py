@@ -11,7 +11,6 @@ from fleetcontrol.api import (
     gate,
     monitoring,
     notifications,
-    reference,
     roster,
     scopes,
     upstreams,
@@ -89,6 +88,6 @@ urlpatterns = [
     path("in-force", audit.InForceView.as_view(), name="in-force"),
     path("healthz", monitoring.HealthView.as_view(), name="healthz"),
     path("metrics", monitoring.MetricsView.as_view(), name="metrics"),
-    path("openapi.json", reference.SchemaView.as_view(), name="schema"),
-    re_path("", reference.UnknownRouteView.as_view()),
+    path("openapi.json", monitoring.SchemaView.as_view(), name="schema"),
+    re_path("", monitoring.UnknownRouteView.as_view()),
 ]

@@ -3,7 +3,6 @@
 from typing import Any
 
 from allauth.mfa.adapter import get_adapter
-from allauth.mfa.totp.internal.auth import generate_totp_secret
 from django import forms
 from django.contrib import messages
 from django.contrib.auth import update_session_auth_hash
@@ -16,7 +15,14 @@ from fleetcontrol.board.login import NewPasswordForm, code_field
 from fleetcontrol.board.manage.tokens import expiry_field, server_url
 from fleetcontrol.board.pages import form_page, page
 from fleetcontrol.logins.passwords import is_own_password
-from fleetcontrol.logins.totp import disable_totp, enable_totp, has_totp, recovery_codes_left, replace_recovery_codes
+from fleetcontrol.logins.totp import (
+    disable_totp,
+    enable_totp,
+    has_totp,
+    new_totp_secret,
+    recovery_codes_left,
+    replace_recovery_codes,
+)
 from fleetcontrol.logins.visitors import remember_browser
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.models import User
@@ -126,7 +132,7 @@ def two_step(request: HttpRequest, authority: Authority) -> HttpResponse:
 
 
 def _enable(request: HttpRequest, authority: Authority) -> HttpResponse:
-    form, secret = EnableForm.of(request, user=own_user(authority)), generate_totp_secret()
+    form, secret = EnableForm.of(request, user=own_user(authority)), new_totp_secret()
     if form.is_valid():
         given = form.cleaned_data
         with form.catching_refusals():

@@ -1,6 +1,7 @@
 """A scope's name has slashes, so it always comes last in a route."""
 
 from django.urls import path
+from django.views.generic import TemplateView
 
 import fleetcontrol.api.urls  # noqa: F401 (it registers the `id` converter)
 from fleetcontrol.board import (
@@ -15,7 +16,6 @@ from fleetcontrol.board import (
     overview,
     pages,
     readiness,
-    reference,
     schedules,
     scope,
     swarms,
@@ -103,5 +103,5 @@ urlpatterns = [
     path("account/two-step", account.two_step, name="own-two-step"),
     path("account/tokens/add", account.add_token, name="add-own-token"),
     path("welcome/<str:secret>", login.invitation, name="invitation"),
-    path("api/docs", reference.reference, name="reference"),
+    path("api/docs", pages.open_page(TemplateView.as_view(template_name="board/reference.html")), name="reference"),
 ]

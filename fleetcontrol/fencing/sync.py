@@ -150,8 +150,10 @@ def _returned() -> QuerySet[Fence, Any]:
     Whoever holds the token chooses the name, so nothing tells a new replica from the fenced worker coming back.
     """
     covered = Fence.objects.filter(origin=OuterRef("pk"), worker=OuterRef("child"))
-    pairs = live_fences().filter(
+    pairs = Fence.objects.filter(
         outlasting(),
+        # As a list, or SQLite would start from every fence that ever had no origin.
+        pk__in=live_fences().values("pk"),
         origin=None,
         token__workers__pk__gt=F("worker"),
         token__workers__enrolled_at__gt=F("requested_at"),

@@ -11,7 +11,7 @@ from rest_framework.exceptions import ValidationError
 
 from fleetcontrol.api.authentication import Caller, identify
 from fleetcontrol.api.errors import too_busy
-from fleetcontrol.api.feed import STORED, GatewayFeedQuery
+from fleetcontrol.api.feed import STORED, GatewayFeedQuery, body_to_serve
 from fleetcontrol.api.gate import ALLOWED
 from fleetcontrol.api.workers import NewWorker, show_enrolment
 from fleetcontrol.audit import clock
@@ -105,7 +105,7 @@ class Routes:
         if found and (is_back or not found[1].hold_seconds(after, wait)):
             # Another process may just have published. A worker that starts after that must not be told to run.
             found = await self.view.lookup(secret, fresh=True)
-        if found is None or (after or 0) > found[1].stop_epoch:
+        if found is None or found[1].is_behind(after):
             return None
         self.contacts.saw(found[0].pk, first_lease := found[1].lease_seconds)
         while (left := arrived + found[1].hold_seconds(after, wait) - time.monotonic()) > 0.001:
@@ -114,9 +114,7 @@ class Routes:
                 return None
         if found[1].lease_seconds > first_lease:
             self.contacts.saw(found[0].pk, found[1].lease_seconds)
-        if not found[1].halts:
-            require_storage()
-        return Answer(200, found[1].body, [(b"fleetcontrol-nonce", nonce)] if nonce else ())
+        return Answer(200, body_to_serve(found[1]), [(b"fleetcontrol-nonce", nonce)] if nonce else ())
 
     async def gateway_feed(self, call: Call) -> Answer | None:
         """Only parks the poll, so that it holds no thread. DRF then answers it, with no wait of its own."""

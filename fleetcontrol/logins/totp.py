@@ -1,11 +1,14 @@
 """A second step for local accounts: a code from an authenticator app, or a recovery code. allauth keeps both."""
 
 import re
+import secrets
+import time
+from base64 import b32decode, b32encode
 from datetime import timedelta
 
 from allauth.mfa.models import Authenticator
-from allauth.mfa.recovery_codes.internal.auth import RecoveryCodes
-from allauth.mfa.totp.internal.auth import TOTP, validate_totp_code
+from cryptography.hazmat.primitives.hashes import SHA1
+from cryptography.hazmat.primitives.twofactor.totp import TOTP
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
@@ -19,6 +22,12 @@ from fleetcontrol.scopes.people import require_local
 from fleetcontrol.validation.refusals import Conflict, Invalid
 
 _APP, _RECOVERY = Authenticator.Type.TOTP, Authenticator.Type.RECOVERY_CODES
+_PERIOD_SECONDS = 30
+_RECOVERY_CODES = 10
+
+
+def new_totp_secret() -> str:
+    return b32encode(secrets.token_bytes(20)).decode()
 
 
 def has_totp(user: User) -> bool:
@@ -27,7 +36,7 @@ def has_totp(user: User) -> bool:
 
 def recovery_codes_left(user: User) -> int:
     row = _authenticator(user, _RECOVERY)
-    return len(RecoveryCodes(row).get_unused_codes()) if row else 0
+    return len(row.wrap().get_unused_codes()) if row else 0
 
 
 def enable_totp(*, actor: Actor, secret: str, code: str) -> list[str]:
@@ -39,7 +48,7 @@ def enable_totp(*, actor: Actor, secret: str, code: str) -> list[str]:
             raise Conflict("Two-step login is on already.")
         if not _is_fresh(secret, _digits(code)):
             raise Invalid("That code is wrong. Check the clock of the device, and type its next one.", field="code")
-        TOTP.activate(actor.user, secret)
+        Authenticator.objects.create(user=actor.user, type=_APP, data={"secret": secret})
         actor.audit(Action.USER_TOTP_ENABLED, ROOT, f"user:{actor.name}")
         return _new_recovery_codes(actor.user)
 
@@ -73,7 +82,7 @@ def try_code(user: User, typed: str, browser: str) -> bool:
         app, recovery = _authenticator(user, _APP), _authenticator(user, _RECOVERY)
         if app and _is_fresh(app.data["secret"], code):
             return True
-        if recovery and code and RecoveryCodes(recovery).validate_code(code):
+        if recovery and code and recovery.wrap().validate_code(code):
             left = recovery_codes_left(user)
             Actor.of_user(user).audit(Action.USER_RECOVERY_CODE_USED, ROOT, f"user:{user.username}", left=left)
             return True
@@ -82,9 +91,16 @@ def try_code(user: User, typed: str, browser: str) -> bool:
 
 
 def _is_fresh(secret: str, code: str) -> bool:
-    """allauth remembers a used code in the process's cache, so another process would take it again."""
+    """Whether the app shows this code now, and no process has taken it yet. It is then used up."""
     once = Allowance("uses of a code", (secret, code), limit=1, period=timedelta(minutes=2))
-    return bool(code) and validate_totp_code(secret, code) and not once.seconds_spent() and once.use()
+    is_right = any(secrets.compare_digest(code, each) for each in _codes_now(secret))
+    return is_right and not once.seconds_spent() and once.use()
+
+
+def _codes_now(secret: str) -> list[str]:
+    """With those just before and after, for a device whose clock is a little off."""
+    app = TOTP(b32decode(secret, casefold=True), 6, SHA1(), _PERIOD_SECONDS)
+    return [app.generate(time.time() + step * _PERIOD_SECONDS).decode() for step in (-1, 0, 1)]
 
 
 def _digits(typed: str) -> str:
@@ -94,7 +110,10 @@ def _digits(typed: str) -> str:
 
 def _new_recovery_codes(user: User) -> list[str]:
     Authenticator.objects.filter(user=user, type=_RECOVERY).delete()
-    return list(RecoveryCodes.activate(user).get_unused_codes())
+    codes = [f"{secrets.randbelow(10**8):08}" for _ in range(_RECOVERY_CODES)]
+    # allauth's documented form for codes that were made elsewhere.
+    Authenticator.objects.create(user=user, type=_RECOVERY, data={"migrated_codes": codes})
+    return codes
 
 
 def _require_on(user: User) -> None:

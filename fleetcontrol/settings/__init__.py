@@ -73,6 +73,8 @@ DATABASES = {"default": {"CONN_MAX_AGE": 300, "CONN_HEALTH_CHECKS": True} | _dat
 DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 REDIS_URL = env.str("REDIS_URL", "").strip()
+# How often the sweep runs.
+TICK_SECONDS = 0.5
 PAGE_EVERY_SECONDS = _seconds("FLEETCONTROL_PAGE_EVERY_SECONDS", 300)
 TAKE_FOR_SECONDS = _seconds("FLEETCONTROL_TAKE_FOR_SECONDS", 1800)
 if EMAIL_URL := env.str("FLEETCONTROL_EMAIL_URL", "").strip():
@@ -102,6 +104,7 @@ INSTALLED_APPS = [
     "allauth.mfa",
     "django_htmx",
     "drf_spectacular",
+    "drf_spectacular_sidecar",
     "rest_framework",
 ]
 MIDDLEWARE = [
@@ -158,7 +161,6 @@ ACCOUNT_SESSION_REMEMBER = True
 ACCOUNT_RATE_LIMITS = False
 ACCOUNT_ADAPTER = "fleetcontrol.logins.passwords.Adapter"
 MFA_TOTP_ISSUER = f"fleetcontrol {_public.hostname or ''}".strip().replace(":", "-")
-MFA_TOTP_TOLERANCE = 1
 OIDC = read_oidc(os.environ)
 SSO_SESSION_SECONDS = _seconds("FLEETCONTROL_OIDC_SESSION_SECONDS", 12 * 3600)
 SOCIALACCOUNT_REQUESTS_TIMEOUT = 5
@@ -200,7 +202,10 @@ REST_FRAMEWORK = {
 }
 SPECTACULAR_SETTINGS = {
     "TITLE": "fleetcontrol",
-    "DESCRIPTION": "Pause or stop a fleet of AI agents, and see who has not obeyed.",
+    "DESCRIPTION": (
+        "Pause or stop a fleet of AI agents, and see who has not obeyed. "
+        "Send and receive JSON, with the header `Authorization: Bearer TOKEN`. Times are RFC 3339 in UTC."
+    ),
     "VERSION": "1",
     "OAS_VERSION": "3.1.0",
     "SCHEMA_PATH_PREFIX": "/api/v1",

@@ -12,14 +12,12 @@ from django.db import Error, close_old_connections, connections
 
 from fleetcontrol.audit.actions import ROUTINE
 from fleetcontrol.audit.listeners import listening
-from fleetcontrol.celery import TICK_SECONDS
 from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.federation.following import Followers
 from fleetcontrol.jobs.runner import start_here
 from fleetcontrol.scopes.tokens import save_uses
 from fleetcontrol.sweep.health import celery_is_sweeping, note_up, watch_storage
 from fleetcontrol.sweep.steps import JOB_KINDS, sweep
-from fleetcontrol.tasks import celery_tasks
 
 logger = logging.getLogger(__name__)
 
@@ -63,8 +61,14 @@ def do_what_celery_does_not() -> None:
 
 
 def _wake_celery() -> None:
+    # Loading Celery takes a third of a server's start, so one with no broker never does.
+    from fleetcontrol.tasks import celery_tasks
+
     if celery_is_sweeping():
-        celery_tasks.sweep.delay()
+        try:
+            celery_tasks.sweep.delay()
+        except celery_tasks.BROKER_ERRORS as error:
+            raise ConnectionError(error) from None
 
 
 class _Loop(threading.Thread):
@@ -88,9 +92,9 @@ class _Loop(threading.Thread):
             self._woken.clear()
             started = time.thread_time()
             self._try()
-            rest = min(max(_SHORTEST_REST, 3 * (time.thread_time() - started)), TICK_SECONDS)
+            rest = min(max(_SHORTEST_REST, 3 * (time.thread_time() - started)), settings.TICK_SECONDS)
             self._ended.wait(rest)
-            self._woken.wait(TICK_SECONDS - rest if self._ticks else None)
+            self._woken.wait(settings.TICK_SECONDS - rest if self._ticks else None)
         connections.close_all()
 
     def _try(self) -> None:
@@ -98,7 +102,7 @@ class _Loop(threading.Thread):
             self._work()
         except Exception as error:
             if not self._failing:
-                is_outage = isinstance(error, (Error, *celery_tasks.BROKER_ERRORS))
+                is_outage = isinstance(error, Error | ConnectionError)
                 logger.warning("Cannot %s: %s", self.name, error, exc_info=not is_outage)
             self._failing = True
             connections.close_all()

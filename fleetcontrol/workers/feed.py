@@ -42,6 +42,10 @@ class Feed:
     def halts(self) -> bool:
         return self.state != State.RUN
 
+    def is_behind(self, after: int | None) -> bool:
+        """Whether a worker knows of a later epoch, as it would once the database had been restored."""
+        return (after or 0) > self.stop_epoch
+
     def hold_seconds(self, after: int | None, wait: float) -> float:
         """How long a request may be held for news."""
         return longest_hold(wait, self.lease_seconds) if after == self.stop_epoch else 0

@@ -22,7 +22,6 @@ from django.db.models import (
     Value,
     When,
 )
-from django.db.models.functions import Greatest
 
 from fleetcontrol.audit import clock
 from fleetcontrol.epochs.models import MAX_EPOCH, Deadlines, Record, State
@@ -190,25 +189,21 @@ def present_during(first: int, end: int | None) -> Q:
 
 def earliest_deadlines(roster: Roster, workers: QuerySet[Worker]) -> Deadlines | None:
     """The earliest of each deadline that any of these workers has yet to meet, in two queries."""
-    entered = Q(entry_owed__gte=roster.halt_epoch, deadlines_met__lt=F("entry_owed"))
-    by_scope = (
-        workers.order_by()
-        .values_list("scope_id")
-        .annotate(
-            after=Min(Greatest("deadlines_met", "enrolled_epoch")),
-            ack=Min("entry_ack_required_by", filter=entered),
-            escalate=Min("entry_escalate_at", filter=entered),
+    alike = workers.order_by().values("scope_id", "deadlines_met", "enrolled_epoch", "entry_owed")
+    rows = []
+    for group in alike.annotate(ack=Min("entry_ack_required_by"), escalate=Min("entry_escalate_at")):
+        columns: dict[str, Any] = dict(group)
+        rows.append(
+            Worker(entry_ack_required_by=columns.pop("ack"), entry_escalate_at=columns.pop("escalate"), **columns)
         )
-    )
-    unmet = []
-    for scope_id, after, ack, escalate in by_scope:
-        unmet += roster.deadlines_after(roster.standings[scope_id], after)
-        unmet += [Deadlines(ack, escalate)] if ack else []
-    return _earliest(unmet)
+    return _earliest([each for row in rows if (each := deadlines_of(row, roster, met=row.deadlines_met))])
 
 
 def deadlines_of(row: Worker, roster: Roster, *, met: int) -> Deadlines | None:
-    """The same for one row, at a time when it had met the deadlines of the records up to `met`."""
+    """A worker's earliest unmet deadlines, once it had met those of the records up to `met`.
+
+    `Roster.missed` asks the database whether these have passed. It cannot serve here: `met` may be a past value.
+    """
     standing = roster.standing_for(row)
     unmet = roster.deadlines_after(standing, max(met, row.enrolled_epoch))
     if standing.halt and row.entry_owed >= max(standing.halt.epoch, met + 1):

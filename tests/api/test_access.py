@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from django.db import transaction
 
-from fleetcontrol.api.reference import openapi
+from fleetcontrol.api.schema import openapi
 from fleetcontrol.drills.schedules import schedule_drill
 from fleetcontrol.drills.spares import set_spare
 from fleetcontrol.drills.starting import start_drill

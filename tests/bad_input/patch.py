@@ -5,7 +5,7 @@ from functools import cached_property
 
 from django.urls import resolve
 
-from fleetcontrol.api.reference import openapi
+from fleetcontrol.api.schema import openapi
 from tests.installation import OWNER
 from tests.needs import eventually
 

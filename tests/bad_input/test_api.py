@@ -9,7 +9,7 @@ from urllib.parse import quote, urlencode
 import pytest
 from hypothesis import Phase, given
 
-from fleetcontrol.api.reference import openapi
+from fleetcontrol.api.schema import openapi
 from tests.bad_input import values
 from tests.bad_input.depth import ALL, LONG, TALLY, chance, examples, some
 from tests.bad_input.patch import PREFIX, body_schema, described, is_the_tests_own, operations

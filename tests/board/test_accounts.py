@@ -2,7 +2,6 @@ import pytest
 from django.db import OperationalError
 from django.test import Client
 
-from fleetcontrol.api.reference import openapi
 from fleetcontrol.models import User
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.grants import grant_role, revoke_grant
@@ -116,15 +115,6 @@ def test_a_refresh_leaves_a_message_for_the_page_that_it_was_meant_for(board):
     client.post(url("own-email"), {"email": ""})
     client.get(url("pulse"), headers={"HX-Request": "true"})
     assert "Saved your e-mail address" in words(client.get(url("account")))
-
-
-def test_the_reference_needs_no_login_and_has_every_operation(client):
-    page = client.get("/api/docs")
-    for path, methods in openapi()["paths"].items():
-        for method in methods:
-            assert f"{method.upper()}{path}" in words(page)
-    assert "<code>results[].ack.believes_stopped</code>" in page.text
-    assert 'state required"run" or "pause" or "stop"' in words(page)
 
 
 @pytest.mark.parametrize(("error", "status"), [(OperationalError, 503), (RuntimeError, 500)])

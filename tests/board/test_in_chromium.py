@@ -270,7 +270,7 @@ def addresses(shared_server):
         *("/publish/everything", f"/attest/{scope}?worker={worker['id']}:{epoch}", "/epochs", f"/epochs/{epoch}"),
         *(f"/manage/{what}{add}" for what in ("scopes", "people", "roles", "tokens") for add in ("", "/add")),
         *(f"/manage/scopes/settings/{scope}", f"/manage/people/{user}/remove", f"/manage/roles/{grant['id']}/revoke"),
-        *(f"/manage/tokens/{token['id']}", "/manage/workers/add", "/account", "/account/password", "/api/docs"),
+        *(f"/manage/tokens/{token['id']}", "/manage/workers/add", "/account", "/account/password"),
         *("/channels", "/schedules", "/upstreams", "/history", "/manage/credentials", f"/readiness/{scope}"),
     ]
     server.call("DELETE", f"/users/{user}")
@@ -289,3 +289,16 @@ def test_no_page_logs_an_error_or_overflows_a_phone_or_a_laptop_in_any_font(shar
                 too_wide += [(address[:30], font, size["width"], box) for box in overflows(page)]
             widen_the_font(page)
     assert too_wide == []
+
+
+def test_the_reference_needs_no_login_or_network_and_has_every_operation(shared_server, visit):
+    page, asked = visit(shared_server, "/login", user=None), []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(f"{shared_server.url}/api/docs")
+    paths = shared_server.get("/openapi.json")["paths"]
+    expect(page.locator(".opblock")).to_have_count(sum(map(len, paths.values())))
+    for operation, field in (("post_epochs", "seen_epoch"), ("get_reconciliation", "believes_stopped")):
+        (block := page.locator(f".opblock[id$={operation}]")).locator(".opblock-summary-control").click()
+        expect(block).to_contain_text(field)
+        block.get_by_role("tab", name="Schema").first.click()
+    assert all(url.startswith(shared_server.url) for url in asked)

@@ -43,6 +43,17 @@ def test_a_call_after_a_claim_has_contradicted_it_by_the_time_it_is_refused(eith
     assert entry["details"]["action"] == "POST /pay"
 
 
+def test_a_call_that_is_refused_still_counts_as_contact(either):
+    def last_seen():
+        return either.get(f"/workers/{worker['id']}")["last_seen"]
+
+    worker = either.enrol(scope := either.scope())
+    either.publish(scope)
+    before = last_seen()
+    assert ask(either, worker).status_code == 403
+    eventually(lambda: last_seen() != before)
+
+
 def test_a_fenced_worker_is_refused_but_can_still_read_the_feed_and_acknowledge(either):
     worker = either.post("/workers", either.join_token(scope := either.scope(), gated=True), worker_id="worker")
     assert ask(either, worker).status_code == 200
