@@ -41,7 +41,7 @@ def keep_selling():
 
 def application(environ, start_response):
     sell()
-    time.sleep(0.02)  # So that the other processes get requests too.
+    time.sleep(0.1)  # So that the other processes get requests too.
     start_response("204 No Content", [])
     return []
 

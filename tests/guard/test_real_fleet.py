@@ -171,3 +171,21 @@ def test_a_killed_worker_takes_up_its_row_with_a_rotated_token_but_not_with_anot
     assert rows_after_a_run(token["token"]) == 1
     assert rows_after_a_run(server.post(f"/tokens/{token['id']}/rotate", overlap_seconds=0)["token"]) == 1
     assert rows_after_a_run(server.join_token(scope)) == 2
+
+
+def test_the_real_server_stores_an_outcome_with_the_claim(shared_server, connect):
+    scope = shared_server.scope()
+    guard = connect(url=shared_server.url, token=shared_server.join_token(scope))
+
+    def work(task):
+        with guard.action("send", "mail"):
+            task.keep("half")
+            shared_server.publish(scope, "stop", reason="incident")
+            eventually(lambda: guard.state == "stop")
+        guard.check("send")
+
+    guard.task("job").run(work)
+    eventually(lambda: shared_server.verdicts(scope) == {"w": "claimed"})
+    (outcome,) = shared_server.reconciliation(scope)["results"][0]["ack"]["outcomes"]
+    reason = f"Partial result. Stopped at epoch {guard.epoch}: incident"
+    assert outcome == {"task": "job", "outcome": "failed", "reason": reason, "effects": ["send: mail"]}

@@ -62,24 +62,6 @@ def test_outcomes_that_are_refused_do_not_hold_back_the_claim_and_end_in_the_log
     assert "outcomes_undelivered" in caplog.text
 
 
-def test_the_real_server_stores_an_outcome_with_the_claim(shared_server, connect):
-    scope = shared_server.scope()
-    guard = connect(url=shared_server.url, token=shared_server.join_token(scope))
-
-    def work(task):
-        with guard.action("send", "mail"):
-            task.keep("half")
-            shared_server.publish(scope, "stop", reason="incident")
-            eventually(lambda: guard.state == "stop")
-        guard.check("send")
-
-    guard.task("job").run(work)
-    eventually(lambda: shared_server.verdicts(scope) == {"w": "claimed"})
-    (outcome,) = shared_server.reconciliation(scope)["results"][0]["ack"]["outcomes"]
-    reason = f"Partial result. Stopped at epoch {guard.epoch}: incident"
-    assert outcome == {"task": "job", "outcome": "failed", "reason": reason, "effects": ["send: mail"]}
-
-
 def test_a_secret_in_a_url_is_neither_sent_nor_logged(feed, connect, tmp_path, caplog):
     url = "https://api.telegram.invalid/bot123:" + "SECRET/sendMessage"
 

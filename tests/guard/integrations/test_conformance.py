@@ -1,5 +1,6 @@
 """What every adapter promises, shown with its real runtime against the real server."""
 
+import re
 import time
 
 import pytest
@@ -12,6 +13,7 @@ from tests.needs import eventually
 STEPS = ["first", "second"]
 # Long enough for a tool that was wrongly let through to show itself. A slow machine cannot fail a test by it.
 QUIET_SECONDS = 0.15
+CLAIM = re.compile(rb'"enforced_epoch": (\d+), "believes_stopped": (true|false)')
 
 
 def each(drivers):
@@ -22,7 +24,8 @@ class Bench:
     def __init__(self, server, folder, request):
         self.server, self.scope = server, server.scope(lease_seconds=request.param.lease_seconds)
         self.tool = Tool(folder)
-        self.relay = Relay(server.port, lambda token: self.tool.use_gate(server.port, token))
+        self.record, self.claim = None, (0, False)
+        self.relay = Relay(server.port, lambda token: self.tool.use_gate(server.port, token), self._overhear)
         settings = {"URL": self.relay.url, "TOKEN": server.join_token(self.scope), "WORKER_ID": "agent"}
         env = {f"FLEETCONTROL_{name}": value for name, value in settings.items()}
         self.driver = request.param(env, self.tool, request)
@@ -33,7 +36,10 @@ class Bench:
         eventually(lambda: self.tool.entered or self.driver.finished(), timeout=60)
 
     def halt(self, state):
-        self.server.publish(self.scope, state)
+        self.record = self.server.publish(self.scope, state)
+
+    def resume(self):
+        self.record = self.server.publish(self.scope, "run", seen_epoch=self.record["stop_epoch"])
 
     def verdict(self):
         """The worst, which the server lists first."""
@@ -45,7 +51,9 @@ class Bench:
         def settled():
             return (seen := self.verdict()) in {verdict, "claimed", "contradicted"} and seen
 
-        eventually(settled, timeout=60)
+        # Reading a verdict costs the server more than all the rest, so a lone row's claim is awaited on the wire.
+        expected = (self.record["stop_epoch"], verdict == "claimed")
+        eventually(settled if self.driver.rows > 1 else lambda: self.claim >= expected, timeout=60)
         time.sleep(QUIET_SECONDS)
         assert eventually(settled, timeout=60) == verdict  # A second row may have enrolled meanwhile.
 
@@ -68,8 +76,12 @@ class Bench:
         self.driver.close()
         self.relay.close()
         # A halt that was left would slow each sweep of the shared server.
-        if any(record["state"] != "run" for record in self.server.reconciliation(self.scope)["records"]):
-            self.server.resume(self.scope)
+        if self.record and self.record["state"] != "run":
+            self.resume()
+
+    def _overhear(self, data):
+        if found := CLAIM.search(data):
+            self.claim = (int(found[1]), found[2] == b"true")
 
 
 @pytest.fixture
@@ -105,13 +117,13 @@ def test_a_run_waits_out_a_pause_at_its_start_and_another_midway_and_does_each_e
     bench.settles_as("claimed")
     assert bench.tool.entered == []
 
-    bench.server.resume(bench.scope)
+    bench.resume()
     eventually(lambda: bench.tool.entered or bench.driver.finished(), timeout=60)
     bench.halt("pause")
     bench.lets_go_of_the_first_step(bench.driver.on_pause)
     assert bench.tool.effects == (["first"] if bench.driver.on_pause == "finishes" else [])
 
-    bench.server.resume(bench.scope)
+    bench.resume()
     bench.does_each_effect_once()
 
 
@@ -131,7 +143,7 @@ def test_a_retry_waits_for_the_resume(bench):
     bench.lets_go_of_the_first_step(bench.driver.on_pause)
     assert bench.tool.effects == []
 
-    bench.server.resume(bench.scope)
+    bench.resume()
     bench.does_each_effect_once()
     assert bench.tool.entered == ["first", *STEPS]
 
