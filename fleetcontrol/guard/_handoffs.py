@@ -234,6 +234,7 @@ def _owns_what_it_starts() -> bool:
 
 
 def _written_in(runner: Any) -> dict[str, Any] | None:
+    # Threads and processes have no public name for their target.
     target = getattr(runner, "_target", None) or runner.run
     return getattr(getattr(target, "func", target), "__globals__", None)
 

@@ -1,1 +1,1 @@
-"""Adapters that put a runtime's boundaries through a guard. Each needs its runtime, so none is imported here."""
+"""Adapters for runtimes. Each admits work only through `fleetcontrol.guard.adapter`, as a user's own would."""
