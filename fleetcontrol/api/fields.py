@@ -80,6 +80,7 @@ class Time(_MayBeBlank, serializers.DateTimeField):
 
 class Shape(serializers.Serializer[Any]):
     # A body, a query or an answer. A docstring here would become the description of each in the schema.
+    pass
 
 
 class Strict(Shape):
