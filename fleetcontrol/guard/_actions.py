@@ -39,16 +39,16 @@ class Action:
         self._open: dict[ActionContext, None] = {}
 
     def __enter__(self) -> None:
-        if sleeps := self._enter():
-            block(self._admission, sleeps)
+        if delays := self._enter():
+            block(self._admission, delays)
         self._open[ActionContext(self, self._admission, self._label)] = None
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
         self._leave(error_type is None)
 
     async def __aenter__(self) -> None:
-        if sleeps := self._enter():
-            await suspend(self._admission, sleeps)
+        if delays := self._enter():
+            await suspend(self._admission, delays)
         self._open[ActionContext(self, self._admission, self._label)] = None
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:

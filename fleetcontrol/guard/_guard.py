@@ -92,13 +92,13 @@ class Guard:
 
     def check(self, kind: str) -> None:
         """Raise a kind of `Halted` unless an action could start now. Counts nothing as in flight."""
-        if sleeps := self._check(kind):
-            block(self._admission, sleeps)
+        if delays := self._check(kind):
+            block(self._admission, delays)
 
     async def check_async(self, kind: str) -> None:
         """As `check`, but waits for the server's first answer without blocking the event loop."""
-        if sleeps := self._check(kind):
-            await suspend(self._admission, sleeps)
+        if delays := self._check(kind):
+            await suspend(self._admission, delays)
 
     def _check(self, kind: str, *, wait: bool = False) -> Delays | None:
         admission = self._admission

@@ -121,12 +121,12 @@ class Handoff:
             raise
 
 
-def parked(admission: Admission, sleeps: Iterator[float | None]) -> Iterator[float | None]:
+def parked(admission: Admission, delays: Iterator[float | None]) -> Iterator[float | None]:
     """The same wait, with the calling code's hand-off out of flight for as long as it sits out a halt."""
     handoff = next((inside.handoff for inside in enclosing() if inside.admission is admission), None)
     released = False
     try:
-        for seconds in sleeps:
+        for seconds in delays:
             if handoff and admission.status().state != "run":
                 released |= handoff.release(admission)
             yield seconds

@@ -55,16 +55,16 @@ def until_tasks_end(admission: Admission, timeout: float) -> Delays:
         yield left
 
 
-def block(admission: Admission, sleeps: Delays, *, timed: bool = False) -> None:
+def block(admission: Admission, delays: Delays, *, timed: bool = False) -> None:
     """Sleep through a wait. A `timed` one may end during the halt, so handed-off work stays in flight through it."""
     admission.notice_fork()
     wakeup = Wakeup()
     with admission.changes.waking(wakeup.wake):
-        for seconds in sleeps if timed else parked(admission, sleeps):
+        for seconds in delays if timed else parked(admission, delays):
             wakeup.wait(admission.limit_sleep(seconds))
 
 
-async def suspend(admission: Admission, sleeps: Delays, *, timed: bool = False) -> None:
+async def suspend(admission: Admission, delays: Delays, *, timed: bool = False) -> None:
     import asyncio  # Slow to import, and already loaded wherever this runs.
 
     admission.notice_fork()
@@ -75,7 +75,7 @@ async def suspend(admission: Admission, sleeps: Delays, *, timed: bool = False) 
             loop.call_soon_threadsafe(woken.set)
 
     with admission.changes.waking(wake):
-        for seconds in sleeps if timed else parked(admission, sleeps):
+        for seconds in delays if timed else parked(admission, delays):
             with suppress(TimeoutError):
                 async with asyncio.timeout(admission.limit_sleep(seconds)):
                     await woken.wait()
