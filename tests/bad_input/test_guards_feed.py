@@ -34,7 +34,7 @@ ROW = {"worker_id": "w", "scope": SCOPE, "token": "fcw_0", "seq": 0}
 def job(feed, monkeypatch):  # noqa: F811
     """`with job() as admits`. Each call of `admits` comes after any lease has ended, and so reads the feed."""
     now = [0.0]
-    monkeypatch.setattr("fleetcontrol.guard.integrations.jobs.lease_clock", lambda: now[0])
+    monkeypatch.setattr("fleetcontrol.guard._guard.lease_clock", lambda: now[0])
     monkeypatch.setattr("fleetcontrol.guard.admission.FIRST_ANSWER_SECONDS", 0)
     feed.script("acks", Reply(201, {}))
 
