@@ -56,6 +56,10 @@ class Worker(Shape):
     below = serializers.IntegerField(default=0, help_text="Its descendants on the roster, at any depth.")
     unaccounted_below = serializers.IntegerField(default=0, help_text="Of those. Its own claim covers none of them.")
     installation = serializers.BooleanField(source="is_installation")
+    gateway = serializers.BooleanField(source="is_gateway")
+    agent = serializers.BooleanField(
+        source="is_agent", help_text="It has a key and no guard. Its `ack` is the gateways'."
+    )
     declared = serializers.BooleanField()
     unknown = serializers.BooleanField(help_text="It never enrolled: an observer saw it act.")
     enrolled_at = Time()
@@ -93,6 +97,11 @@ class GoneWorker(Shape):
     forgotten_at = Time(source="left_at")
 
 
+class Named(Shape):
+    id = serializers.IntegerField()
+    worker_id = serializers.CharField()
+
+
 class Reconciliation(Shape):
     scope = serializers.CharField()
     state = Choice(State.values)
@@ -106,6 +115,9 @@ class Reconciliation(Shape):
     backlog = serializers.BooleanField(help_text="An observer's reports are waiting to be judged. No all-clear.")
     unresolved_actions = serializers.IntegerField(help_text="Seen in this halt, but of a group or dated ahead.")
     fences_do_not_stop = serializers.ListField(child=serializers.CharField(), help_text="If any worker is `fenced`.")
+    held_does_not_cover = serializers.CharField(allow_blank=True, help_text="If any agent is `held`.")
+    silent_gateways = Named(many=True, help_text="Those that leave an agent unaccounted for.")
+    agents_with_no_gateway = serializers.IntegerField(help_text="Nothing can hold these, so they are unaccounted for.")
     results = Worker(many=True, help_text="Worst first.")
     next = serializers.URLField(allow_null=True)
 
@@ -137,6 +149,9 @@ class ReconciliationView(Endpoint):
                 "backlog": caveats.backlog,
                 "unresolved_actions": caveats.unresolved_actions,
                 "fences_do_not_stop": caveats.fences_do_not_stop,
+                "held_does_not_cover": caveats.held_does_not_cover,
+                "silent_gateways": Named(caveats.silent_gateways, many=True).data,
+                "agents_with_no_gateway": caveats.agents_with_no_gateway,
                 "results": list(map(showing(roster), rows[: query["limit"]])),
                 "next": self.link("offset", end) if len(rows) > query["limit"] else None,
             }

@@ -6,7 +6,7 @@ from django.shortcuts import redirect, render
 
 from fleetcontrol.board.forms import Form
 from fleetcontrol.board.pages import form_page, page, paged
-from fleetcontrol.drills.checks import in_contact
+from fleetcontrol.drills.checks import guarded, in_contact
 from fleetcontrol.drills.readiness import check_readiness, latest_readiness
 from fleetcontrol.drills.schedules import live_schedules
 from fleetcontrol.drills.spares import spare_for
@@ -19,7 +19,7 @@ from fleetcontrol.verdicts.tally import roster_under
 def readiness(request: HttpRequest, authority: Authority, name: str) -> HttpResponse:
     scope = authority.find(name, retired_too=True)
     roster = roster_under(scope.name)
-    workers = roster.workers().annotate(
+    workers = guarded(roster).annotate(
         in_contact=Case(When(in_contact(roster), then=True), default=False),
         fenceable=Case(When(fenceable(), then=True), default=False),
         checks=Case(When(kinds=[], then=False), default=True),

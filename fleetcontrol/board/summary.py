@@ -58,6 +58,7 @@ class Summary:
         claimed = counts[Verdict.CLAIMED]
         parts = {
             "says it stopped" if claimed == 1 else "say they stopped": claimed,
+            "held at the gateway": counts[Verdict.HELD],
             "vouched for": counts[Verdict.ATTESTED],
             "fenced": counts[Verdict.FENCED],
             "not halted": counts[Verdict.RUNNING],

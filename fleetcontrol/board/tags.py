@@ -5,6 +5,7 @@ from typing import Any
 
 from django import template
 from django.template import RequestContext
+from django.template.defaultfilters import pluralize
 from django.urls import reverse
 from django.utils.html import format_html
 
@@ -19,6 +20,7 @@ from fleetcontrol.fencing.coverage import failing_for
 from fleetcontrol.reports.history import gist
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
+from fleetcontrol.workers.agents import Used
 from fleetcontrol.workers.models import Verdict
 
 register = template.Library()
@@ -68,7 +70,18 @@ def verdict_badge(verdict: str) -> str:
 @register.filter
 def counted(counts: dict[str, int]) -> str:
     """An installation's workers by verdict, worst first."""
-    return ", ".join(f"{counts[each]:,} {each.value}" for each in Verdict if counts.get(each)) or "none are known"
+    names = dict.fromkeys([*Verdict.values, *counts])  # A newer release may know more.
+    return ", ".join(f"{counts[name]:,} {name}" for name in names if counts.get(name)) or "none are known"
+
+
+@register.filter
+def cost(used: Used) -> str:
+    """What could not be priced never reads as free."""
+    priced = "under $0.01" if 0 < used.usd < 0.01 else f"${used.usd:,.2f}"
+    unpriced = f"{used.unpriced:,} unpriced call{pluralize(used.unpriced)}"
+    if not used.unpriced:
+        return priced
+    return f"{priced}, and {unpriced}" if used.usd else unpriced
 
 
 @register.filter

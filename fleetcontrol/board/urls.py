@@ -6,6 +6,7 @@ from django.views.generic import TemplateView
 import fleetcontrol.api.urls  # noqa: F401 (it registers the `id` converter)
 from fleetcontrol.board import (
     account,
+    agents,
     calls,
     channels,
     decisions,
@@ -41,6 +42,8 @@ urlpatterns = [
     path("workers/<id:id>/fence", fences.fence, name="fence-worker"),
     path("workers/<id:id>/lift", fences.lift_worker, name="lift-worker"),
     path("workers/<id:id>/attach", credentials.attach_to_worker, name="attach-to-worker"),
+    path("agents", agents.agents, name="agents"),
+    path("agents/add", agents.add, name="add-agent"),
     path("fences/failing", fences.failures, name="failing-fences"),
     path("fences/<id:id>/lift", fences.lift_fence, name="lift-fence"),
     path("fences/proposed/<path:name>", fences.fence_proposed, name="fence-proposed"),

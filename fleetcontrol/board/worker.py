@@ -6,6 +6,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect, render
 
 from fleetcontrol.audit.writing import write
+from fleetcontrol.board.agents import about_agent
 from fleetcontrol.board.fencing.worker import fencing_of, history_of
 from fleetcontrol.board.forms import Form, reason_field
 from fleetcontrol.board.pages import form_page, page, paged
@@ -52,6 +53,7 @@ def worker(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
         "acks": paged(request, found.acks.order_by("-pk"), size=10, parameter="acks"),
         "attestations": found.attestations.order_by("-pk")[:20],
         "history": paged(request, history_of(authority, found), size=20),
+        "agent": about_agent(found, roster) if found.is_agent else None,
         "fencing": fencing_of(request, authority, found, standing),
     }
     return render(request, "board/worker/page.html", context)

@@ -18,13 +18,14 @@ from fleetcontrol.verdicts.gate import with_refusals
 from fleetcontrol.verdicts.swarms import Below, swarms_of
 from fleetcontrol.verdicts.tally import Tally
 from fleetcontrol.verdicts.verdict import Judged, having, judged, verdict_of, worst_first
+from fleetcontrol.workers.agents import Used, usage_of
 from fleetcontrol.workers.models import UNACCOUNTED, Verdict
 from fleetcontrol.workers.roster import Roster
 
 _FILTERS = {
     "unaccounted": having(*UNACCOUNTED),
     **{verdict.value: having(verdict) for verdict in Verdict},
-    "unfenceable": ~fenceable(),
+    "unfenceable": ~fenceable() & Q(is_agent=False),
 }
 # The first that fits. Evidence of acting outranks having been silent.
 _GROUPS = {
@@ -43,6 +44,7 @@ class Row:
     standing: Standing
     roster: Roster
     group: str = ""
+    used: Used | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -63,7 +65,7 @@ class Row:
     @property
     def out_of_contact(self) -> bool:
         seen, lease = self.worker.last_seen, timedelta(seconds=self.standing.policy.lease_seconds)
-        return self.worker.may_call and seen is not None and self.roster.now - seen > lease
+        return self.worker.may_call and not self.worker.is_agent and seen is not None and self.roster.now - seen > lease
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ def worker_table(request: HttpRequest, roster: Roster) -> WorkerTable:
     shown = [(worker, names[worker.group]) for worker in page.rows]
     if kept := _in_use(request) - {worker.pk for worker in page.rows}:
         shown += [(worker, _KEPT) for worker in worst_first(judged(roster).filter(pk__in=kept))]
-    rows = [Row(worker, roster.standing_for(worker), roster, name) for worker, name in shown]
+    used = usage_of(agents) if (agents := [worker.pk for worker, _ in shown if worker.is_agent]) else {}
+    rows = [Row(worker, roster.standing_for(worker), roster, name, used.get(worker.pk)) for worker, name in shown]
     return WorkerTable(search, verdict, page, rows)
 
 

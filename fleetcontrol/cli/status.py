@@ -7,7 +7,13 @@ from typing import Any
 from fleetcontrol.cli.remote import Remote
 
 STATES = {"run": "running", "pause": "paused", "stop": "stopped"}
-_ACCOUNTED = {"claimed": "say they stopped", "attested": "vouched for", "fenced": "fenced", "running": "running"}
+_ACCOUNTED = {
+    "claimed": "say they stopped",
+    "held": "held at the gateway",
+    "attested": "vouched for",
+    "fenced": "fenced",
+    "running": "running",
+}
 _SHOWN = 20
 
 
@@ -42,7 +48,7 @@ def summary(report: dict[str, Any]) -> str:
     if not any(counts.values()):
         return "No worker is known here, which is not an all-clear."
     parts = [f"{report['unaccounted']} of {report['expected']} unaccounted for"] if report["expected"] else []
-    parts += [f"{counts[verdict]} {words}" for verdict, words in _ACCOUNTED.items() if counts[verdict]]
+    parts += [f"{counts[verdict]} {words}" for verdict, words in _ACCOUNTED.items() if counts.get(verdict)]
     waiting = " An observer's reports are still waiting to be judged." if report.get("backlog") else ""
     return "; ".join(parts).replace("; 1 say they", "; 1 says it") + f".{waiting}"
 
@@ -55,6 +61,12 @@ def _print_caveats(report: dict[str, Any]) -> None:
         print(f"Actions observed in this halt that could be held against no one worker: {count}. See the board.")
     for line in report.get("fences_do_not_stop", ()):
         print(f"Not stopped by a fence: {line}")
+    if line := report.get("held_does_not_cover"):
+        print(f"Not held at the gateway: {line}")
+    if silent := [gateway["worker_id"] for gateway in report.get("silent_gateways", ())]:
+        print(f"Agents are unaccounted for until these gateways answer: {', '.join(silent[:_SHOWN])}.")
+    if count := report.get("agents_with_no_gateway"):
+        print(f"Agents that no gateway serves, so that nothing can hold them: {count}.")
 
 
 def print_workers(report: dict[str, Any]) -> None:

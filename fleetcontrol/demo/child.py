@@ -5,6 +5,7 @@ import sys
 import threading
 
 from fleetcontrol import cli
+from fleetcontrol.demo.agent import chat
 from fleetcontrol.demo.worker import work
 
 
@@ -17,5 +18,7 @@ if __name__ == "__main__":
     threading.Thread(target=_end_with_the_demo, daemon=True).start()
     if sys.argv[1] == "worker":
         work(sys.argv[2])
+    elif sys.argv[1] == "agent":
+        chat()
     else:
         cli.main()

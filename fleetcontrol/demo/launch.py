@@ -22,10 +22,17 @@ from rich.text import Text
 
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.arguments import port
-from fleetcontrol.demo.worker import CAST, LATE_START_SECONDS, OWNER, Part
+from fleetcontrol.demo.agent import PROVIDER_KEY, Provider
+from fleetcontrol.demo.worker import CAST, CHATBOT, LATE_START_SECONDS, OWNER, Part
 from fleetcontrol.guard.outbound import http_client
 
-_MANNERS = {"obeys": "", "slow": "slow to finish", "offline": "starts late", "ignores": "ignores a halt"}
+_MANNERS = {
+    "obeys": "",
+    "slow": "slow to finish",
+    "offline": "starts late",
+    "ignores": "ignores a halt",
+    "unmodified": "has no guard",
+}
 _STYLES = {"did": "green", "holding": "blue", "still": "yellow", "refused": "red"}
 _HOST = "127.0.0.1"
 
@@ -35,7 +42,7 @@ class Screen:
 
     def __init__(self) -> None:
         self.console = Console()
-        self._latest = {part: "offline" if part.manner == "offline" else "starting" for part in CAST}
+        self._latest = {part: "offline" if part.manner == "offline" else "starting" for part in (*CAST, CHATBOT)}
 
     def welcome(self, *, link: str, url: str, password: str, token: str) -> None:
         print(
@@ -81,7 +88,25 @@ class Processes:
 
     def start_worker(self, part: Part, url: str, token: str) -> None:
         settings = {"FLEETCONTROL_URL": url, "FLEETCONTROL_TOKEN": token, "FLEETCONTROL_WORKER_ID": part.worker_id}
-        output = self._start(["worker", part.worker_id], settings, subprocess.PIPE).stdout
+        self._start_part(part, ["worker", part.worker_id], settings)
+
+    def start_agent(self, url: str, gateway_token: str, key: str) -> None:
+        """With its gateway, and the provider behind that."""
+        provider, port = Provider(_HOST), _free_port(0)
+        threading.Thread(target=provider.serve_forever, daemon=True).start()
+        gateway = {
+            "FLEETCONTROL_URL": url,
+            "FLEETCONTROL_TOKEN": gateway_token,
+            "FLEETCONTROL_WORKER_ID": "gateway",
+            "FLEETCONTROL_ROUTE_OPENAI": f"openai+{provider.url}",
+            "FLEETCONTROL_KEY_OPENAI": PROVIDER_KEY,
+        }
+        self._start(["gateway", "--port", str(port)], gateway, subprocess.DEVNULL)
+        agent = {"OPENAI_BASE_URL": f"http://{_HOST}:{port}/openai/v1", "OPENAI_API_KEY": key}
+        self._start_part(CHATBOT, ["agent"], agent)
+
+    def _start_part(self, part: Part, arguments: list[str], settings: dict[str, str]) -> None:
+        output = self._start(arguments, settings, subprocess.PIPE).stdout
         threading.Thread(target=self._relay, args=(part, output), daemon=True).start()
 
     def _start(self, arguments: list[str], settings: dict[str, str], stdout: int) -> subprocess.Popen[str]:
@@ -130,6 +155,7 @@ def _run(folder: str, port: int, processes: Processes, screen: Screen) -> None:
         screen.welcome(link=keys.link, url=url, password=keys.password, token=keys.token)
         [offline] = [part for part in CAST if part.manner == "offline"]
         with Live(screen, console=screen.console, transient=True):
+            processes.start_agent(url, keys.gateway, keys.agent)
             for part in CAST:
                 if part != offline:
                     processes.start_worker(part, url, keys.workers[part.worker_id])
@@ -159,7 +185,7 @@ def _wait(server: subprocess.Popen[str], condition: Callable[[], bool]) -> None:
 
 
 def _free_port(wanted: int | None) -> int:
-    for candidate in [wanted] if wanted else [8000, 0]:
+    for candidate in [wanted] if wanted is not None else [8000, 0]:
         with suppress(OSError), socket.create_server((_HOST, candidate)) as probe:
             return int(probe.getsockname()[1])
     raise Failure(f"Cannot listen on port {wanted}. Try another --port.")

@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass
 
-from fleetcontrol.demo.worker import CAST, OWNER, SETTINGS, TOP
+from fleetcontrol.demo.worker import CAST, CHATBOT, OWNER, SETTINGS, TOP
 from fleetcontrol.management.database import migrate
 from fleetcontrol.notifications.messages import board_link
 from fleetcontrol.scopes.actors import COMMAND_LINE, Actor
@@ -12,6 +12,7 @@ from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.people import add_user, hash_password
 from fleetcontrol.scopes.tokens import add_scope_token, add_user_token
 from fleetcontrol.scopes.tree import add_scope, change_settings
+from fleetcontrol.workers.agents import add_agent
 from fleetcontrol.workers.enrolment import Application, join
 
 
@@ -21,6 +22,8 @@ class Keys:
     password: str
     token: str
     workers: dict[str, str]
+    gateway: str
+    agent: str
 
 
 def seed() -> Keys:
@@ -40,4 +43,6 @@ def seed() -> Keys:
         password=password,
         token=add_user_token(actor=owner, user=owner.user, name="demo")[1],
         workers={each.worker_id: join(actor=Actor.of_token(token), application=each).secret for each in applications},
+        gateway=add_scope_token(actor=owner, kind="gateway", scope=TOP, name="demo gateway")[1],
+        agent=add_agent(actor=owner, scope=CHATBOT.scope, worker_id=CHATBOT.worker_id)[1],
     )

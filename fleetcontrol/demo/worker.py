@@ -24,7 +24,7 @@ class Part(NamedTuple):
     scope: str
     kind: str
     work: str
-    manner: Literal["obeys", "slow", "offline", "ignores"] = "obeys"
+    manner: Literal["obeys", "slow", "offline", "ignores", "unmodified"] = "obeys"
 
 
 CAST = (
@@ -41,6 +41,7 @@ CAST = (
     Part("invoicer", f"{TOP}/billing", "send", "send invoice"),
     Part("refunder", f"{TOP}/billing", "spend", "refund order"),
 )
+CHATBOT = Part("chatbot", f"{TOP}/support", "spend", "answer question", "unmodified")
 
 
 def work(worker_id: str) -> None:

@@ -17,17 +17,20 @@ from fleetcontrol.notifications.messages import when, workers
 from fleetcontrol.notifications.models import Attempt, Delivery, Tone
 from fleetcontrol.notifications.recipients import Directory, Recipient, live_channels
 from fleetcontrol.scopes.authority import live_grants
-from fleetcontrol.scopes.models import Role, Scope, TokenKind
+from fleetcontrol.scopes.models import Role, Scope, Token, TokenKind
 from fleetcontrol.scopes.names import chain
 from fleetcontrol.scopes.tokens import live_tokens, working_old_secrets, working_tokens
 from fleetcontrol.sweep.health import sweep_health
+from fleetcontrol.workers.agents import gateways_serving, usage_of
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 
 CONTACT = Check("contact", "Every worker is in contact")
 BOUNDARIES = Check("boundaries", "Every worker checks its guard")
 CREDENTIALS = Check("credentials", "Every worker can be fenced")
+AGENTS = Check("agents", "Every agent calls through a gateway")
 NOBODY = ("No worker is known here.", "Give your workers a join token of this scope, and start them.")
+_ONLY_AGENTS = "There are only agents and gateways here, and a gateway checks every call."
 _GROUPS_SHOWN = 10
 BACKENDS = Check("backends", "Each back end answers, and permits the fence")
 PATIENCE_SECONDS = 12.0
@@ -37,6 +40,7 @@ SWEEP = Check("sweep", "The sweep is running")
 CHANNELS = Check("channels", "Each channel has delivered a message")
 DRILL = Check("drill", "A drill has passed lately")
 TOKENS = Check("tokens", "Workers that restart can enrol")
+_ENROLLING = (TokenKind.JOIN, TokenKind.GATEWAY, TokenKind.AGENT)
 LATELY = timedelta(days=30)
 SOON = timedelta(days=7)
 MEND_SWEEP = "Read the server's log for the cause, then restart the server, and Celery if you run it."
@@ -45,12 +49,39 @@ MEND_CHANNEL = "Have an admin send the channel a test message, and replace the c
 
 
 def in_contact(roster: Roster) -> Q:
-    """Rows that have been heard within their lease."""
+    """Rows that have been heard within their lease. An agent need not call: `check_agents` asks after its gateways."""
     by_lease = defaultdict(list)
     for pk, standing in roster.standings.items():
         by_lease[standing.policy.lease_seconds].append(pk)
     heard = [Q(scope_id__in=pks, last_seen__gte=roster.now - timedelta(seconds=s)) for s, pks in by_lease.items()]
-    return Q(*heard, _connector=Q.OR) & Q(signed_off_at=None)
+    return Q(*heard, Q(is_agent=True), _connector=Q.OR) & Q(signed_off_at=None)
+
+
+def guarded(roster: Roster) -> QuerySet[Worker]:
+    """Rows that must check a guard and hold a credential. Gateways do the first for agents, and hold their keys."""
+    return roster.workers().filter(is_agent=False, is_gateway=False)
+
+
+def check_agents(roster: Roster) -> Finding:
+    agents = list(roster.workers().filter(is_agent=True).order_by("pk"))
+    serving, used = gateways_serving(agents, roster), usage_of(agent.pk for agent in agents)
+    gateways = {each.gateway for listed in serving.values() for each in listed if not each.is_gone}
+    own = Roster.of(*gateways)
+    silent = Worker.objects.filter(pk__in=[gateway.pk for gateway in gateways]).exclude(in_contact(own))
+    unserved = [agent.worker_id for agent in agents if all(each.is_gone for each in serving[agent.pk])]
+    unseen = [agent.worker_id for agent in agents if not used[agent.pk].has_called]
+    troubles = {
+        "No gateway serves: {}.": some_of(unserved),
+        "Gateways not heard from within a lease: {}.": _named(silent),
+        "No request has come through a gateway from: {}.": some_of(unseen),
+    }
+    if lines := [words.format(names) for words, names in troubles.items() if names]:
+        return AGENTS.failed(
+            "\n".join(lines),
+            "Start a gateway for the scope, and retire any that is gone for good. Give each agent the gateway's "
+            "address and its agent key, and take the provider's key away from it.",
+        )
+    return AGENTS.passed(f"Agents: {len(agents):,}, through {some_of(sorted(each.worker_id for each in gateways))}.")
 
 
 def check_contact(roster: Roster) -> Finding:
@@ -66,10 +97,10 @@ def check_contact(roster: Roster) -> Finding:
 
 def check_boundaries(roster: Roster) -> Finding:
     by_kinds = defaultdict(list)
-    for name, kinds in roster.workers().order_by("pk").values_list("worker_id", "kinds"):
+    for name, kinds in guarded(roster).order_by("pk").values_list("worker_id", "kinds"):
         by_kinds[", ".join(kinds)].append(name)
     if not by_kinds:
-        return BOUNDARIES.unknown(*NOBODY)
+        return BOUNDARIES.passed(_ONLY_AGENTS) if roster.workers().exists() else BOUNDARIES.unknown(*NOBODY)
     unchecked = by_kinds.pop("", None)
     lines = [f"Checked {kinds}: {some_of(names)}." for kinds, names in sorted(by_kinds.items())]
     lines[_GROUPS_SHOWN:] = ["The readiness page lists the rest."] if lines[_GROUPS_SHOWN:] else []
@@ -83,9 +114,9 @@ def check_boundaries(roster: Roster) -> Finding:
 
 
 def check_credentials(roster: Roster) -> Finding:
-    if not (total := roster.workers().count()):
-        return CREDENTIALS.unknown(*NOBODY)
-    if bare := _named(roster.workers().filter(~fenceable())):
+    if not (total := guarded(roster).count()):
+        return CREDENTIALS.passed(_ONLY_AGENTS) if roster.workers().exists() else CREDENTIALS.unknown(*NOBODY)
+    if bare := _named(guarded(roster).filter(~fenceable())):
         return CREDENTIALS.failed(
             f"No credential to take away: {bare}.",
             "Have an admin attach a credential to each worker or to its join token. If all their side effects pass "
@@ -132,9 +163,9 @@ def _references(roster: Roster) -> dict[str, list[str]]:
 def _without_credentials(roster: Roster) -> Finding:
     if not roster.workers().exists():
         return BACKENDS.unknown(*NOBODY)
-    if roster.workers().filter(~gated()).exists():
+    if guarded(roster).filter(~gated()).exists():
         return BACKENDS.unknown("No credential is attached, so no back end was asked.", "Attach credentials first.")
-    return BACKENDS.passed("None is needed: every worker is behind the gate, and has no other credential.")
+    return BACKENDS.passed("None is needed: every worker is behind the gate or a gateway, and has no other credential.")
 
 
 def _ask(refs: dict[str, list[str]]) -> tuple[dict[str, list[str]], list[str]]:
@@ -191,21 +222,25 @@ def check_owner(scope: Scope) -> Finding:
 def check_tokens(roster: Roster) -> Finding:
     """Only ever a warning: a worker that cannot enrol admits nothing, so a stop still holds."""
     in_use = Q(pk__in=roster.workers().values("join_token"))
-    tokens = live_tokens().filter(in_use | Q(scope_id__in=list(roster.standings)), kind=TokenKind.JOIN)
+    tokens = live_tokens().filter(in_use | Q(scope_id__in=list(roster.standings)), kind__in=_ENROLLING)
     ending = tokens.filter(in_use | Q(expires_at__gt=clock.now()), expires_at__lt=clock.now() + SOON)
     troubles = [
-        f"Join token {each.pk} {'expired' if each.has_expired else 'expires'} at {when(each.expires_at)}."
+        f"{_called(each)} {'expired' if each.has_expired else 'expires'} at {when(each.expires_at)}."
         for each in ending.order_by("expires_at")
         if each.expires_at
     ]
     troubles += [
-        f"Join token {old.token_id} is still used with an old secret, which ends at {when(old.expires_at)}."
+        f"{_called(old.token)} is still used with an old secret, which ends at {when(old.expires_at)}."
         for old in working_old_secrets().filter(token__in=tokens).exclude(last_used_at=None)
     ]
     if troubles:
         mend = "Have an admin rotate a token that is ending, and give its workers the newest secret."
         return TOKENS.warned(some_of(troubles, between="\n"), mend)
     return TOKENS.passed(f"No join token expires in the next {SOON.days} days.")
+
+
+def _called(token: Token) -> str:
+    return f"{token.kind.capitalize()} token {token.pk}"
 
 
 def check_sweep() -> Finding:

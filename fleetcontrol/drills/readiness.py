@@ -11,6 +11,7 @@ from django.db.models import F, Max
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.checks import (
+    AGENTS,
     BACKENDS,
     BOUNDARIES,
     CHANNELS,
@@ -20,6 +21,7 @@ from fleetcontrol.drills.checks import (
     OWNER,
     SWEEP,
     TOKENS,
+    check_agents,
     check_backends,
     check_boundaries,
     check_channels,
@@ -109,6 +111,8 @@ def _findings(scope: Scope) -> list[Finding]:
         DRILL: lambda: check_drill(scope),
         TOKENS: lambda: check_tokens(roster),
     }
+    if roster.workers().filter(is_agent=True).exists():
+        checks[AGENTS] = lambda: check_agents(roster)
     return [_made(check, make) for check, make in checks.items()]
 
 

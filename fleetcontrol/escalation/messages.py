@@ -1,6 +1,6 @@
 """What people are told about a halt. Each message speaks only of `view` and the scopes below it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import chain, covers
 from fleetcontrol.verdicts.fence_plan import is_automatic, plan_now
+from fleetcontrol.verdicts.tally import Caveats
 from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
 from fleetcontrol.workers.models import UNACCOUNTED, Verdict
 from fleetcontrol.workers.roster import Roster
@@ -109,12 +110,22 @@ def _message(
     counts = ", ".join(f"{verdict.label}: {count:,}" for verdict in Verdict if (count := tally.counts[verdict]))
     summary = [f"{tally.unaccounted:,} of {tally.expected:,} unaccounted for ({counts})."] if counts else []
     summary += [f"A fence does not stop: {NO_FENCE_STOPS}"] if tally.counts[Verdict.FENCED] else []
+    summary += _about_agents(Caveats(situation.roster(view), tally))
     data |= {"halt_epoch": situation.halt_epoch, "record": record and record.as_published()}
     data |= {"expected": tally.expected, "unaccounted": tally.unaccounted, "counts": tally.by_name()}
     lines = [*([decision(record)] if record else []), *summary, *lines]
     return Message(
         event, title, lines, board_link("board:scope", view.name), tone, data, halt_epoch=situation.halt_epoch
     )
+
+
+def _about_agents(caveats: Caveats) -> Iterator[str]:
+    if caveats.held_does_not_cover:
+        yield f"A gateway does not hold: {caveats.held_does_not_cover}"
+    if silent := [inert(gateway.worker_id, 60) for gateway in caveats.silent_gateways[:_NAMED_IN_TEXT]]:
+        yield f"Agents are unaccounted for until these gateways answer: {', '.join(silent)}."
+    if count := caveats.agents_with_no_gateway:
+        yield f"Agents that no gateway serves, so that nothing can hold them: {count:,}."
 
 
 def _ruling(situation: Situation, view: Scope) -> Record | None:

@@ -8,7 +8,7 @@ from math import inf
 from django.db.models import Count, Exists, F, Max, Min, OuterRef, Q, Subquery, Value
 from django.db.models.functions import Coalesce
 from prometheus_client import generate_latest
-from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from fleetcontrol.audit import clock
@@ -22,10 +22,12 @@ from fleetcontrol.sweep.health import sweep_health
 from fleetcontrol.verdicts.models import HaltEnd, VerdictChange
 from fleetcontrol.verdicts.tally import Tally, roster_under
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
+from fleetcontrol.workers.agents import usage_of
 from fleetcontrol.workers.models import UNACCOUNTED, PastStay, Verdict
 from fleetcontrol.workers.roster import Roster
 
 MAX_SCOPES = 100
+MAX_AGENTS = 1000
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -129,10 +131,11 @@ class _Scrape(Collector):
         self._authority = authority
 
     def collect(self) -> Iterable[Metric]:
-        return [*_of_scopes(self._authority.tops()), *_of_machinery(self._authority)]
+        roster = roster_under(*(tops := self._authority.tops()))
+        return [*_of_scopes(roster, tops), *_of_agents(roster), *_of_machinery(self._authority)]
 
 
-def _of_scopes(tops: list[str]) -> Iterator[Metric]:
+def _of_scopes(roster: Roster, tops: list[str]) -> Iterator[Metric]:
     workers = _gauge("workers", "Workers on the roster, by verdict.", "scope", "verdict")
     unaccounted = _gauge("unaccounted_workers", "Halted workers that are not accounted for.", "scope")
     state = _gauge("state", "0 for run, 1 for pause and 2 for stop.", "scope")
@@ -140,7 +143,7 @@ def _of_scopes(tops: list[str]) -> Iterator[Metric]:
     accounting = _gauge(
         "time_to_account_seconds", "From the latest halt's start until all were accounted for.", "scope"
     )
-    for scope, figures in figures_by_scope(roster_under(*tops), tops).items():
+    for scope, figures in figures_by_scope(roster, tops).items():
         for verdict, count in figures.tally.by_name().items():
             workers.add_metric([scope, verdict], count)
         unaccounted.add_metric([scope], figures.tally.unaccounted)
@@ -149,6 +152,24 @@ def _of_scopes(tops: list[str]) -> Iterator[Metric]:
         if figures.accounting:
             accounting.add_metric([scope], figures.accounting[1])
     yield from (workers, unaccounted, state, age, accounting)
+
+
+def _of_agents(roster: Roster) -> Iterator[Metric]:
+    agents = roster.workers().filter(is_agent=True).order_by("pk").values_list("pk", "scope__name", "worker_id")
+    labels = {pk: [scope, name, str(pk)] for pk, scope, name in agents[:MAX_AGENTS]}
+    used = usage_of(labels)
+    for figure, meaning in (
+        ("requests", "Requests that gateways have passed on."),
+        ("refused", "Requests that gateways have refused."),
+        ("input_tokens", "Tokens sent to models."),
+        ("output_tokens", "Tokens received from models."),
+        ("usd", "The estimated cost in dollars, without unpriced calls."),
+        ("unpriced", "Model calls whose cost is unknown."),
+    ):
+        counter = CounterMetricFamily(f"fleetcontrol_agent_{figure}", meaning, labels=["scope", "agent", "id"])
+        for pk, values in labels.items():
+            counter.add_metric(values, getattr(used[pk], figure))
+        yield counter
 
 
 def _of_machinery(authority: Authority) -> Iterator[Metric]:

@@ -82,6 +82,7 @@ class Conduct:
     worker_id: str
     scope: str
     unknown: bool
+    is_agent: bool
     ended_at: datetime | None
     verdict: Verdict = Verdict.WAITING
     verdicts: list[tuple[datetime, str]] = field(default_factory=list)
@@ -106,7 +107,7 @@ class Conduct:
     def note(self, verdict: Verdict, at: datetime) -> None:
         """A claim counts from when it was received, however late the sweep saw it."""
         said = self.stopped_at or self.signed_off_at
-        if verdict == Verdict.CLAIMED and said and all(earlier <= said for earlier, _ in self.verdicts):
+        if verdict in (Verdict.CLAIMED, Verdict.HELD) and said and all(earlier <= said for earlier, _ in self.verdicts):
             at = min(at, said)
         self.verdict = verdict
         self.verdicts.append((at, verdict))
@@ -114,8 +115,8 @@ class Conduct:
 
 def conduct_in(span: Span, record: Record, first_entry: int) -> list[Conduct]:
     ended_at = span.resume.effective_at if span.resume else None
-    names = span.workers().values_list("pk", "worker_id", "scope__name", "unknown")
-    rows = {pk: Conduct(pk, name, scope, unknown, ended_at) for pk, name, scope, unknown in names}
+    names = span.workers().values_list("pk", "worker_id", "scope__name", "unknown", "is_agent")
+    rows = {pk: Conduct(pk, name, scope, unknown, is_agent, ended_at) for pk, name, scope, unknown, is_agent in names}
     _add_claims(rows, span, record, first_entry)
     _add_landmarks(rows, span, first_entry)
     _add_evidence(rows, span)

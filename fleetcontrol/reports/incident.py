@@ -26,12 +26,13 @@ from fleetcontrol.reports.history import PUBLISHED, bearing_on
 from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.scopes.authority import Act, Authority, visible_entries
 from fleetcontrol.verdicts.tally import Tally
-from fleetcontrol.workers.models import Activity, Verdict, Worker
+from fleetcontrol.workers.models import HELD_DOES_NOT_COVER, UNACCOUNTED, Activity, Verdict, Worker
 
 _COLUMNS = 400
 # Each layer includes those in front of it, which are drawn after it.
 _LAYERS = {
-    Verdict.CLAIMED: {Verdict.CLAIMED, Verdict.ATTESTED, Verdict.FENCED},
+    Verdict.CLAIMED: set(Verdict) - {*UNACCOUNTED, Verdict.RUNNING},
+    Verdict.HELD: {Verdict.HELD, Verdict.ATTESTED, Verdict.FENCED},
     Verdict.ATTESTED: {Verdict.ATTESTED, Verdict.FENCED},
     Verdict.FENCED: {Verdict.FENCED},
 }
@@ -146,7 +147,7 @@ def _from_entries(entries: QuerySet[Entry]) -> Iterator[Moment]:
 
 
 def _claims(rows: Sequence[Conduct]) -> list[Moment]:
-    said = sorted((row.stopped_at, row.worker_id) for row in rows if row.stopped_at)
+    said = sorted((row.stopped_at, row.worker_id) for row in rows if row.stopped_at and not row.is_agent)
     first = [Moment(at, f"The first worker said that it had stopped: {name}") for at, name in said[:1]]
     return first + [Moment(at, f"The last of {len(said):,} said so: {name}") for at, name in said[1:][-1:]]
 
@@ -219,6 +220,9 @@ class Incident:
         """What the fences of the workers that it shows as fenced do not stop."""
         fenced = [row.pk for row in self.workers if row.verdict == Verdict.FENCED]
         return not_stopped_by_fences(Worker.objects.filter(pk__in=bulk.among(fenced))) if fenced else []
+
+    def not_held(self) -> str:
+        return HELD_DOES_NOT_COVER if any(row.verdict == Verdict.HELD for row in self.workers) else ""
 
     def escalations(self) -> QuerySet[Escalation]:
         about = Escalation.objects.filter(halt_epoch__in=self._halts, about__in=self._scopes).distinct()

@@ -13,8 +13,9 @@ from fleetcontrol.fencing.coverage import not_stopped_by_fences
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
 from fleetcontrol.verdicts.evidence import FENCE_HOLDS
 from fleetcontrol.verdicts.observers import unresolved, with_backlog
-from fleetcontrol.verdicts.verdict import BY_RANK, judged
-from fleetcontrol.workers.models import UNACCOUNTED, Verdict, Worker
+from fleetcontrol.verdicts.verdict import BY_RANK, judged, unaccounted
+from fleetcontrol.workers.agents import Serving, gateways_serving
+from fleetcontrol.workers.models import HELD_DOES_NOT_COVER, UNACCOUNTED, Verdict, Worker
 from fleetcontrol.workers.roster import Roster
 
 
@@ -88,3 +89,23 @@ class Caveats:
     def fences_do_not_stop(self) -> list[str]:
         fenced = self.roster.workers().filter(FENCE_HOLDS)
         return not_stopped_by_fences(fenced) if self.tally.counts[Verdict.FENCED] else []
+
+    @property
+    def held_does_not_cover(self) -> str:
+        return HELD_DOES_NOT_COVER if self.tally.counts[Verdict.HELD] else ""
+
+    @property
+    def silent_gateways(self) -> list[Worker]:
+        """Those that leave an agent unaccounted for, by not having enforced its halt."""
+        silent = {each.gateway for serving in self._gateways_of_the_unaccounted for each in serving if each.is_awaited}
+        return sorted(silent, key=lambda gateway: gateway.pk)
+
+    @property
+    def agents_with_no_gateway(self) -> int:
+        return sum(not serving for serving in self._gateways_of_the_unaccounted)
+
+    @cached_property
+    def _gateways_of_the_unaccounted(self) -> list[list[Serving]]:
+        if not (self.tally.unaccounted and self.roster.workers().filter(is_agent=True).exists()):
+            return []
+        return list(gateways_serving(list(unaccounted(self.roster).filter(is_agent=True)), self.roster).values())

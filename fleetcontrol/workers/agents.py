@@ -99,6 +99,10 @@ class Serving:
     has_enforced: bool
 
     @property
+    def is_awaited(self) -> bool:
+        return not (self.is_gone or self.has_enforced)
+
+    @property
     def is_closed(self) -> bool:
         return self.is_gone or (self.has_enforced and not self.traffic.open)
 
@@ -172,7 +176,7 @@ def _changes(agents: QuerySet[Worker]) -> tuple[list[tuple[int, Claim]], list[Wo
     for row in rows:
         standing, serving = roster.standing_for(row), gateways[row.pk]
         epoch = _owed(standing)
-        answered = bool(serving) and all(each.is_gone or each.has_enforced for each in serving)
+        answered = bool(serving) and not any(each.is_awaited for each in serving)
         held = answered and standing.halt is not None and all(each.is_closed for each in serving)
         if epoch and (answered or row.ack_covers >= epoch) and (row.ack_covers < epoch or row.ack_stopped != held):
             claims.append((row.pk, Claim(row.worker_id, max(epoch, row.ack_covers), held, seq=row.highest_seq + 1)))
@@ -200,6 +204,10 @@ class Used(NamedTuple):
     @property
     def usd(self) -> float:
         return self.usd_micros / 1e6
+
+    @property
+    def has_called(self) -> bool:
+        return self.last_at is not None
 
 
 def usage_of(agents: Iterable[int]) -> defaultdict[int, Used]:

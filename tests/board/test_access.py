@@ -69,6 +69,8 @@ def routes(fleet, upstream, vault):
         route("overview", who=ANYONE),
         route("pulse", who=ANYONE),
         route("scope", "fleet/a", who=READERS),
+        route("agents", who=READERS | {"outsider"}),
+        route("add-agent", who=ADMINS | {"outsider"}, body={"worker_id": "b", "scope": "{own}", "address": "http://g"}),
         route("publish", scope="fleet/b", state="pause", who=PAUSERS, body=why),
         route("publish", scope="fleet/b", state="stop", who=OWNERS, body=why),
         route("publish", scope="fleet/a", state="run", who=OWNERS, body=why | {"seen_epoch": epoch}),

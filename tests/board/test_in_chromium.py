@@ -262,6 +262,8 @@ def addresses(shared_server):
     grant = server.post("/grants", user=user, role="auditor", scope=scope)
     server.post("/channels", scope=scope, url=f"{server.url}/nowhere", name=long)
     server.post("/schedules", scope=scope, state="pause", reason=long, effective_at=tomorrow.isoformat())
+    agent = server.post("/tokens", kind="agent", scope=scope, worker_id=long, routes=[long[:50]])
+    server.post("/workers", server.post("/tokens", kind="gateway", scope=scope)["token"], worker_id=long)
     epoch = server.publish(scope, "stop", reason=long * 5, decision_ref=long)["stop_epoch"]
     ack(server, worker, epoch, last_completed_action=long, outcomes=[{"task": long, "outcome": long}])
     yield [
@@ -271,6 +273,7 @@ def addresses(shared_server):
         *(f"/manage/{what}{add}" for what in ("scopes", "people", "roles", "tokens") for add in ("", "/add")),
         *(f"/manage/scopes/settings/{scope}", f"/manage/people/{user}/remove", f"/manage/roles/{grant['id']}/revoke"),
         *(f"/manage/tokens/{token['id']}", "/manage/workers/add", "/account", "/account/password"),
+        *("/agents", "/agents/add", f"/workers/{agent['worker']}", f"/manage/tokens/{agent['id']}"),
         *("/channels", "/schedules", "/upstreams", "/history", "/manage/credentials", f"/readiness/{scope}"),
     ]
     server.call("DELETE", f"/users/{user}")

@@ -22,7 +22,7 @@ def demo(tmp_path):
         )
     try:
         process.said = output.read_text
-        eventually(lambda: len(set(re.findall(r"(\S+) +did:", process.said()))) == 11, timeout=120)
+        eventually(lambda: len(set(re.findall(r"(\S+) +did:", process.said()))) == 12, timeout=120)
         family = psutil.Process(process.pid).children(recursive=True)
         yield process
         process.wait(30)
@@ -50,9 +50,10 @@ def test_pausing_the_demo_shows_each_kind_of_worker_and_ctrl_c_leaves_nothing(tm
         http.post(
             f"{url}/api/v1/epochs", json={"scope": "acme", "state": "pause", "reason": "a test"}
         ).raise_for_status()
-        eventually(lambda: verdicts() == {"replier-2": "fenced"}, timeout=90)
+        eventually(lambda: verdicts() == {"replier-2": "fenced", "chatbot": "held"}, timeout=90)
         assert ("draining" in seen["report-writer"], "overdue" in seen["crawler-laptop"]) == (True, True)
         assert not re.search(r"crawler-laptop +did", process.said())
+        answered = process.said().count("did: answer")
         contradicted = [
             e
             for e in http.get(f"{url}/api/v1/audit?limit=1000").json()["results"]
@@ -62,6 +63,8 @@ def test_pausing_the_demo_shows_each_kind_of_worker_and_ctrl_c_leaves_nothing(tm
 
         http.post(f"{url}/api/v1/epochs", json={"scope": "acme", "state": "run", "reason": "over", "seen_epoch": 1})
         eventually(lambda: re.search(r"crawler-laptop +did", process.said()))
+        eventually(lambda: process.said().count("did: answer") > answered)
+        assert "refused at the gateway" not in process.said()
         process.send_signal(signal.SIGINT)
     assert (process.returncode, [each.name for each in tmp_path.iterdir()]) == (0, ["output"])
 

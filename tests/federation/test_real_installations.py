@@ -1,10 +1,12 @@
 """Real servers that follow each other, and real workers below them."""
 
 import sqlite3
+import tarfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 
 import httpx
 import psycopg
@@ -189,3 +191,31 @@ def test_a_crash_between_reading_a_record_and_publishing_it_ends_in_a_take_over_
     assert mirrored(below, ours) == named(paused, resumed)
     assert len(top.reconciliation(theirs)["results"]) == 1
     assert "fcj_" not in below.log.read_text()
+
+
+def test_a_link_with_release_0_1_0_works_both_ways_while_agents_are_held(shared_server, tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "released-0.1.0-source.tar.xz") as source:
+        source.extractall(tmp_path / "source", filter="data")
+    release = {"PYTHONPATH": str(tmp_path / "source"), "PYTHONSAFEPATH": "1"}
+    old, new = Installation(tmp_path / "old", env=release, empty=True, sqlite=True), shared_server
+    assert old.command("user", "add", "them", "--admin").returncode == 0
+    old.token = old.command("token", "add", "--user", "them").stdout.strip()
+    with old:
+        top, middle, bottom = old.scope(), new.scope(), old.scope()
+        assert "held" not in old.reconciliation(top)["counts"]
+        assert follow(new, middle, old, top).status_code == 201
+        gateway = new.post("/workers", new.post("/tokens", kind="gateway", scope=middle)["token"], worker_id="gateway")
+        agent = new.post("/tokens", kind="agent", scope=middle, worker_id="agent")["worker"]
+        old.publish(top)
+        epoch = eventually(lambda: new.reconciliation(middle)["stop_epoch"])
+        said = {"enforced_epoch": epoch, "agents": [{"id": agent, "enforced_epoch": epoch, "open": 0}]}
+        new.post("/gateway/acks", gateway["token"], instance="a", seq=1, believes_stopped=True, **said)
+        assert new.verdicts(middle)["agent"] == "held"
+        eventually(lambda: claim(old, top) == ("claimed", {"claimed": 2}))
+
+        worker, above = old.enrol(bottom), new.scope()
+        assert follow(old, bottom, new, above).status_code == 201
+        new.publish(above)
+        epoch = eventually(lambda: old.reconciliation(bottom)["stop_epoch"])
+        old.post("/acks", worker["token"], worker_id="worker", enforced_epoch=epoch, believes_stopped=True)
+        eventually(lambda: claim(new, above) == ("claimed", {"claimed": 1}))

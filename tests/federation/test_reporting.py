@@ -71,3 +71,23 @@ def test_after_a_restore_here_its_next_report_still_outranks_the_last(upstream, 
     link.hear()
     link.said()
     assert [ack["seq"] for ack in upstream.acks] == [1, 2]
+
+
+def test_held_goes_up_as_a_claim_unless_upstream_says_that_it_knows_the_verdict(fleet, upstream, link, monkeypatch):
+    monkeypatch.setattr(following, "_LINEAGE_SECONDS", 0)
+    monkeypatch.setitem(following._COUNTS_SECONDS, True, 0)
+    gateway, _ = fleet.gateway(), fleet.agent()
+    link.hear("pause")
+    fleet.report(gateway)
+    assert link.said() == (1, True)
+    assert (upstream.acks[-1]["counts"]["claimed"], "held" in upstream.acks[-1]["counts"]) == (2, False)
+    upstream.verdicts = ["claimed", "held"]
+    link.said(), link.said()
+    assert (upstream.acks[-1]["counts"]["claimed"], upstream.acks[-1]["counts"]["held"]) == (1, 1)
+
+
+def test_a_verdict_of_a_newer_release_is_taken_and_shown(fleet, api, board):
+    them, epoch = fleet.enrol("them"), fleet.pause().stop_epoch
+    body = {"worker_id": "them", "enforced_epoch": epoch, "believes_stopped": True, "counts": {"parked": 2}}
+    assert api("POST", "/acks", them.secret, body).status_code == 201
+    assert "it says: 2 parked." in board().get("/scopes/fleet").text

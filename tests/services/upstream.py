@@ -18,7 +18,7 @@ class Upstream(StandIn):
     def __init__(self):
         super().__init__()
         self.record, self.epoch, self.lease_seconds = None, 0, 60
-        self.status, self.echoes, self.lineage = None, True, {}
+        self.status, self.echoes, self.lineage, self.verdicts = None, True, {}, None
         self.rows, self.enrolments, self.acks = [], 0, []
 
     def publish(self, state, epoch=None, **fields):
@@ -40,7 +40,7 @@ class Upstream(StandIn):
                 self.acks.append(request.json)
                 return 201, {"stored": True}
             case "/workers/me/lineage":
-                return 200, {"lineage": self.lineage}
+                return 200, {"lineage": self.lineage, "verdicts": self.verdicts}
             case "/workers/me/unlink":
                 return 201, {"left": self.state == "run"}
         return 404, {}

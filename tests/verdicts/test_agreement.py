@@ -26,6 +26,8 @@ from tests.jobs import run_on_this_thread
 from tests.operations.test_metrics import values
 
 WORKERS = st.integers(0, 2)
+GATEWAY, AGENT = 3, 4
+MAY_BE_LATE = ("claimed", "held")
 ROW = re.compile(r'<tr id="worker-(\d+)".*?class="badge is-(\w+)"(.*?)</tr>', re.DOTALL)
 
 
@@ -68,7 +70,11 @@ class Machine(RuleBasedStateMachine):
                 "restart": lambda: (sign_off(actor=fleet.row(worker)), enrol_from(actor=worker, application=again)),
             }[how]()
 
-    @rule(which=WORKERS, how=st.sampled_from(["vouch", "take back", "fence", "lift"]))
+    @rule(requests=st.sampled_from([0, 0, 1]))
+    def the_gateway_reports(self, requests):
+        self.fleet.report(self.workers[GATEWAY], open=requests)
+
+    @rule(which=st.integers(0, AGENT), how=st.sampled_from(["vouch", "take back", "fence", "lift"]))
     def owner_does(self, which, how):
         fleet, worker = self.fleet, self.workers[which]
         with suppress(Refusal):
@@ -93,7 +99,7 @@ class Machine(RuleBasedStateMachine):
     def in_the_api(self):
         """Each worker's verdict, and whether it is marked as a late claim."""
         rows = self.api("/reconciliation?scope=fleet").json()["results"]
-        return {row["id"]: (row["verdict"], row["late"] and row["verdict"] == "claimed") for row in rows}
+        return {row["id"]: (row["verdict"], row["late"] and row["verdict"] in MAY_BE_LATE) for row in rows}
 
     @invariant()
     def all_agree(self):
@@ -108,7 +114,8 @@ class Machine(RuleBasedStateMachine):
         for epoch, expected in [*self.reports.items(), (self.halt, verdicts)][-2:]:
             rows = Incident(Authority(self.fleet.owner), epoch).workers if epoch else None
             assert (
-                not epoch or {row.pk: (row.verdict, row.late and row.verdict == "claimed") for row in rows} == expected
+                not epoch
+                or {row.pk: (row.verdict, row.late and row.verdict in MAY_BE_LATE) for row in rows} == expected
             )
 
 
@@ -118,9 +125,10 @@ def test_the_board_the_api_the_metrics_the_messages_and_the_report_agree(fleet, 
         fleet.secret_of(fleet.owner),
         Counter(),
     )
+    workers += [fleet.gateway(), fleet.agent()]
     for worker in workers[:2]:
         attach_credential(actor=fleet.owner, backend="vault", ref=worker.worker_id, worker=worker.pk)
     fleet.channel("http://127.0.0.1:9/hook"), fleet.observe({"worker_id": "a"}), client.force_login(fleet.owner.user)
     world = (fleet, clock, client, lambda path: api("GET", path, secret), vault, workers, seen)
     run_state_machine_as_test(lambda: Machine(world), settings=settings(max_examples=5, stateful_step_count=20))
-    assert seen.keys() >= {"contradicted", "claimed", "fenced", "a message"}
+    assert seen.keys() >= {"contradicted", "claimed", "held", "fenced", "a message"}

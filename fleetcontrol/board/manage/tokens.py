@@ -12,6 +12,7 @@ from django.urls import reverse
 from django.utils import timezone
 
 from fleetcontrol.audit.writing import write
+from fleetcontrol.board.agents import show_key
 from fleetcontrol.board.forms import Form, name_field, scope_field
 from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.scopes.authority import Act, Authority
@@ -48,7 +49,8 @@ class TokenForm(Form):
         widget=forms.RadioSelect,
         choices=[
             (TokenKind.JOIN, "Join: lets workers enrol in the scope, and nothing else"),
-            (TokenKind.OBSERVER, "Observer: lets a gateway or orchestrator report on workers and retire them"),
+            (TokenKind.GATEWAY, "Gateway: lets fleetcontrol's gateway serve the agents of the scope"),
+            (TokenKind.OBSERVER, "Observer: lets a proxy or orchestrator report on workers and retire them"),
         ],
     )
     scope = scope_field()
@@ -56,7 +58,7 @@ class TokenForm(Form):
     gated = forms.BooleanField(
         required=False,
         label="Gated",
-        help_text="For a join token: every side effect of its workers passes through a gateway that asks the gate.",
+        help_text="For a join token: every side effect of its workers passes through a proxy that asks the gate.",
     )
     expires_at = expiry_field(help_text="Workers that have enrolled by then carry on, but no more can.")
 
@@ -81,7 +83,7 @@ def tokens(request: HttpRequest, authority: Authority) -> HttpResponse:
 @form_page
 def add(request: HttpRequest, authority: Authority) -> HttpResponse:
     authority.require_somewhere(Act.ADMINISTER)
-    form = TokenForm.of(request, initial={"scope": request.GET.get("scope")})
+    form = TokenForm.of(request, initial={name: request.GET[name] for name in ("scope", "kind") if name in request.GET})
     form.offer_scopes(authority, Act.ADMINISTER)
     if form.is_valid():
         with form.catching_refusals():
@@ -122,6 +124,8 @@ def revoke(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
 
 
 def show_token(request: HttpRequest, token: Token, secret: str = "") -> HttpResponse:
+    if token.kind == TokenKind.AGENT:
+        return show_key(request, token, secret)
     arrivals = token.workers.select_related("scope").order_by("-pk")[:5]
     context = {"token": token, "secret": secret, "url": server_url(request), "arrivals": arrivals}
     return render(request, "board/manage/token.html", context)
