@@ -39,7 +39,7 @@ class GateView(WorkerEndpoint):
         responses=Allowed,
     )
     def get(self, request: Request, *args: Any, **kwargs: Any) -> Response:
-        """A gateway, with the worker's token, by any method and on any path below. 403 while halted or fenced."""
+        """A proxy, with the worker's token, by any method and on any path below. 403 while halted or fenced."""
         attempt = Attempt(self.worker.pk, clock.now(), describe_call(lambda name: request.headers.get(name, "")))
         [refusal] = ask_gate([attempt])
         # Even a call that is refused shows that its process is alive.

@@ -12,7 +12,7 @@ from fleetcontrol.workers.ancestry import with_ancestors
 from fleetcontrol.workers.models import Evidence, Worker
 
 NO_FENCE_STOPS = "Work that is already in flight, and whatever needs none of the credentials that were attached."
-GATE_DOES_NOT_STOP = "Calls that go around the gateway, and a response that is already streaming."
+GATE_DOES_NOT_STOP = "Calls that go around the proxy, and a response that is already streaming."
 
 
 def live_credentials() -> QuerySet[Credential]:

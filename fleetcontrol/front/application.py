@@ -48,7 +48,7 @@ class Application:
             await turn
         call, held = Call(scope, receive), False
         try:
-            # A gateway may pass on the length of a body that it does not send.
+            # A proxy may pass on the length of a body that it does not send.
             if route is not GATE and scope["method"] not in ("GET", "HEAD"):
                 await self._bodies.read(call, receive)
             held = self._allowance.admit(call, route)

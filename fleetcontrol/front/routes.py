@@ -143,7 +143,7 @@ class Routes:
 
     async def gate(self, call: Call) -> Answer | None:
         """A refusal is checked with the database, since memory may not have heard of a resume that the worker has."""
-        # Before any wait, during which the gateway may give up and the worker say that it has stopped.
+        # Before any wait, during which the proxy may give up and the worker say that it has stopped.
         arrived = clock.now()
         if (
             found := await self.view.lookup(pasted_token(call.header(TOKEN_HEADER)) or call.secret, fresh=False)

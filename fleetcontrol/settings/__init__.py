@@ -53,7 +53,7 @@ SERVED_AT = env.str("FLEETCONTROL_SERVED_AT", "http://127.0.0.1:8000")
 _public = urlsplit(PUBLIC_URL)
 FORCE_SCRIPT_NAME = _public.path or None
 CSRF_TRUSTED_ORIGINS = [f"{_public.scheme}://{_public.netloc}"] if PUBLIC_URL else []
-# Gateways ask with their client's Host. No link that leaves a response is built from that header.
+# Proxies ask the gate with their client's Host. No link that leaves a response is built from that header.
 ALLOWED_HOSTS = ["*"]
 
 if _database_url := env.str("DATABASE_URL", "").strip():
@@ -184,7 +184,7 @@ if _public.scheme == "https":
     # Short, since a browser that holds it lets no owner past a certificate that has just expired.
     SECURE_HSTS_SECONDS = 3600
     SILENCED_SYSTEM_CHECKS = [
-        # Redirecting to https is the proxy's job: workers, gateways and probes may call over plain HTTP behind it.
+        # Redirecting to https is the proxy's job: workers and probes may call over plain HTTP behind it.
         "security.W008",
         # HSTS for subdomains, and preloading it, would bind hosts that are not this server's.
         "security.W005",

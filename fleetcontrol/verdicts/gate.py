@@ -39,7 +39,7 @@ def may_act(state: str, *, gate_closed: bool) -> bool:
 
 
 def describe_call(header: Callable[[str], str]) -> str:
-    """The call that the gateway asks about. Its query is left out, since some providers take a key there."""
+    """The call that the proxy asks about. Its query is left out, since some providers take a key there."""
     path = (header("X-Forwarded-Uri") or header("X-Original-Uri")).partition("?")[0]
     return tidy(f"{header('X-Forwarded-Method') or header('X-Original-Method')} {header('X-Forwarded-Host')}{path}")
 
