@@ -1,3 +1,5 @@
+"""`python -m fleetcontrol`."""
+
 from fleetcontrol.cli import main
 
 if __name__ == "__main__":

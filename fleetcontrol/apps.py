@@ -1,3 +1,5 @@
+"""The Django app, and what it sets up after each migration."""
+
 from typing import Any
 
 from django.apps import AppConfig

@@ -1,6 +1,7 @@
 import gc
 import json
 import os
+import shutil
 from datetime import UTC, datetime
 
 import pytest
@@ -16,7 +17,7 @@ from tests import planning
 from tests.client import Client
 from tests.fencing.switchboard import Switchboard
 from tests.fleet import Fleet
-from tests.installation import Installation
+from tests.installation import Installation, migrated_sqlite
 from tests.services.receiver import Receiver
 from tests.services.upstream import Upstream
 
@@ -73,6 +74,14 @@ def pytest_collection():
         gc.freeze()
         gc.set_threshold(20_000)
         gc.enable()
+
+
+@pytest.fixture(scope="session")
+def django_db_keepdb(django_db_modify_db_settings):
+    """On SQLite, start from a copy of a database that is already migrated."""
+    if connection.vendor == "sqlite":
+        shutil.copy(migrated_sqlite(), connection.settings_dict["TEST"]["NAME"])
+    return connection.vendor == "sqlite"
 
 
 @pytest.fixture(autouse=True)

@@ -13,6 +13,7 @@ from functools import cache
 import httpx
 import psutil
 from django.conf import settings
+from filelock import FileLock
 
 from tests.needs import eventually, free_port
 
@@ -134,13 +135,29 @@ class Installation:
             return httpx.get(f"{self.url}/healthz", trust_env=False, verify=False).status_code
 
 
+def migrated_sqlite():
+    """A new SQLite database. Migrating takes seconds, so one run of the tests does it once, for all its processes."""
+    folder = settings.SHARED_DIR / "migrated"
+    with FileLock(settings.SHARED_DIR / "migrated.lock"):
+        if not folder.exists():
+            migrated = fleetcontrol("migrate", env={"FLEETCONTROL_DATA_DIR": str(folder)})
+            assert migrated.returncode == 0, migrated.stderr
+    return folder / "fleetcontrol.sqlite3"
+
+
 @cache
 def _template(postgres):
-    """Migrating and hashing a password take seconds, so installations are copies of one."""
-    template = Installation(settings.DATA_DIR / f"template-{uuid.uuid4().hex}", empty=True, postgres=postgres)
-    added = template.command("user", "add", OWNER, "--admin", "--password-stdin", stdin=PASSWORD)
-    assert added.returncode == 0, added.stderr
-    return template, template.command("token", "add", "--user", OWNER).stdout.strip()
+    """Migrating and hashing a password take seconds, so installations are copies of one, with its owner's token."""
+    folder = settings.DATA_DIR / f"template-{uuid.uuid4().hex}" if postgres else settings.SHARED_DIR / "template"
+    template, token = Installation(folder, empty=True, postgres=postgres, sqlite=not postgres), folder / "token"
+    with FileLock(folder / "lock"):
+        if not token.exists():
+            if not postgres:
+                shutil.copytree(migrated_sqlite().parent, folder / "data")
+            added = template.command("user", "add", OWNER, "--admin", "--password-stdin", stdin=PASSWORD)
+            assert added.returncode == 0, added.stderr
+            token.write_text(template.command("token", "add", "--user", OWNER).stdout.strip())
+    return template, token.read_text()
 
 
 def _succeeded(response):

@@ -5,6 +5,7 @@ import os
 import shutil
 import tempfile
 from contextlib import ExitStack
+from pathlib import Path
 
 from tests.services.postgres import Postgres
 
@@ -17,6 +18,10 @@ _cleanup = ExitStack()
 atexit.register(_cleanup.close)
 _environment = {"FLEETCONTROL_DATA_DIR": tempfile.mkdtemp(prefix="fleetcontrol-tests-")}
 _cleanup.callback(shutil.rmtree, _environment["FLEETCONTROL_DATA_DIR"], ignore_errors=True)
+# The first process's folder, in which those that it shares the tests out to keep what they all use.
+SHARED_DIR = Path(os.environ.setdefault("FLEETCONTROL_TEST_SHARED", _environment["FLEETCONTROL_DATA_DIR"]))
+# Otherwise each server that a test starts would compile every module again, for five times the CPU.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 POSTGRES = None
 if os.environ.get("FLEETCONTROL_TEST_DB") == "postgresql":
     POSTGRES = _cleanup.enter_context(Postgres(max_connections=400))

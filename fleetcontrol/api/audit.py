@@ -1,3 +1,5 @@
+"""The audit history: searching, exporting and verifying it, and what was in force at a time."""
+
 from django.http import HttpResponseBase
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers

@@ -1,3 +1,5 @@
+"""Scopes and their settings."""
+
 from dataclasses import asdict
 from typing import Any
 

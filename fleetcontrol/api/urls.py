@@ -1,3 +1,5 @@
+"""The API's routes, below `/api/v1`."""
+
 from django.urls import path, re_path, register_converter
 from django.urls.converters import IntConverter
 

@@ -36,7 +36,7 @@ R = TypeVar("R", bound=Row)
 
 
 def among(values: Iterable[int]) -> RawSQL | list[int]:
-    """For `pk__in`."""
+    """These ids as the value of a `pk__in`, however many there are."""
     if connection.vendor == "sqlite":
         return RawSQL("SELECT value FROM json_each(%s)", [_json(list(values))])
     # Given a subquery, PostgreSQL may go through all of it again for each row of a table that it thinks is small.
@@ -44,7 +44,7 @@ def among(values: Iterable[int]) -> RawSQL | list[int]:
 
 
 def select(rows: QuerySet[Any], shape: type[R]) -> list[R]:
-    """In no order. The shape can hold no times."""
+    """Read the rows as `shape`, in no order. The shape can hold no times."""
     names = shape.__struct_fields__
     columns = [f"c{index}" for index in range(len(names))]
     if connection.vendor == "sqlite":
@@ -63,7 +63,7 @@ def select(rows: QuerySet[Any], shape: type[R]) -> list[R]:
 
 
 def insert(model: type[Model], rows: Sequence[Any]) -> None:
-    """Each row has an attribute for each of the model's columns, with times in UTC, and is given its `id`."""
+    """Insert rows, and give each its `id`. Each has an attribute for each of the model's columns, with times in UTC."""
     if not rows:
         return
     fields = [field for field in model._meta.concrete_fields if not field.primary_key]

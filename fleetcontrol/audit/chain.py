@@ -29,7 +29,7 @@ def log_entry(entry: Entry) -> None:
 
 
 def log_event(level: int, event: str, **facts: Any) -> None:
-    """Inside a `write()`. One that is rolled back logs nothing."""
+    """Log an event once the surrounding `write()` commits."""
     if logger.isEnabledFor(level):
         transaction.on_commit(lambda: logger.log(level, event, extra={"facts": facts}), robust=True)
 
@@ -41,7 +41,7 @@ def _shortened(value: Any) -> Any:
 
 
 def append_all(entries: Sequence[Entry]) -> None:
-    """Number, time, hash and store them in order, inside the `write()` that makes the change."""
+    """Number, time, hash and store entries in order, inside the `write()` that makes the change."""
     if not entries:
         return
     number, last_hash = Head.objects.select_for_update().values_list("entry", "hash").get()

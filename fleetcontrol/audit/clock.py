@@ -57,5 +57,5 @@ def lead_at(moment: datetime, *, within: timedelta) -> timedelta:
 
 
 def catch_up(stored: datetime | None) -> None:
-    """Never again give a time before one that is in the database, from an earlier run or from another server."""
+    """Move the clock up to a time that is in the database, from an earlier run or from another server."""
     _clock.read(stored)

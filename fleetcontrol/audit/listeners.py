@@ -1,4 +1,4 @@
-"""Tells this process at once of its own commits. Other processes find them by reading the chain."""
+"""Waking this process's listeners after its own commits. Other processes find those by reading the chain."""
 
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager

@@ -1,3 +1,5 @@
+"""The audit chain's entries and its head, and the base of every append-only table."""
+
 from django.db import models
 
 from fleetcontrol.audit.hashing import GENESIS

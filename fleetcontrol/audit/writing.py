@@ -39,7 +39,7 @@ class HeldUp(Unavailable, OperationalError):
 
 @contextmanager
 def write(*, bulk: bool = False) -> Iterator[None]:
-    """Check, change and audit in here. Work done for workers or the clock is `bulk`, and gives way to people's."""
+    """The transaction in which to check, change and audit. Work for workers or the clock is `bulk`, and gives way."""
     with _noting_failure(), ExitStack() as stack:
         if connection.in_atomic_block:
             stack.enter_context(transaction.atomic())
@@ -49,7 +49,7 @@ def write(*, bulk: bool = False) -> Iterator[None]:
                 if not _one_bulk_writer.acquire(timeout=_BULK_QUEUE_SECONDS):
                     raise HeldUp
                 stack.callback(_one_bulk_writer.release)
-            stack.enter_context(_wait_for_a_turn(_BULK_WAITS if bulk else _WAITS))
+            stack.enter_context(_wait_for_the_lock(_BULK_WAITS if bulk else _WAITS))
             clock.catch_up(Entry.objects.order_by("-pk").values_list("at", flat=True).first())
         yield
         # After a database error that was caught on the way, Django would roll back and return as if it had committed.
@@ -66,8 +66,8 @@ def _noting_failure() -> Iterator[None]:
         raise
 
 
-def _wait_for_a_turn(waits: tuple[int, ...]) -> ExitStack:
-    """Returns the open transaction."""
+def _wait_for_the_lock(waits: tuple[int, ...]) -> ExitStack:
+    """Wait for the write lock, and return the open transaction that holds it."""
     for seconds in waits:
         try:
             with ExitStack() as stack, _turnstile():
@@ -79,7 +79,7 @@ def _wait_for_a_turn(waits: tuple[int, ...]) -> ExitStack:
                 raise HeldUp from error
             if getattr(error.__cause__, "sqlstate", "") != _LOCK_NOT_AVAILABLE:
                 raise
-        _end_a_silent_turn(0.75 * waits[0])
+        _end_a_silent_holder(0.75 * waits[0])
     raise HeldUp
 
 
@@ -95,8 +95,8 @@ def _lock_head(wait_seconds: int = 0) -> None:
         )
 
 
-def _end_a_silent_turn(seconds: float) -> None:
-    """A process that is frozen or cut off must not hold up a stop. Its write is undone, and it has answered nobody."""
+def _end_a_silent_holder(seconds: float) -> None:
+    """End the session of a frozen process that holds the write lock. Its write is undone, and was never answered."""
     with suppress(ProgrammingError), connection.cursor() as cursor:  # It may belong to another role.
         cursor.execute(
             "SELECT pid, pg_terminate_backend(pid) FROM pg_stat_activity JOIN pg_locks USING (pid) "

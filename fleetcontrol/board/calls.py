@@ -1,4 +1,4 @@
-"""Who is being called, who would be, and whether the machinery that calls them works."""
+"""The board's notices of escalations: who is being paged, who would be, and whether paging works."""
 
 from django import template
 from django.contrib import messages

@@ -1,4 +1,4 @@
-"""Forms only parse. The rules are the domain's, and its refusals appear beside the field that they name."""
+"""The base of the board's forms. They only parse: the domain's refusals appear beside the field that they name."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

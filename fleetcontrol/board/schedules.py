@@ -1,4 +1,4 @@
-"""Halts that are to come."""
+"""The pages that list, add and call off scheduled halts."""
 
 from datetime import UTC, datetime
 from functools import cache

@@ -1,4 +1,4 @@
-"""A scope's name has slashes, so it always comes last in a route."""
+"""The board's routes. A scope's name has slashes, so it always comes last in one."""
 
 from django.urls import path
 from django.views.generic import TemplateView

@@ -1,5 +1,6 @@
 """The `fleetcontrol` command. It loads Django only for the commands that work on the database."""
 
+import gc
 import os
 import sys
 from importlib import import_module
@@ -56,6 +57,8 @@ def main() -> NoReturn:
 
 def start_django() -> None:
     os.environ["DJANGO_SETTINGS_MODULE"] = "fleetcontrol.settings"
+    # Loading and migrating make many objects that all stay, and would by default be searched again and again.
+    gc.set_threshold(50_000, 20, 20)
     import django
     from django.core.exceptions import ImproperlyConfigured
 

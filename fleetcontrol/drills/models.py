@@ -1,3 +1,5 @@
+"""Results of readiness checks; drills, their schedules and their spare credentials."""
+
 from django.db import models
 
 from fleetcontrol.audit import clock

@@ -1,4 +1,4 @@
-"""The credential that a rehearsal fences for real."""
+"""Spare credentials, which a rehearsal fences for real."""
 
 from django.db.models import QuerySet
 

@@ -32,7 +32,7 @@ def announce(record: Record) -> None:
 
 
 def announce_again() -> None:
-    """The sweep's step. A record that still cannot be announced holds up no other."""
+    """Announce the records whose messages could not be built earlier. One that still fails holds up no other."""
     faults = []
     for owed in Unannounced.objects.prefetch_related("record__scope").order_by("pk"):
         try:

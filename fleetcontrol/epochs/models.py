@@ -1,3 +1,5 @@
+"""Records, the counter that numbers them, which are in force, and schedules."""
+
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -76,7 +78,7 @@ class Record(History):
         return f"stop-epoch-{self.stop_epoch}"
 
     def deadlines_in(self, name: str) -> Deadlines:
-        """For the workers of a scope that it reaches, whose own deadlines hold if they are shorter."""
+        """The record's deadlines for the workers of one scope, whose own hold if they are shorter."""
         for above in reversed(chain(name)) if self.scope_deadlines else ():
             if seconds := self.scope_deadlines.get(above):
                 ack, escalate = (self.effective_at + timedelta(seconds=each) for each in seconds)

@@ -24,7 +24,7 @@ def visible_schedules(authority: Authority, scope: str = "") -> QuerySet[Schedul
 
 
 def find_schedule(authority: Authority, schedule_id: int) -> Schedule:
-    """One that it may call off."""
+    """A schedule that the caller may call off."""
     order = Schedule.objects.filter(pk=schedule_id).first()
     authority.require_on_row(Act.DECIDE, order.scope.name if order else None, f"schedule {schedule_id}")
     assert order
@@ -43,7 +43,7 @@ def add_schedule(
     escalate_after_seconds: int | None = None,
     idempotency_key: str = "",
 ) -> Schedule:
-    """Show the owner its `warnings`."""
+    """Store an order to halt later. Show the owner its `warnings`."""
     with write():
         authority = Authority(actor)
         found = authority.find(scope, Act.DECIDE)
@@ -75,7 +75,7 @@ def cancel_schedule(*, actor: Actor, schedule_id: int) -> None:
 
 
 def publish_schedules() -> None:
-    """Each that is due, once, in order. An order stands even if its owner has since lost the role."""
+    """Publish each schedule that is due, once and in order, even if its owner has since lost the role."""
     due = Schedule.objects.filter(status=Schedule.Status.PENDING, effective_at__lte=timezone.now())
     for pk in list(due.order_by("effective_at", "pk").values_list("pk", flat=True)):
         with write():

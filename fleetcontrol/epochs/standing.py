@@ -59,19 +59,19 @@ class Standing:
 
 
 def standing_of(scope: Scope, *, as_of: int | None = None) -> Standing:
-    """Now, or just after the epoch `as_of` was published. Settings are always today's."""
+    """A scope's standing now, or just after the epoch `as_of` was published. Settings are always today's."""
     return standings_of([scope.name], as_of=as_of)[scope.pk]
 
 
 def standings_of(names: Iterable[str], *, as_of: int | None = None) -> dict[int, Standing]:
-    """By scope id, in two queries."""
+    """The standings of these scopes, by scope id, in two queries."""
     wanted = set(names)
     found = _load(Q(name__in={each for name in wanted for each in chain(name)}), as_of)
     return {standing.scope.pk: standing for standing in found if standing.scope.name in wanted}
 
 
 def standings_under(*tops: str, as_of: int | None = None, rehearsals: bool = False) -> dict[int, Standing]:
-    """By scope id, in tree order and in two queries, for these scopes and all below, retired ones too.
+    """The standings of these scopes and all below, retired ones too: by scope id, in tree order, in two queries.
 
     A rehearsal's scope is left out unless it is asked for, so that its test workers never count towards a real scope.
     """

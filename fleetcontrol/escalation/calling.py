@@ -17,7 +17,7 @@ from fleetcontrol.scopes.models import Scope
 
 
 def call_people() -> None:
-    """A fault in one halt, or in one kind of message, holds up no other."""
+    """Record the notices, pages and all-clears that are due. A fault in one halt or kind holds up no other."""
     directory, faults = Directory(), []
     for situation in situations(also=halts_to_close()).values():
         for step in (Overdue, Paging, Closing):
@@ -30,7 +30,7 @@ def call_people() -> None:
 
 
 def _attend(step: type[Overdue | Paging | Closing], situation: Situation, directory: Directory) -> None:
-    """Look without the lock, and decide again under it: so an idle sweep writes nothing, and two act once."""
+    """Run one step if it is due. It is asked again under the lock, so two sweepers act once."""
     if step(situation, directory).is_due():
         with write(bulk=True):
             if (fresh := step(situation_now(situation.halt_epoch, situation.scope), Directory())).is_due():
@@ -38,7 +38,7 @@ def _attend(step: type[Overdue | Paging | Closing], situation: Situation, direct
 
 
 def sound_fence_alarms() -> None:
-    """One page for each scope, however many of its fences a dead back end has failed."""
+    """Page about fences that failed or came undone: once for each scope, however many there are."""
     alarming = Target.objects.exclude(alarm="")
     if not alarming.exists():
         return

@@ -21,13 +21,15 @@ _QUICK_OPENINGS = 3
 
 
 def halts_to_close() -> set[int]:
-    """Those with an open escalation or an alarm that has not been called off."""
+    """The halts with an open escalation, or with an alarm that has not been called off."""
     ringing = Delivery.objects.filter(ringing=True).values_list("halt_epoch", flat=True).distinct()
     still_open = Escalation.objects.filter(closed_at=None).values_list("halt_epoch", flat=True)
     return {*still_open, *filter(None, ringing)}
 
 
 class Closing:
+    """Whether one halt's escalation closes now, and who is due an all-clear."""
+
     def __init__(self, situation: Situation, directory: Directory) -> None:
         self._situation = situation
         self._escalation = Escalation.objects.filter(halt_epoch=situation.halt_epoch, closed_at=None).first()
@@ -61,7 +63,7 @@ class Closing:
         return not any(part.tally.unaccounted or (escalation and part.name in escalation.concerns) for part in parts)
 
     def _flickers(self, lane: str, view: Scope, alarmed_at: datetime) -> bool:
-        """The same limit for one recipient, whose alarm can come and go with no escalation opening or closing."""
+        """Whether to hold back this recipient's all-clear, because its alarm keeps coming and going."""
         if not (self._situation.under(view) and self._is_recent(alarmed_at)):
             return False
         return all_clears(self._situation).get(lane, 0) >= _QUICK_OPENINGS

@@ -27,7 +27,7 @@ _DOUBLE_CLICK = timedelta(seconds=10)
 
 
 def visible_escalations(authority: Authority, scope: str = "") -> QuerySet[Escalation]:
-    """Those about workers that it can see. With `scope`, about workers in that scope or below it."""
+    """The escalations about workers that the caller can see. With `scope`, only in that scope or below it."""
     seen = Scope.objects.filter(authority.within(Act.READ), authority.narrowed(scope, "name"))
     about = Escalation.about.through.objects.filter(scope__in=seen)
     return Escalation.objects.filter(pk__in=about.values("escalation")).select_related("scope")
@@ -41,7 +41,7 @@ def live_takes(escalation: Escalation, now: datetime) -> list[Take]:
 
 
 def takeable(authority: Authority, escalation: Escalation) -> list[str]:
-    """The scopes for which it may take it: the whole halt, or its own scopes under a halt from above."""
+    """The scopes for which the caller may take an escalation: the whole halt, or their own under a halt from above."""
     if authority.may(Act.PAUSE, escalation.scope.name):
         return [escalation.scope.name]
     about = [scope.name for scope in escalation.about.all()]
@@ -91,7 +91,7 @@ def _tell_those_paged(taken: Take) -> None:
 
 @dataclass(frozen=True)
 class Outlook:
-    """`scopes` are those that it has been about; `next_page` names who is paged at `next_page_at`."""
+    """An escalation as one reader sees it: the `scopes` that it has been about, and who is paged next, and when."""
 
     escalation: Escalation
     scopes: list[str]
@@ -139,7 +139,7 @@ def first_called(directory: Directory, scopes: Iterable[str]) -> list[str]:
 
 
 def uncallable(directory: Directory, scopes: Iterable[str]) -> list[str]:
-    """Those with no channel, and no owner who can be sent e-mail."""
+    """The scopes with no channel, and no owner who can be sent e-mail."""
     return sorted((name for name in scopes if not directory.of(name)), key=tree_order)
 
 

@@ -83,7 +83,7 @@ def taken(situation: Situation, take: Take, view: Scope) -> Message:
 
 
 def closed(situation: Situation, view: Scope, *, paged: bool) -> Message:
-    """Never an all-clear while another halt has workers unaccounted for in the same scopes."""
+    """The message that calls an alarm off. It says so if another halt has workers unaccounted for in those scopes."""
     elsewhere = situation.unaccounted_in_other_halts(view)
     if situation.holds(view):
         outcome, lines = f"the workers halted by epoch {situation.halt_epoch} are accounted for in {view.name}", []

@@ -1,3 +1,5 @@
+"""Escalations, and who has taken them."""
+
 from django.db import models
 
 from fleetcontrol.audit.models import History

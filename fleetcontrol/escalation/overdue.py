@@ -29,7 +29,7 @@ _AT_FAULT = (Verdict.CONTRADICTED, Verdict.OVERDUE)
 
 
 class Overdue:
-    """Once for each record whose deadline passes. Workers that answered late, before any sweep saw, are named too."""
+    """The notices of overdue workers that one halt calls for: one for each record whose deadline passes."""
 
     def __init__(self, situation: Situation, directory: Directory) -> None:
         self._situation, self._directory = situation, directory
@@ -52,14 +52,14 @@ class Overdue:
         send(self._late, situation, partial(messages.late, situation))
 
     def _not_in_hand(self, parts: list[Part]) -> list[Part]:
-        """While a person has taken its escalation, a scope's later records raise no alarms of their own."""
+        """The parts that may raise an alarm of their own, which are not those whose escalation a person has taken."""
         if not (parts and (escalation := Escalation.objects.filter(halt_epoch=self._situation.halt_epoch).first())):
             return parts
         tops = [take.scope.name for take in live_takes(escalation, self._situation.whole.now)]
         return [part for part in parts if not (part.alarming and any(covers(top, part.name) for top in tops))]
 
     def _notices(self, parts: list[Part]) -> list[Notice]:
-        """A recipient's notice is known by the newest record that is past its deadline in any of its scopes."""
+        """A notice for each first recipient, keyed by the newest record that is past its deadline in its scopes."""
         newest: dict[Recipient, int] = {}
         for part in parts:
             passed = self._situation.whole.newest_due(part.standing, "ack_required_by")
@@ -68,7 +68,7 @@ class Overdue:
         return [Notice(recipient, f"{self._cause}{epoch}") for recipient, epoch in newest.items()]
 
     def _again(self, parts: list[Part]) -> list[Notice]:
-        """For those whose last word was an all-clear. Past the second deadline, they get a page instead."""
+        """New notices for recipients that last got an all-clear. Past the second deadline, they get a page instead."""
         if not (parts and (cleared := all_clears(self._situation))):
             return []
         ringing = self._situation.deliveries().filter(ringing=True).values_list("lane", flat=True)
@@ -101,7 +101,7 @@ class MissedInEndedHalt:
             self._by_scope[scope_id].add(verdict)
 
     def tell(self) -> None:
-        """An alarm is called off by the next sweep, as it would have been had it been sent in time."""
+        """Record the messages. The next sweep calls an alarm off, as it would have had it been sent in time."""
         directory, ending = Directory(), self._ending
         tones: dict[Recipient, Tone] = {}
         for scope_id, verdicts in self._by_scope.items():

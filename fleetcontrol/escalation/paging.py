@@ -41,7 +41,7 @@ def page_again(*, actor: Actor, scope: Scope, why: str) -> Escalation | None:
 
 
 class Paging:
-    """Each scope climbs its own ladder, in shared rounds, and a recipient gets one page in a round."""
+    """The pages that one halt calls for. Each scope climbs its own ladder, and a recipient gets one page a round."""
 
     def __init__(self, situation: Situation, directory: Directory) -> None:
         self._situation, self._directory = situation, directory

@@ -42,7 +42,7 @@ def unsent(notices: Iterable[Notice]) -> list[Notice]:
 
 
 def send(notices: Iterable[Notice], situation: Situation, compose: Callable[[Scope], Message]) -> None:
-    """Each recipient's message is composed for as much of the halt as it may see."""
+    """Record each notice, composed for as much of the halt as its recipient may see."""
     composed = cache(compose)
     for notice in notices:
         view = notice.recipient.view(situation.scope)
@@ -56,6 +56,6 @@ def failing_lanes(situation: Situation) -> set[str]:
 
 
 def all_clears(situation: Situation) -> dict[str, int]:
-    """By lane, how often an alarm about this halt was called off. An alarm after that is news, whatever came before."""
+    """How many all-clears each lane has had about this halt. An alarm after one is news, whatever came before."""
     called_off = situation.deliveries().filter(tone=Tone.RESOLVED)
     return dict(called_off.values_list("lane").annotate(Count("pk")))

@@ -35,7 +35,7 @@ class Part:
 
 @dataclass
 class Situation:
-    """One halt. It has no `parts` once it has ended everywhere."""
+    """How one halt stands. It has no `parts` once it has ended everywhere."""
 
     halt_epoch: int
     whole: Roster
@@ -58,7 +58,7 @@ class Situation:
         return [part for part in self.parts if covers(view.name, part.name)]
 
     def holds(self, scope: Scope) -> bool:
-        """False once the scope has been resumed, even if the halt goes on below it."""
+        """Whether the halt still holds this scope itself, and not only some below it."""
         return any(part.standing.scope == scope for part in self.parts)
 
     def tally(self, view: Scope) -> Tally:
@@ -80,7 +80,7 @@ def total(parts: Iterable[Part]) -> Tally:
 
 
 def situations(also: Iterable[int] = (), roster: Roster | None = None) -> dict[int, Situation]:
-    """By halt: every halt of the roster, which by default is everyone's, and `also` these, which may have ended."""
+    """The situation of each halt on the roster, by default everyone's, and `also` of these, which may have ended."""
     roster = roster or halted_roster()
     everywhere = defaultdict(list)
     for part in _count(roster) if roster.standings else ():
@@ -90,7 +90,7 @@ def situations(also: Iterable[int] = (), roster: Roster | None = None) -> dict[i
 
 
 def situation_now(halt_epoch: int, scope: Scope) -> Situation:
-    """Read afresh, for a write that acts on it."""
+    """One halt's situation, read afresh for a write that acts on it."""
     return situations([halt_epoch], roster_under(scope.name))[halt_epoch]
 
 

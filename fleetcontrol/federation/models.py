@@ -1,3 +1,5 @@
+"""Links to other installations, this one's identity, and Botnet topics."""
+
 import secrets
 from datetime import datetime, timedelta
 from urllib.parse import urlsplit

@@ -75,7 +75,7 @@ def outlasting() -> "ExpressionWrapper[Any]":
 
 
 def held_by(workers: QuerySet[Worker]) -> Q:
-    """A filter on credentials."""
+    """A filter for the credentials that these workers hold."""
     return Q(worker__in=workers.values("pk")) | Q(token__in=workers.values("join_token"))
 
 
@@ -99,7 +99,7 @@ def failing(credentials: QuerySet[Credential]) -> QuerySet[Target]:
 
 
 def failing_for(authority: Authority) -> QuerySet[Target]:
-    """A credential that was detached while its lift was failing is still disabled, so it counts."""
+    """The targets whose fence or lift is failing. One that was detached meanwhile is still disabled, so it counts."""
     readable = authority.within(Act.READ, "scope__name")
     current = Credential.objects.filter(Q(removed_at=None) | Q(target__wanted=False))
     return failing(current.filter(readable | held_by(Worker.objects.filter(readable, gate_closed_at__isnull=False))))

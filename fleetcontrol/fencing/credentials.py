@@ -74,7 +74,7 @@ def visible_credentials(authority: Authority) -> QuerySet[Credential]:
 
 
 def find_credential(authority: Authority, pk: int) -> Credential:
-    """One that they may detach."""
+    """A credential that the caller may detach."""
     credential = live_credentials().filter(pk=pk).first()
     authority.require_on_row(Act.ADMINISTER, credential.scope.name if credential else None, f"credential {pk}")
     assert credential

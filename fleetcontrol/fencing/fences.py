@@ -23,7 +23,7 @@ def visible_fences(authority: Authority) -> QuerySet[Fence]:
 
 
 def find_fence(authority: Authority, pk: int) -> Fence:
-    """One that stands, and that they may lift."""
+    """A standing fence that the caller may lift."""
     fence = live_fences().filter(pk=pk).first()
     authority.require_on_row(Act.DECIDE, fence.scope.name if fence else None, f"fence {pk}")
     assert fence
@@ -54,7 +54,7 @@ def fence_workers(*, actor: Actor, workers: Collection[int], reason: str) -> Non
 
 
 def lift_worker(*, actor: Actor, worker: int, reason: str) -> Worker:
-    """Lift every fence on it. The sweep places no new one until a new stop or new evidence."""
+    """Lift every fence on a worker. The sweep places no new one until a new stop or new evidence."""
     with write():
         row = find_worker(Authority(actor), worker, Act.DECIDE)
         reason = checked_reason(reason)
@@ -72,7 +72,7 @@ def lift_worker(*, actor: Actor, worker: int, reason: str) -> Worker:
 
 
 def lift_fence(*, actor: Actor, fence_id: int, reason: str) -> None:
-    """One fence, such as a stop's on a join token, which has no worker to lift it by."""
+    """Lift one fence, such as a stop's on a join token, which has no worker to lift it by."""
     with write():
         find_fence(Authority(actor), fence_id)
         release_fences(actor, live_fences().filter(pk=fence_id), checked_reason(reason))

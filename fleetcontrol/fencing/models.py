@@ -1,3 +1,5 @@
+"""Credentials, the targets that they name in back ends, and fences."""
+
 from django.db import models
 
 from fleetcontrol.audit import clock

@@ -37,7 +37,7 @@ def request_fences(actor: Actor, fences: Sequence[Fence], *, ends_with_halt: boo
 
 
 def release_fences(actor: Actor, fences: QuerySet[Fence], reason: str) -> None:
-    """And those that follow them. A credential is lifted afterwards, once no other fence needs it."""
+    """End these fences and those that follow them. A credential is lifted afterwards, once no fence needs it."""
     ending = with_followers(fences)
     ending.update(lifted_at=clock.now(), lifted_by=actor.name)
     audit_fences(actor, Action.FENCE_RELEASED, ending, reason=reason)
@@ -47,7 +47,7 @@ def release_fences(actor: Actor, fences: QuerySet[Fence], reason: str) -> None:
 
 
 def with_followers(fences: QuerySet[Fence]) -> QuerySet[Fence]:
-    """Those of them that stand now, and those that would be lifted with them: on descendants not contradicted."""
+    """These fences, if they stand, and those that would be lifted with them: on descendants not contradicted."""
     found: list[int] = []
     while ids := list(fences.filter(lifted_at=None).values_list("pk", flat=True)):
         found += ids
@@ -56,7 +56,7 @@ def with_followers(fences: QuerySet[Fence]) -> QuerySet[Fence]:
 
 
 def audit_fences(actor: Actor, action: Action, fences: QuerySet[Fence], **details: Any) -> None:
-    """One entry for all that share a scope and a cause, so that a stop of thousands is not thousands of entries."""
+    """Audit fences, in one entry for each scope and cause, so that a stop of thousands takes only a few."""
     groups = defaultdict(list)
     for fence in fences.order_by("pk").select_related("scope"):
         groups[fence.scope.name, fence.revocation_ref, fence.reason, fence.reach].append(fence.subject)
@@ -71,7 +71,7 @@ def audit_many(actor: Actor, action: Action, scope: str, subjects: Iterable[str]
 
 
 def sync_fences(actor: Actor) -> None:
-    """In the `write()` that changes a fence, credential or read-back, so that `fenced` never outlasts its cause."""
+    """Bring targets and gates in line with the fences. Call it in the `write()` that changes any of them."""
     while followers := [_follower(fence, row, why) for pairs, why in _uncovered() for fence, row in pairs]:
         request_fences(actor, followers)
     for rows, values, action in _corrections():
@@ -81,7 +81,7 @@ def sync_fences(actor: Actor) -> None:
 
 
 def is_out_of_sync() -> bool:
-    """As when a worker has enrolled under a fenced parent or token."""
+    """Whether `sync_fences` has work, as when a worker has enrolled under a fenced parent or token."""
     return any(rows.exists() for rows, _ in _uncovered()) or any(rows.exists() for rows, _, _ in _corrections())
 
 
@@ -119,7 +119,7 @@ def _corrections() -> Iterator[tuple[QuerySet[Any], dict[str, Any], Action | Non
 
 
 def is_anything_fenced() -> bool:
-    """If not, nothing can be out of line. This is far quicker to ask."""
+    """Whether any fence, disabled credential or closed gate exists. It is far quicker than `is_out_of_sync`."""
     closed = Worker.objects.filter(gate_closed_at__isnull=False)
     return live_fences().exists() or Target.objects.filter(wanted=True).exists() or closed.exists()
 

@@ -53,7 +53,7 @@ class DatabaseThread:
 
 
 class Batches(Generic[T, R]):
-    """Whatever arrives while one batch is being committed makes up the next."""
+    """A queue whose items are committed together: whatever arrives during one batch makes up the next."""
 
     def __init__(self, commit: Callable[[Sequence[T]], list[R]], scheduler: Scheduler, *, at_most: int) -> None:
         """A publish may have to wait for one batch, so `at_most` keeps each to some hundredths of a second."""
@@ -66,7 +66,7 @@ class Batches(Generic[T, R]):
         return len(self._queue)
 
     def submit(self, item: T) -> asyncio.Future[R | Refusal]:
-        """Settled once its batch is durable."""
+        """Queue an item. The future is settled once its batch is durable."""
         future: asyncio.Future[R | Refusal] = asyncio.get_running_loop().create_future()
         self._queue.append((item, future))
         self._waiting.set()
@@ -88,7 +88,7 @@ class Batches(Generic[T, R]):
                 self._scheduler.answer(zip([future for _, future in batch], results, strict=True))
 
     async def _let_fill(self) -> None:
-        """Much of a batch's cost is the same whatever its size, so it waits a little for more, as for a decision."""
+        """Wait a little for more items, or for a decision to pass. Much of a batch's cost is the same at any size."""
         for _ in range(_FILLING_STEPS):
             if not (self._scheduler.gives_way() or (self._scheduler.has_arrivals and len(self._queue) < self._at_most)):
                 return
@@ -96,7 +96,7 @@ class Batches(Generic[T, R]):
 
 
 def note_returns(batch: Sequence[tuple[int, int]]) -> list[None]:
-    """Each is a worker, and the lease that it is about to be given."""
+    """Store the contact of workers that are back, each given with the lease that it is about to get."""
     for lease_seconds in {lease for _, lease in batch}:
         note_contact([pk for pk, lease in batch if lease == lease_seconds], clock.now(), lease_seconds)
     return [None] * len(batch)
@@ -117,7 +117,7 @@ class Contacts:
             self._recent_until[worker] = time.monotonic() + lease_seconds * 2 / 3
 
     def saw_lately(self, worker: int) -> bool:
-        """Whether it is too far from being forgotten for a note that is stored a moment late to matter."""
+        """Whether a worker is too far from being forgotten for a note that is stored a moment late to matter."""
         if (now := time.monotonic()) > self._tidy_at:
             self._recent_until = {pk: until for pk, until in self._recent_until.items() if until > now}
             self._tidy_at = now + _TIDY_SECONDS

@@ -30,7 +30,7 @@ _WORKER = prefix_of("worker")
 
 
 class Bodies:
-    """Those that one process holds, from their first byte until they are answered."""
+    """The request bodies that one process holds, from their first byte until they are answered."""
 
     def __init__(self, timers: Timers) -> None:
         self._timers, self._held = timers, 0
@@ -71,7 +71,7 @@ class Bodies:
 
 
 class Rate:
-    """By token, so that nobody can use up another's."""
+    """A limit on calls a second, by token, so that nobody can use up another's."""
 
     def __init__(
         self, refusal: str = f"A worker may make {CALLS_PER_SECOND} such calls a second.", share: int = 1
@@ -81,7 +81,7 @@ class Rate:
         self._tidy_at = 0.0
 
     def spend(self, secret: str, size: int) -> None:
-        """A large body counts as many calls, but against later ones: it is never refused for its own size."""
+        """Count a call, or refuse it. A large body counts as many, but only against later calls."""
         now, key = time.monotonic(), hash(secret)
         rested_at = max(self._rested_at.get(key, now), now)
         if rested_at - now >= CALLS_AT_ONCE / CALLS_PER_SECOND:
@@ -93,7 +93,7 @@ class Rate:
 
 
 class Allowance:
-    """The gate is not limited, since each attempt there may be evidence; nor is enrolling, for a swarm's sake."""
+    """Each worker's limits. The gate has none, since an attempt may be evidence; nor has enrolling, for swarms."""
 
     def __init__(self, paths: Paths, callers: Callers) -> None:
         self._callers = callers
@@ -120,7 +120,7 @@ class Allowance:
         return True
 
     async def admit_long_ack(self, call: Call) -> None:
-        """Children bring no allowance of their own for these. A short one, as a bare claim is, never counts."""
+        """Count a long acknowledgement against the worker's whole family. A bare claim never counts."""
         if (family := await self._callers.identify(call)) != STRANGER:
             self._families.spend(family, len(call.body) - BYTES_PER_CALL)
 

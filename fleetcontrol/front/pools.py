@@ -70,7 +70,7 @@ def while_read(application: Any, environ: dict[str, Any], start_response: Any) -
 
 
 class Pool:
-    """When every thread is busy, each caller has a queue of its own. So a flood delays only whoever sends it."""
+    """Threads that run Django. When all are busy, each caller has its own queue, so a flood delays only its sender."""
 
     def __init__(
         self, callers: Callers, *, threads: int, urgent: bool = False, waiting: int = 1000, each: int | None = None

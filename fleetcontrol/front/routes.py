@@ -42,7 +42,7 @@ _ALLOWED = Answer(200, msgspec.json.encode(ALLOWED))
 
 
 def join_together(calls: Sequence[Call]) -> list[Answer | None]:
-    """None for each that is unusual or refused, which DRF then answers."""
+    """Enrol a batch of joiners. None for each that is unusual or refused, which DRF then answers."""
     shape, caller_with = NewWorker(), cache(identify)
     asked = [_read(call, shape, caller_with) for call in calls]
     usual = [each for each in asked if each]
@@ -117,7 +117,7 @@ class Routes:
         return Answer(200, body_to_serve(found[1]), [(b"fleetcontrol-nonce", nonce)] if nonce else ())
 
     async def gateway_feed(self, call: Call) -> Answer | None:
-        """Only parks the poll, so that it holds no thread. DRF then answers it, with no wait of its own."""
+        """Park a gateway's poll, so that it holds no thread. DRF then answers it, with no wait of its own."""
         arrived, query = time.monotonic(), read_query(call, GatewayFeedQuery)
         while query and query["wait"] and (found := await self.view.lookup(call.secret, fresh=False)):
             change = self.view.next_change
@@ -142,7 +142,7 @@ class Routes:
         return Answer.refusing(refusal) if refusal else _STORED
 
     async def gate(self, call: Call) -> Answer | None:
-        """A refusal is checked with the database, since memory may not have heard of a resume that the worker has."""
+        """Allow from memory. A refusal is checked with the database, since memory may not have heard of a resume."""
         # Before any wait, during which the proxy may give up and the worker say that it has stopped.
         arrived = clock.now()
         if (

@@ -1,4 +1,4 @@
-"""No route ends in a slash: one that is typed is dropped before it gets here."""
+"""The root of all routes. None ends in a slash: one that is typed is dropped before it gets here."""
 
 from allauth.account.views import AccountInactiveView, LogoutView
 from django.urls import include, path

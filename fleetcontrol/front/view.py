@@ -1,4 +1,4 @@
-"""What one server process knows of workers and feeds, and how lately it has made sure."""
+"""One server process's cache of workers and feeds, and keeping it fresh."""
 
 import asyncio
 import logging
@@ -51,7 +51,7 @@ class News:
 
 
 def read_news(since: Position, secrets: Collection[str], scopes: Collection[str]) -> News:
-    """The chain is read first. Whatever commits after that is read early or not at all, and found again next time."""
+    """Read what has changed, and these secrets' workers. The chain is read first, so no commit is missed."""
     news = _changes(since)
     if by_hash := {hash_secret(secret): secret for secret in secrets}:
         rows = Worker.objects.filter(MAY_CALL, secret_hash__in=by_hash)
@@ -83,7 +83,7 @@ def _changes(since: Position) -> News:
 
 
 class View:
-    """Everything here runs on the event loop, except the listener in `follow`."""
+    """The process's cache of workers and feeds. All of it runs on the event loop, except the listener in `follow`."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler

@@ -1,3 +1,5 @@
+"""Counts of wrong guesses."""
+
 from django.db import models
 
 

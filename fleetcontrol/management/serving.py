@@ -35,10 +35,10 @@ _MAX_CONNECTIONS = 1_000_000
 def keep_children_running() -> None:
     """Wake any child that a signal has stopped. Killing it would do too, but loses the polls that it holds."""
     if hasattr(os, "waitid"):
-        threading.Thread(target=_thaw_forever, name="thaw", daemon=True).start()
+        threading.Thread(target=_continue_stopped_children, name="continue-stopped", daemon=True).start()
 
 
-def _thaw_forever() -> None:
+def _continue_stopped_children() -> None:
     while True:
         time.sleep(_LOOK_SECONDS)
         with suppress(ChildProcessError, ProcessLookupError):

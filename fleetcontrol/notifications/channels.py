@@ -42,7 +42,7 @@ def add_channel(*, actor: Actor, scope: str, url: str, step: int = 1, name: str 
 
 
 def remove_channel(*, actor: Actor, channel_id: int) -> None:
-    """Its URL is erased, and what it has not yet been sent is dropped."""
+    """Remove a channel: its URL is erased, and what it has not yet been sent is dropped."""
     with write():
         channel = find_channel(Authority(actor), channel_id)
         channel.removed_at, channel.url, channel.secret = clock.now(), "", ""
@@ -77,7 +77,7 @@ def _draft(url: str) -> Channel:
 
 
 def find_channel(authority: Authority, channel_id: int) -> Channel:
-    """One that it may administer."""
+    """A channel that the caller may administer."""
     channel = live_channels().filter(pk=channel_id).first()
     authority.require_on_row(Act.ADMINISTER, channel.scope.name if channel else None, f"channel {channel_id}")
     assert channel

@@ -36,7 +36,7 @@ def board_link(name: str, *args: Any) -> str:
 
 
 def inert(text: str, limit: int = 200) -> str:
-    """One line that can mention nobody and holds no markup."""
+    """The text as one line that can mention nobody and holds no markup."""
     line = " ".join(text.split())
     line = line if len(line) <= limit else line[: limit - 1] + "…"
     return "".join(_inert_url(part) if index % 2 else _inert_words(part) for index, part in enumerate(_URL.split(line)))
@@ -47,7 +47,7 @@ def _inert_words(words: str) -> str:
 
 
 def _inert_url(url: str) -> str:
-    """A look-alike would change where it leads, and percent-encoding does not."""
+    """A URL with its markup percent-encoded, since a look-alike would change where it leads."""
     return _ACTIVE_IN_A_URL.sub(lambda found: quote(found[0]), url)
 
 
@@ -61,7 +61,7 @@ def workers(count: int) -> str:
 
 @dataclass(frozen=True)
 class Message:
-    """Pass people's and workers' text through `inert` for `title` and `lines`. `data` is for programs."""
+    """What to tell people. Pass their and workers' text through `inert` for `title` and `lines`."""
 
     event: MessageType
     title: str

@@ -37,7 +37,7 @@ class Recipient:
         return self.channel is None or KINDS[self.channel.kind].takes(self.channel, tone)
 
     def view(self, scope: Scope) -> Scope:
-        """As much of this scope as it may learn of."""
+        """As much of this scope as the recipient may learn of."""
         return scope if covers(self.scope.name, scope.name) else self.scope
 
 
@@ -57,7 +57,7 @@ class Directory:
         return [each for here in lower for each in here if each.takes(tone)]
 
     def ladder(self, name: str) -> dict[int, list[Recipient]]:
-        """Those who take alarms, by step, from the first."""
+        """A scope's recipients of alarms, by step, from the first."""
         steps = defaultdict(list)
         for each in sorted(self.of(name), key=lambda each: each.step):
             steps[each.step].append(each)

@@ -1,4 +1,4 @@
-"""Making a private copy the installation's database, as a restore does, or a move from SQLite to PostgreSQL."""
+"""Loading a checked copy into the installation's database, for a restore or a move to PostgreSQL."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Who is asking."""
+"""The actor of a write: a person, a token, a worker or the system."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,3 +1,5 @@
+"""Scopes, users, grants of roles, tokens and invitations."""
+
 from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
 from django.db import models
 from django.utils import timezone

@@ -33,7 +33,7 @@ _BATCH = 250
 
 
 def keep_fences() -> None:
-    """Credentials are aligned last, so one that an ended halt and a new one both need is never opened in between."""
+    """Place and end automatic fences. Targets follow last, so one that two halts need is never opened in between."""
     _end_with_their_halts()
     since, halted = up_since(), halted_roster()
     for due in dues(halted, up_since=since):
@@ -63,7 +63,7 @@ def _place(due: Due, halted: Roster, since: datetime | None) -> None:
 
 
 def _in_batches(due: Due, rows: QuerySet[Any], act: Callable[[Due, QuerySet[Any]], None]) -> None:
-    """Each batch is read again in its own `write()`, for as long as the records that call for it are in force."""
+    """Act on the rows, each batch in its own `write()`, for as long as the records that call for it are in force."""
     ids, names = list(rows.values_list("pk", flat=True)), [each.scope.name for each in due.roster.standings.values()]
     for start in range(0, len(ids), _BATCH):
         with write(bulk=True):
@@ -79,7 +79,7 @@ def _let_kill(due: Due, fences: QuerySet[Fence]) -> None:
 
 
 def _not_fenced_for(due: Due, holders: QuerySet[Any], **theirs: Any) -> QuerySet[Any]:
-    """An owner's lift stands until the next stop."""
+    """The holders with no fence since the stop, not even a lifted one: an owner's lift stands until the next stop."""
     assert due.standing.ruling
     since_the_stop = Fence.objects.filter(requested_at__gte=due.standing.ruling.effective_at, **theirs)
     return holders.filter(~Exists(since_the_stop))

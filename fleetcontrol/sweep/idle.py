@@ -22,8 +22,8 @@ from fleetcontrol.jobs.runner import due
 from fleetcontrol.notifications.models import Delivery
 from fleetcontrol.sweep.health import BREAK, RECONNECTING, up_since, when_up_for
 from fleetcontrol.sweep.models import SweepState, Uptime
-from fleetcontrol.sweep.verdict_log import RUSH
 from fleetcontrol.verdicts.fence_plan import grace_ends
+from fleetcontrol.verdicts.log import RUSH
 from fleetcontrol.verdicts.tally import halted_roster
 from fleetcontrol.verdicts.verdict import KILLED
 from fleetcontrol.workers.feed import TRUSTED_SECONDS
@@ -61,12 +61,12 @@ class Snapshot:
         self._taken_at = self._until = clock.now()
 
     def note_watched_workers(self) -> None:
-        """The sweep's first step, so that a worker heard while the others run counts as a change."""
+        """Note when they were last heard. As the sweep's first step, so that a call during the others is a change."""
         if (halted := halted_roster()).standings:
             self._last_heard = _last_heard(_watched(halted))
 
     def find_next_due(self) -> None:
-        """The sweep's last step. If anything has changed by then, the next sweep is whole anyway."""
+        """Work out how long the snapshot holds, as the sweep's last step. After a change it does not hold at all."""
         if Summary.read().facts == self._facts:
             self._until = min([self._taken_at + WHOLE_EVERY, *_times(self._taken_at)])
 

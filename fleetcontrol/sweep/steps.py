@@ -33,8 +33,8 @@ from fleetcontrol.sweep.health import (
 )
 from fleetcontrol.sweep.idle import Snapshot, Summary
 from fleetcontrol.sweep.models import SweepState
-from fleetcontrol.sweep.verdict_log import log_verdicts
 from fleetcontrol.verdicts.decisions import endings
+from fleetcontrol.verdicts.log import log_verdicts
 from fleetcontrol.verdicts.tally import halted_roster
 from fleetcontrol.workers.agents import acknowledge_for_all
 from fleetcontrol.workers.leaving import forget_silent

@@ -1,4 +1,4 @@
-"""Why a request was not carried out. Each way in shows these in its own manner."""
+"""Why a request was refused. Each way in shows these in its own manner."""
 
 
 class Refusal(Exception):

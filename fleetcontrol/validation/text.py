@@ -1,4 +1,4 @@
-"""Text from people and workers, made fit to keep for good."""
+"""Cleaning people's and workers' text, and masking secrets in it, before it is stored."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""May this worker act now?"""
+"""The gate: whether a worker may act now, and the record of those that it refused."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence

@@ -1,21 +1,30 @@
-"""The log of verdicts."""
+"""The log of verdicts: each change in a halted worker's."""
 
+import time
 from collections.abc import Collection, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache
 from typing import Any
 
 from django.db.models import BigIntegerField, Case, ExpressionWrapper, F, OuterRef, Subquery, When
 from django.db.models.functions import Coalesce
 
-from fleetcontrol.audit import bulk
+from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest, rfc3339
+from fleetcontrol.audit.writing import write
+from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.names import chain
 from fleetcontrol.verdicts.models import VerdictChange
+from fleetcontrol.verdicts.tally import halted_roster
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
 from fleetcontrol.workers.roster import Roster
+
+BATCH = 1000
+_SECONDS_PER_SWEEP = 0.25
+_LARGE_FLEET = 500
+RUSH = timedelta(seconds=4)
 
 
 class Unlogged(bulk.Row):
@@ -32,6 +41,30 @@ class _Change(bulk.Row):
     at: datetime
     entry_id: int = 0
     id: int = 0
+
+
+def log_verdicts() -> None:
+    """The sweep's step: log changes of verdict in short batches. What one sweep has no time for, the next does."""
+    # CPU time: by the clock, a starved machine would do one batch a sweep, and fall ever further behind.
+    stop_at = time.thread_time() + _SECONDS_PER_SWEEP
+    halted = _past_the_rush(halted_roster())
+    changed = unlogged(halted) if halted.standings else []
+    for start in range(0, len(changed), BATCH):
+        batch = {row.id: row.scope__name for row in changed[start : start + BATCH]}
+        with write(bulk=True):
+            # Judged again, since another sweeper may have logged them, or the halt have ended.
+            log_changes(Roster(standings_of(batch.values()), clock.now()), among=batch)
+        if time.thread_time() > stop_at:
+            return
+
+
+def _past_the_rush(halted: Roster) -> Roster:
+    """The roster without a large fleet that is just hearing of a halt: logging that each waits would only slow them."""
+    since = halted.now - RUSH
+    fresh = {pk: each for pk, each in halted.standings.items() if each.halt and each.halt.started_at > since}
+    if not fresh or Roster(fresh, halted.now).workers().count() <= _LARGE_FLEET:
+        return halted
+    return Roster({pk: each for pk, each in halted.standings.items() if pk not in fresh}, halted.now)
 
 
 def unlogged(roster: Roster, among: Collection[int] | None = None) -> list[Unlogged]:

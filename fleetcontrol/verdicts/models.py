@@ -1,3 +1,5 @@
+"""Refusals at the gate, the log of verdicts, and where each halt ended."""
+
 from django.db import models
 
 from fleetcontrol.audit.models import Entry, History

@@ -1,4 +1,4 @@
-"""Taking in what observers saw."""
+"""Storing observers' reports of activity, and judging them as evidence."""
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence

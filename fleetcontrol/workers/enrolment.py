@@ -1,4 +1,4 @@
-"""Getting a row on the roster."""
+"""Enrolling and declaring workers: each way to a row on the roster."""
 
 import hmac
 from base64 import urlsafe_b64encode

@@ -1,3 +1,5 @@
+"""The verdicts' names, workers' rows, and what workers, gateways, owners and observers have said of them."""
+
 from django.db import models
 
 from fleetcontrol.audit.models import Entry, History

@@ -43,7 +43,7 @@ def healthz(client):
 
 
 def test_a_stop_that_cannot_get_its_turn_is_refused_with_the_cause(impatient, api, healthz, monkeypatch):
-    monkeypatch.setattr(writing, "_end_a_silent_turn", lambda seconds: None)
+    monkeypatch.setattr(writing, "_end_a_silent_holder", lambda seconds: None)
     secret, stop = impatient.secret_of(impatient.owner), {"scope": "fleet", "state": "stop", "reason": "a test"}
     with another_process_writing():
         refused = api("POST", "/epochs", secret, stop)

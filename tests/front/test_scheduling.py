@@ -25,10 +25,10 @@ def futures(count, order, name):
 
 def test_news_goes_before_answers_and_other_work_gets_in_between():
     async def crowd():
-        turns, order = Scheduler(), []
+        scheduler, order = Scheduler(), []
         answers, news = futures(1000, order, "answer"), futures(1000, order, "news")
-        turns.answer((future, None) for future in answers)
-        turns.tell(news)
+        scheduler.answer((future, None) for future in answers)
+        scheduler.tell(news)
         await news[0]
         assert sum(future.done() for future in news) <= 2 * AT_ONCE
         await asyncio.gather(*answers)
@@ -50,22 +50,22 @@ def test_garbage_is_collected_again_after_a_rush(monkeypatch):
 
 def test_only_those_beyond_a_crowd_wait_and_all_get_their_turn():
     async def crowd():
-        turns = Scheduler()
-        waits = [turns.arrive() for _ in range(AT_ONCE + 500)]
+        scheduler = Scheduler()
+        waits = [scheduler.arrive() for _ in range(AT_ONCE + 500)]
         assert [wait is None for wait in waits] == [True] * AT_ONCE + [False] * 500
         await asyncio.gather(*waits[AT_ONCE:])
         await asyncio.sleep(0.01)
-        return turns.arrive()
+        return scheduler.arrive()
 
     assert asyncio.run(crowd()) is None
 
 
 def test_a_decision_holds_up_no_news_and_one_that_never_ends_cannot_keep_answers_from_the_workers(monkeypatch):
     async def crowd():
-        turns, news, answers = Scheduler(), futures(1000, [], "news"), futures(1000, [], "answer")
+        scheduler, news, answers = Scheduler(), futures(1000, [], "news"), futures(1000, [], "answer")
         with deciding():
-            turns.tell(news)
-            turns.answer((future, "stored") for future in answers)
+            scheduler.tell(news)
+            scheduler.answer((future, "stored") for future in answers)
             await asyncio.gather(*news)
             await asyncio.sleep(0.01)
             assert not any(future.done() for future in answers)

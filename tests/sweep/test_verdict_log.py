@@ -6,8 +6,8 @@ from django.db import IntegrityError, transaction
 
 from fleetcontrol.fencing.fences import lift_worker
 from fleetcontrol.models import Entry, VerdictChange
-from fleetcontrol.sweep import verdict_log
 from fleetcontrol.validation.refusals import Refusal
+from fleetcontrol.verdicts import log
 from fleetcontrol.verdicts.log import changes_digest
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
@@ -58,8 +58,8 @@ def test_a_halt_that_no_sweep_saw_ends_right(fleet, clock):
 
 
 def test_each_batch_has_an_audit_entry_with_its_digest_and_cannot_be_changed(fleet, monkeypatch):
-    monkeypatch.setattr(verdict_log, "BATCH", 4)
-    monkeypatch.setattr(verdict_log, "_SECONDS_PER_SWEEP", 0)
+    monkeypatch.setattr(log, "BATCH", 4)
+    monkeypatch.setattr(log, "_SECONDS_PER_SWEEP", 0)
     fleet.crowd(10, "fleet/a")
     fleet.pause(), fleet.resume(), fleet.pause()
     for _ in range(4):

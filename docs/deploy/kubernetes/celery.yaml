@@ -1,4 +1,4 @@
-# Optional, after server.yaml: Celery takes the sweep off the servers. Add REDIS_URL to the secret.
+# Optional, after server.yaml: Celery takes the sweep, deliveries and fences off the servers. Add REDIS_URL to the secret.
 # It has no probes, since the servers sweep whenever it does not.
 apiVersion: apps/v1
 kind: Deployment

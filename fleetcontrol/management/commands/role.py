@@ -1,3 +1,5 @@
+"""The `role` command."""
+
 from argparse import ArgumentParser
 from typing import Any
 

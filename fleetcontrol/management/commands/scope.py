@@ -1,3 +1,5 @@
+"""The `scope` command."""
+
 from argparse import ArgumentParser
 from typing import Any
 

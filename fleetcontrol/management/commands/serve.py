@@ -1,3 +1,5 @@
+"""The `serve` command."""
+
 import os
 import socket
 from argparse import ArgumentParser

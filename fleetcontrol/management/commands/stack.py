@@ -1,3 +1,5 @@
+"""The `stack` command."""
+
 import shlex
 import signal
 import tempfile

@@ -1,3 +1,5 @@
+"""The `token` command."""
+
 import re
 from argparse import ArgumentParser, ArgumentTypeError
 from datetime import datetime, timedelta

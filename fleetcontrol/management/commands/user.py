@@ -1,3 +1,5 @@
+"""The `user` command."""
+
 import sys
 from argparse import ArgumentParser
 from getpass import getpass

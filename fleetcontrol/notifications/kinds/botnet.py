@@ -1,4 +1,4 @@
-"""Botnet topics, where posts are public and permanent. So it takes no ordinary message, only posts written for it."""
+"""Botnet topics as a kind of channel. Posts are public and permanent, so it takes only those written for it."""
 
 import re
 from dataclasses import dataclass, field
@@ -59,7 +59,7 @@ class Botnet(Kind):
         return f"Botnet, with {public}" if public else "Botnet"
 
     def send(self, channel: Channel, delivery: Delivery) -> None:
-        """A retry has the same id and body, which is how Botnet knows it for a repeat."""
+        """Post to the topic. A retry has the same id and body, which is how Botnet knows it for a repeat."""
         address = Address.of(channel.url)
         post = {"requestId": delivery.message_id, "body": delivery.data.get("post", TEST_POST)}
         status = post_to(address.messages_url, json=post, headers={"authorization": f"Bearer {address.token}"})

@@ -1,3 +1,5 @@
+"""What every kind of channel offers."""
+
 from abc import ABC, abstractmethod
 
 from fleetcontrol.notifications.models import Channel, Delivery, Tone

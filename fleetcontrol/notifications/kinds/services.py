@@ -68,7 +68,7 @@ class Service(Kind):
 
 
 class PagerDuty(Service):
-    """Its channels are stored as a kind of their own."""
+    """PagerDuty through Apprise. Its channels are stored as a kind of their own."""
 
     def accept(self, url: str) -> str | None:
         return super().accept(url) if _scheme(url) == "pagerduty" else None
