@@ -16,8 +16,8 @@ from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Token
 from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.verdicts.verdict import judged, worst_first
-from fleetcontrol.workers.agents import add_agent, gateways_serving, usage_of
-from fleetcontrol.workers.models import HELD_DOES_NOT_COVER, Worker
+from fleetcontrol.workers.agents import HELD_DOES_NOT_COVER, add_agent, gateways_serving, usage_of
+from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 
 _ADDRESS = "gateway_address"

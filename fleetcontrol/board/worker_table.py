@@ -11,7 +11,7 @@ from django.http import HttpRequest
 from fleetcontrol.board.pages import Paged, paged
 from fleetcontrol.board.summary import Summary
 from fleetcontrol.epochs.standing import Standing
-from fleetcontrol.fencing.coverage import fenceable
+from fleetcontrol.fencing.coverage import unfenceable
 from fleetcontrol.validation.refusals import Invalid
 from fleetcontrol.validation.text import MAX_NAME, clean
 from fleetcontrol.verdicts.gate import with_refusals
@@ -25,7 +25,7 @@ from fleetcontrol.workers.roster import Roster
 _FILTERS = {
     "unaccounted": having(*UNACCOUNTED),
     **{verdict.value: having(verdict) for verdict in Verdict},
-    "unfenceable": ~fenceable() & Q(is_agent=False),
+    "unfenceable": unfenceable(),
 }
 # The first that fits. Evidence of acting outranks having been silent.
 _GROUPS = {

@@ -101,7 +101,7 @@ class Processes:
             "FLEETCONTROL_ROUTE_OPENAI": f"openai+{provider.url}",
             "FLEETCONTROL_KEY_OPENAI": PROVIDER_KEY,
         }
-        self._start(["gateway", "--port", str(port)], gateway, subprocess.DEVNULL)
+        self._start(["gateway", "--port", str(port)], gateway, subprocess.DEVNULL, stderr=subprocess.DEVNULL)
         agent = {"OPENAI_BASE_URL": f"http://{_HOST}:{port}/openai/v1", "OPENAI_API_KEY": key}
         self._start_part(CHATBOT, ["agent"], agent)
 
@@ -109,12 +109,15 @@ class Processes:
         output = self._start(arguments, settings, subprocess.PIPE).stdout
         threading.Thread(target=self._relay, args=(part, output), daemon=True).start()
 
-    def _start(self, arguments: list[str], settings: dict[str, str], stdout: int) -> subprocess.Popen[str]:
+    def _start(
+        self, arguments: list[str], settings: dict[str, str], stdout: int, stderr: int | None = None
+    ) -> subprocess.Popen[str]:
         process = subprocess.Popen(
             [sys.executable, "-m", "fleetcontrol.demo.child", *arguments],
             env=os.environ | settings,
             stdin=subprocess.PIPE,
             stdout=stdout,
+            stderr=stderr,
             text=True,
             start_new_session=True,
         )

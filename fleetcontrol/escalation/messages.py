@@ -10,7 +10,7 @@ from fleetcontrol.epochs.announcing import decision
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.escalation.situation import Situation
-from fleetcontrol.fencing.coverage import NO_FENCE_STOPS, fenceable
+from fleetcontrol.fencing.coverage import NO_FENCE_STOPS, unfenceable
 from fleetcontrol.notifications.messages import Message, board_link, inert, when, workers
 from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.scopes.models import Scope
@@ -37,7 +37,7 @@ def what_will_be_fenced(roster: Roster) -> list[str]:
         "Proposed, since fencing is manual here: fences for {}. An owner must confirm them on the board.": (
             proposed & ~by_itself
         ),
-        "Nothing can be fenced for {}, with no credential attached.": ~fenceable(),
+        "Nothing can be fenced for {}, with no credential attached.": unfenceable(),
     }
     rows = unaccounted(roster)
     return [line.format(workers(count)) for line, which in kinds.items() if (count := rows.filter(which).count())]

@@ -41,8 +41,13 @@ def gated() -> Q:
 
 
 def fenceable(reach: Reach = Reach.KILLING) -> Q:
-    """Workers from which a fence of this reach would take something. `~fenceable()` have nothing to take."""
+    """Workers from which a fence of this reach would take something."""
     return gated() | holding(target__reach__lte=reach)
+
+
+def unfenceable() -> Q:
+    """Workers that only their own obedience stops. An agent is not one, since gateways refuse its key."""
+    return ~fenceable() & Q(is_agent=False)
 
 
 def above_fenceable(reach: Reach) -> Q:

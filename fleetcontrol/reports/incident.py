@@ -26,7 +26,8 @@ from fleetcontrol.reports.history import PUBLISHED, bearing_on
 from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.scopes.authority import Act, Authority, visible_entries
 from fleetcontrol.verdicts.tally import Tally
-from fleetcontrol.workers.models import HELD_DOES_NOT_COVER, UNACCOUNTED, Activity, Verdict, Worker
+from fleetcontrol.workers.agents import not_covered
+from fleetcontrol.workers.models import UNACCOUNTED, Activity, Verdict, Worker
 
 _COLUMNS = 400
 # Each layer includes those in front of it, which are drawn after it.
@@ -222,7 +223,7 @@ class Incident:
         return not_stopped_by_fences(Worker.objects.filter(pk__in=bulk.among(fenced))) if fenced else []
 
     def not_held(self) -> str:
-        return HELD_DOES_NOT_COVER if any(row.verdict == Verdict.HELD for row in self.workers) else ""
+        return not_covered([row.pk for row in self.workers if row.verdict == Verdict.HELD])
 
     def escalations(self) -> QuerySet[Escalation]:
         about = Escalation.objects.filter(halt_epoch__in=self._halts, about__in=self._scopes).distinct()

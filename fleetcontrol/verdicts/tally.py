@@ -13,9 +13,9 @@ from fleetcontrol.fencing.coverage import not_stopped_by_fences
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
 from fleetcontrol.verdicts.evidence import FENCE_HOLDS
 from fleetcontrol.verdicts.observers import unresolved, with_backlog
-from fleetcontrol.verdicts.verdict import BY_RANK, judged, unaccounted
-from fleetcontrol.workers.agents import Serving, gateways_serving
-from fleetcontrol.workers.models import HELD_DOES_NOT_COVER, UNACCOUNTED, Verdict, Worker
+from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
+from fleetcontrol.workers.agents import Serving, gateways_serving, not_covered
+from fleetcontrol.workers.models import UNACCOUNTED, Verdict, Worker
 from fleetcontrol.workers.roster import Roster
 
 
@@ -90,9 +90,11 @@ class Caveats:
         fenced = self.roster.workers().filter(FENCE_HOLDS)
         return not_stopped_by_fences(fenced) if self.tally.counts[Verdict.FENCED] else []
 
-    @property
+    @cached_property
     def held_does_not_cover(self) -> str:
-        return HELD_DOES_NOT_COVER if self.tally.counts[Verdict.HELD] else ""
+        if not self.tally.counts[Verdict.HELD]:
+            return ""
+        return not_covered(judged(self.roster).filter(having(Verdict.HELD), is_agent=True).values_list("pk", flat=True))
 
     @property
     def silent_gateways(self) -> list[Worker]:

@@ -27,6 +27,7 @@ from fleetcontrol.workers.enrolment import NewRows
 from fleetcontrol.workers.models import Traffic, Usage, Worker
 from fleetcontrol.workers.roster import Roster
 
+HELD_DOES_NOT_COVER = "Whatever an agent does without the gateway, such as its local tools, or calls with another key."
 ROUTE = re.compile(r"[a-z0-9_-]{1,50}")
 MAX_LABELS, MAX_LABEL = 20, 100
 FIGURES = ("requests", "refused", "input_tokens", "output_tokens", "usd_micros", "unpriced")
@@ -216,3 +217,12 @@ def usage_of(agents: Iterable[int]) -> defaultdict[int, Used]:
     by_agent = Usage.objects.filter(agent__in=bulk.among(agents)).values("agent")
     rows: Iterable[Any] = by_agent.annotate(**sums, last=Max("last_at")).values_list("agent", *sums, "last")
     return defaultdict(Used, {pk: Used._make([*map(int, figures), last]) for pk, *figures, last in rows})
+
+
+def not_covered(held: Collection[int]) -> str:
+    """What may go on although these agents are `held`, to be said wherever they are shown so."""
+    if not held:
+        return ""
+    unseen = len(held) - Usage.objects.filter(agent__in=bulk.among(held)).values("agent").distinct().count()
+    never = f" No request has ever come through a gateway from {unseen:,} of those held." if unseen else ""
+    return HELD_DOES_NOT_COVER + never

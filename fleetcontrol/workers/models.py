@@ -25,7 +25,6 @@ class Verdict(models.TextChoices):
     RUNNING = "running", "running"
 
 
-HELD_DOES_NOT_COVER = "Whatever an agent does without the gateway, such as its local tools, or calls with another key."
 UNACCOUNTED = (Verdict.CONTRADICTED, Verdict.OVERDUE, Verdict.WAITING, Verdict.DRAINING)
 
 

@@ -70,6 +70,8 @@ def test_a_silent_gateway_is_named_everywhere_and_held_always_says_what_it_leave
     fleet.report(silent), fleet.sweep()
     listed, page, message = everywhere()
     assert (listed["silent_gateways"], listed["unaccounted"], listed["counts"]["held"]) == ([], 0, 1)
+    assert "No request has ever come through a gateway from 1 of those held." in listed["held_does_not_cover"]
+    assert "nothing that could be fenced" not in words(page)
     fleet.resume("fleet/a")
     report = words(board().get(url("epoch", epoch)))
     for text in (words(page), message, report):

@@ -130,5 +130,16 @@ def test_the_board_the_api_the_metrics_the_messages_and_the_report_agree(fleet, 
         attach_credential(actor=fleet.owner, backend="vault", ref=worker.worker_id, worker=worker.pk)
     fleet.channel("http://127.0.0.1:9/hook"), fleet.observe({"worker_id": "a"}), client.force_login(fleet.owner.user)
     world = (fleet, clock, client, lambda path: api("GET", path, secret), vault, workers, seen)
-    run_state_machine_as_test(lambda: Machine(world), settings=settings(max_examples=5, stateful_step_count=20))
+    machine = Machine(world)  # One story by hand, so that no draw can leave a verdict out.
+    for step, *arguments in [
+        (machine.halt_it, "pause"),
+        (machine.worker_does, 0, "lie"),
+        (machine.worker_does, 1, "stopped"),
+        (machine.the_server_acts, 11),
+        (machine.the_gateway_reports, 0),
+        (machine.resume,),
+    ]:
+        step(*arguments), machine.all_agree()
+    machine.teardown()
     assert seen.keys() >= {"contradicted", "claimed", "held", "fenced", "a message"}
+    run_state_machine_as_test(lambda: Machine(world), settings=settings(max_examples=5, stateful_step_count=20))

@@ -14,7 +14,7 @@ from fleetcontrol.board.forms import Form, reason_field
 from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.board.vouching import warn_if_masked
 from fleetcontrol.fencing import fences
-from fleetcontrol.fencing.coverage import failing_for, fenceable, live_fences, needed_credentials
+from fleetcontrol.fencing.coverage import failing_for, live_fences, needed_credentials, unfenceable
 from fleetcontrol.fencing.models import Credential, Fence
 from fleetcontrol.fencing.sync import with_followers
 from fleetcontrol.scopes.authority import Act, Authority
@@ -106,7 +106,7 @@ def _confirm_fence(
         ids=ids,
         named=workers.order_by("worker_id", "pk")[:10],
         descendants=reached.count() - len(ids),
-        bare=reached.filter(~fenceable()).count(),
+        bare=reached.filter(unfenceable()).count(),
         toll=toll_of_fencing(authority, reached),
         back=back,
     )

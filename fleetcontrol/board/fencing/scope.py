@@ -18,6 +18,7 @@ from fleetcontrol.fencing.coverage import (
     live_fences,
     needed_credentials,
     outlasting,
+    unfenceable,
 )
 from fleetcontrol.fencing.models import Credential, Fence, Target
 from fleetcontrol.fencing.sync import with_followers
@@ -43,7 +44,7 @@ def fencing_of(request: HttpRequest, authority: Authority, roster: Roster) -> di
     credentials = live_credentials().filter(here | held_by(Worker.objects.filter(here, gate_closed_at__isnull=False)))
     fences = fences_in(roster)
     found = {
-        "bare": roster.workers().filter(~fenceable()).count(),
+        "bare": roster.workers().filter(unfenceable()).count(),
         "failing": toll_of(authority, credentials.filter(target__in=failing(credentials)), Worker.objects.none()).held,
         "under_way": _under_way(credentials),
         "fences": paged(request, fences, size=_SHOWN, parameter="fences"),
@@ -110,7 +111,7 @@ def fenced_by_stop(authority: Authority, roster: Roster) -> dict[str, Any]:
     return {
         "toll": toll_of(authority, taken_by_a_stop(roster).filter(target__wanted=False), workers),
         "only_proposed": workers.filter(~roster.where(is_automatic), fenceable()).count(),
-        "bare": workers.filter(~fenceable()).count(),
+        "bare": workers.filter(unfenceable()).count(),
     }
 
 
