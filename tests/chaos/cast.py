@@ -2,8 +2,9 @@
 
 from collections import namedtuple
 
+from tests.chaos.gateways import GatewayProcess
 from tests.chaos.guards import GuardProcess
-from tests.chaos.link import Link
+from tests.chaos.link import GatewayLink, Link
 
 TOP, EAST, WEST = "fleet", "fleet/east", "fleet/west"
 SETTINGS = {"lease_seconds": 2, "ack_within_seconds": 1, "escalate_after_seconds": 3, "forget_after_seconds": 8}
@@ -20,6 +21,12 @@ PARTS = {
     # These never start. A fence can account for one, and nothing for the other.
     "sleeper": Part(EAST, "silent", ["sleeper"], declared=True, remembers=False),
     "ghost": Part(WEST, "silent", [], declared=True, remembers=False),
+}
+
+# Both serve the agent, which is in EAST. A halt there leaves the upper one's own scope running.
+GATEWAYS = {
+    "upper gateway": Part(TOP, "relays", [], declared=False, remembers=True),
+    "lower gateway": Part(EAST, "relays", [], declared=False, remembers=False),
 }
 
 
@@ -39,8 +46,11 @@ class Cast:
         self.rows, self._tokens = {}, {}
         for name, part in PARTS.items():
             self._admit(name, part)
-        workers = [{"name": name, "row": self.rows.get(name), **part._asdict()} for name, part in PARTS.items()]
-        recorder.note("cast", workers=workers)
+        agent = server.post("/tokens", kind="agent", scope=EAST, worker_id="agent")
+        self.rows["agent"], self.agent_key = agent["worker"], agent["token"]
+        parts = PARTS | GATEWAYS
+        workers = [{"name": name, "row": self.rows.get(name), **part._asdict()} for name, part in parts.items()]
+        recorder.note("cast", workers=workers, agent={"row": agent["worker"], "scope": EAST})
 
     def _admit(self, name, part):
         server = self._site.first
@@ -64,3 +74,10 @@ class Cast:
                 env |= {"FLEETCONTROL_STATE_DIR": str(folder / name)} if part.remembers else {}
                 arguments = [part.nature, self._provider.redis.port, *part.credentials]
                 yield name, GuardProcess(Link(name, ports, self._recorder, seed), folder, arguments, env, on_event)
+
+    def gateways(self, folder, seed, models):
+        """Not yet started."""
+        ports = [server.port for server in self._site.servers.values()]
+        for name, part in GATEWAYS.items():
+            link = GatewayLink(name, ports, self._recorder, seed, models.keys)
+            yield name, GatewayProcess(self._site.first, part, link, models.route_for(link), folder)

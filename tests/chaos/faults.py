@@ -71,13 +71,18 @@ def _cable_faults(kind, name, cable):
         yield Fault(f"{trouble} {kind}", name, 1, partial(_troubled, cable, trouble))
 
 
+def _worker_faults(kind, name, worker):
+    """What can befall a guard or a gateway, and its link."""
+    link, way = worker.link, f"{name}'s link"
+    yield from _process_faults(kind, name, 0.75, worker)
+    yield Fault(f"terminate {kind}", name, 0.25, partial(between, worker.stop, worker.start))
+    yield Fault(f"cut {kind} link", way, 0.5, partial(_troubled, link, "cut", link.hang_up))
+    for trouble, what, weight in (("lose", "answers", 0.5), ("delay", "link", 0.5), ("replay", "answers", 0.75)):
+        yield Fault(f"{trouble} {kind} {what}", way, weight, partial(_troubled, link, trouble))
+
+
 def _guard_faults(name, guard):
-    link, way = guard.link, f"{name}'s link"
-    yield from _process_faults("guard", name, 0.75, guard)
-    yield Fault("terminate guard", name, 0.25, partial(between, guard.stop, guard.start))
-    yield Fault("cut link", way, 0.5, partial(_troubled, link, "cut", link.hang_up))
-    for kind, trouble in (("lose answers", "lose"), ("delay link", "delay"), ("replay old answers", "replay")):
-        yield Fault(kind, way, 0.75 if trouble == "replay" else 0.5, partial(_troubled, link, trouble))
+    yield from _worker_faults("guard", name, guard)
     for kind, seconds in (("clock an hour ahead", HOUR), ("clock an hour behind", -HOUR)):
         clock = f"{name}'s clock"
         yield Fault(kind, clock, 0.3, partial(between, partial(guard.skew, seconds), partial(guard.skew, 0)))
@@ -105,5 +110,7 @@ def faults_of(stage):
     yield from _cable_faults("provider link", "provider link", stage.provider.cable)
     for name, guard in stage.guards.items():
         yield from _guard_faults(name, guard)
+    for name, gateway in stage.gateways.items():
+        yield from _worker_faults("gateway", name, gateway)
     yield from _channel_faults(stage.receiver)
     yield Fault("restore an old backup", "backup", 0.4, partial(restored, stage))

@@ -20,10 +20,12 @@ LONGEST_DELAY = 2.5
 class Link:
     """`trouble` is None, "cut", "lose", "delay" or "replay". `life` counts the worker's processes."""
 
+    ack_kind = "ack"
+
     def __init__(self, worker, ports, recorder, seed):
         self.worker, self.ports, self.recorder = worker, ports, recorder
         self.trouble, self.life, self.chance = None, 0, random.Random(f"{seed} {worker}")
-        self.rows, self.old_answers, self.connections = {}, {}, set()
+        self.row, self.rows, self.old_answers, self.connections = None, {}, {}, set()
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.link = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
@@ -39,6 +41,16 @@ class Link:
         self.hang_up()
         threading.Thread(target=lambda: (self._server.shutdown(), self._server.server_close())).start()
 
+    def overhear(self, life, head, body):
+        """Called with each request."""
+
+    def epoch_known(self, life, query):
+        """An epoch that the process which sends this poll has surely read."""
+        return int(query["after"])
+
+    def remember(self, answer, said):
+        self.old_answers.setdefault((said["stop_epoch"], said["state"]), answer)
+
     def old_answer(self, after, nonce):
         """Mostly a `run`. One from a lower epoch may even echo the nonce, as a server that has lost data would."""
         runs = [key for key in list(self.old_answers) if key[1] == "run"]
@@ -46,6 +58,29 @@ class Link:
         old = self.old_answers[key]
         echoes = key[0] < after and self.chance.random() < 0.5
         return old._replace(headers=old.headers | {NONCE: nonce}) if echoes else old
+
+
+class GatewayLink(Link):
+    """It replays by the agent's epoch and state, and searches each request for keys."""
+
+    # The server stores no acknowledgement for a report that repeats the gateway's claim.
+    ack_kind = "report"
+
+    def __init__(self, worker, ports, recorder, seed, keys):
+        self._keys, self._enforced = keys, {}
+        super().__init__(worker, ports, recorder, seed)
+
+    def overhear(self, life, head, body):
+        self._keys.search(f"a call of the {self.worker} to the server", head.encode() + body)
+        for agent in json.loads(body or "{}").get("agents", ()):
+            self._enforced[life] = agent["enforced_epoch"]
+
+    def epoch_known(self, life, query):
+        return self._enforced.get(life, 0)
+
+    def remember(self, answer, said):
+        for agent in said["agents"]:
+            super().remember(answer, agent)
 
 
 class _Server(ThreadingHTTPServer):
@@ -72,15 +107,18 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         link, url, asked = self.link, urlsplit(self.path), time.monotonic()
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        route, query, trouble = url.path.removeprefix("/api/v1/"), dict(parse_qsl(url.query)), link.trouble
+        route = url.path.removeprefix("/api/v1/").removeprefix("gateway/")
+        query, trouble = dict(parse_qsl(url.query)), link.trouble
+        link.overhear(self.life, f"{self.path} {self.headers}", body)
+        after = link.epoch_known(self.life, query) if route == "feed" else None
         self._dawdle()
         began, replayed = time.monotonic(), trouble == "replay" and route == "feed" and bool(link.old_answers)
         if replayed:
-            answer = link.old_answer(int(query["after"]), query["nonce"])
+            answer = link.old_answer(after, query["nonce"])
         else:
             answer = NO_ANSWER if trouble == "cut" else self._forward(body)
         facts = {"worker": link.worker, "life": self.life, "asked": asked, "began": began, "at": time.monotonic()}
-        kind, details = self._describe(route, query, json.loads(body or "{}"), answer, replayed)
+        kind, details = self._describe(route, after, json.loads(body or "{}"), answer, replayed)
         self._dawdle()
         arrives = answer.status and link.trouble not in ("cut", "lose")
         link.recorder.note(
@@ -112,22 +150,22 @@ class _Handler(BaseHTTPRequestHandler):
                 break
         return NO_ANSWER
 
-    def _describe(self, route, query, sent, answer, replayed):
+    def _describe(self, route, after, sent, answer, replayed):
         said = json.loads(answer.body) if answer.status in (200, 201) and route in ("feed", "workers") else {}
         row = self.link.rows.get(self.headers["Authorization"].removeprefix("Bearer "))
         match route:
             case "feed":
                 epoch, state = said.get("stop_epoch"), said.get("state")
                 if said:
-                    self.link.old_answers.setdefault((epoch, state), answer)
-                facts = {"row": row, "after": int(query["after"]), "epoch": epoch, "state": state}
+                    self.link.remember(answer, said)
+                facts = {"row": row, "after": after, "epoch": epoch, "state": state}
                 return "replay" if replayed else "feed", facts | {"lease": said.get("lease_seconds")}
             case "acks":
                 claim = {"epoch": sent["enforced_epoch"], "stopped": sent["believes_stopped"], "seq": sent["seq"]}
-                return "ack", {"row": row, **claim}
+                return self.link.ack_kind, {"row": row, **claim}
             case "workers":
                 if said:
-                    self.link.rows[said["token"]] = said["id"]
+                    self.link.row = self.link.rows[said["token"]] = said["id"]
                 return "enrol", {"row": said.get("id")}
         return {"workers/me": "sign_off", "gate": "gate"}[route], {"row": row}
 

@@ -58,6 +58,14 @@ class Owner:
         for row in {each["worker"] for each in (fences or {}).get("results", ()) if not each["ends_with_halt"]}:
             self._about(row, "lift")
 
+    def vouch_for_the_dead(self, gateways, acts=("attest", "retire")):
+        """Rows that gateways left behind, whose silence would keep the agent from ever being held."""
+        _, board = self._caller.call("look", "GET", "/reconciliation", params={"scope": TOP, "limit": 1000})
+        for row in (board or {}).get("results", ()):
+            gateway = gateways.get(row["worker_id"])
+            if gateway and row["id"] < gateway.link.row and row["verdict"] not in ("claimed", "attested"):
+                self._about(row["id"], self._chance.choice(acts))
+
     def _attest(self):
         self._about(self._cast.rows[self._chance.choice(["steady", "two-keys", "sleeper"])], "attest")
 

@@ -24,6 +24,7 @@ def restored(stage):
         for each in (site.servers | site.celery).values():
             each.kill()
         stage.recorder.note("ledger", backup=backup, **read_ledger(site.first.env))
+        stage.search_the_site()
         _run(site, "restore", "--replace", file)
         file.unlink()
         # The backup knows of no fence that was applied after it, and so would never lift one.

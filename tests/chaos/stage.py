@@ -5,11 +5,16 @@ import random
 import threading
 import time
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 from tests.chaos.caller import Caller
 from tests.chaos.cast import EAST, WEST, Cast
+from tests.chaos.gateways import Agent, GatewayProcess
+from tests.chaos.keys import Keys
 from tests.chaos.ledger import query, read_ledger
+from tests.chaos.models import ModelProvider
 from tests.chaos.owners import Owner
 from tests.chaos.provider import Provider
 from tests.chaos.watcher import Watcher
@@ -30,10 +35,17 @@ class Stage:
         self.cast = Cast(self.site, self.provider, self.receiver.url(), recorder)
         self.watcher = Watcher(self._caller("watcher"), self.cast, recorder)
         self.guards = dict(self.cast.guards(folder, seed, self.watcher.hear_from_worker))
+        self._keys = Keys(self.cast.agent_key, recorder)
+        self._models, self._agent = ModelProvider(self._keys, recorder), Agent(self.cast.agent_key, self._keys, seed)
+        running.callback(self._models.close)
+        self.gateways = dict(self.cast.gateways(folder, seed, self._models))
+        for worker in (self.guards | self.gateways).values():
+            running.callback(worker.link.close)
+            running.callback(worker.kill)
         for guard in self.guards.values():
-            running.callback(guard.link.close)
-            running.callback(guard.kill)
             guard.start()
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(GatewayProcess.start, self.gateways.values()))
         running.callback(self._over.set)
         self._calm, self._threads = threading.Event(), itertools.count()
         running.callback(self._calm.set)
@@ -49,13 +61,21 @@ class Stage:
                 eventually(lambda: time.monotonic() - self.watcher.answered_at < longest, SETTLING_SECONDS)
             time.sleep(longest)
 
+    def search_the_site(self):
+        """The logs and data of all but the gateways, whose folders are searched throughout."""
+        for name, each in (self.site.servers | self.site.celery | self.site.services).items():
+            self._keys.search_folder(name, each.folder)
+
     def begin(self, pace):
-        """Each of three owners acts about every `pace` seconds."""
-        eventually(lambda: self.watcher.acted_at, SETTLING_SECONDS)
+        """Each of four owners acts about every `pace` seconds, which is also the longest that a model call takes."""
+        calls = [partial(self._agent.call, gateway, pace) for gateway in self.gateways.values()]
+        self._watchers = [self._repeat(call, 0.2, self._over, spares_the_server=False) for call in calls]
+        eventually(lambda: self.watcher.acted_at and self._is_served_since(0), SETTLING_SECONDS)
         watcher = self.watcher
-        looks = ((watcher.follow, 0.5), (watcher.read_verdicts, 0.5), (watcher.observe, 1))
-        self._watchers = [self._repeat(look, rest, self._over) for look, rest in looks]
+        looks = ((watcher.follow, 0.5), (watcher.read_verdicts, 0.5), (watcher.observe, 1), (self._search_gateways, 1))
+        self._watchers += [self._repeat(look, rest, self._over) for look, rest in looks]
         acts = (self._owner("one").decide, self._owner("two").decide, self._owner("three").do_a_chore)
+        acts += (partial(self._owner("four").vouch_for_the_dead, self.gateways),)
         self._deciders = [self._repeat(act, pace, self._calm) for act in acts]
 
     def end(self):
@@ -67,11 +87,13 @@ class Stage:
         self._settle("every scope is resumed", lambda: self._resume_all(last))
         resumed_at = time.monotonic()
         self._settle("work goes on", lambda: self.watcher.acted_at > resumed_at)
+        self._settle("each gateway serves the agent", lambda: self._is_served_since(resumed_at))
         self._settle("every credential is restored", lambda: last.lift() or self.provider.all_are_on())
         self._settle("a stop goes out", lambda: last.publish(EAST, "stop") and last.publish(WEST, "pause"))
         halt = query(self.site.first.env, "SELECT max(stop_epoch) FROM fleetcontrol_record")[0][0][0]
         awaited = {rows["sleeper"]: "fenced", rows["ghost"]: "overdue"}
         self._settle("verdicts follow", lambda: self.watcher.verdicts.items() >= awaited.items())
+        self._settle("the agent is held", lambda: self._is_held(last))
         self._settle("a liar is caught", lambda: "contradicted" in self.watcher.verdicts.values())
         self._settle("a page goes out", lambda: halt in [page["data"]["halt_epoch"] for page in self.receiver.pages()])
         self._settle("nothing is left to deliver", self._has_delivered)
@@ -83,10 +105,13 @@ class Stage:
             thread.join()
         self._caller("last").call("verified", "GET", "/audit/verify", heard=lambda result: result)
         site = self.site
-        for name, each in (self.guards | site.servers | site.celery | site.services).items():
+        for name, each in (self.guards | self.gateways | site.servers | site.celery | site.services).items():
             self.recorder.note("recovery", what=f"{name} is alive", came=each.process.poll() is None)
             if name not in site.services:
                 each.kill()
+        self._models.note_work()
+        self._search_gateways()
+        self.search_the_site()
         for page in self.receiver.received["hook"]:
             about = {
                 "halt": page["data"].get("halt_epoch"),
@@ -96,6 +121,22 @@ class Stage:
         self.recorder.note("ledger", backup=None, **read_ledger(site.first.env))
         if self._crashes:
             raise self._crashes[0]
+
+    def _search_gateways(self):
+        for name, gateway in self.gateways.items():
+            self._keys.search_folder(f"the {name}", gateway.folder)
+
+    def _is_served_since(self, moment):
+        return all(self._agent.served_at.get(name, 0) > moment for name in self.gateways)
+
+    def _is_held(self, owner):
+        if self.watcher.verdicts.get(self.cast.rows["agent"]) == "held":
+            return True
+        if not self._models.has_work():
+            owner.vouch_for_the_dead(self.gateways, acts=["retire"])
+            for gateway in self.gateways.values():
+                gateway.forget_lost_work()
+        return False
 
     def _resume_all(self, owner):
         if not self.watcher.follow():
@@ -120,7 +161,7 @@ class Stage:
             came = bool(eventually(lambda: condition() or time.sleep(0.2), SETTLING_SECONDS))
         self.recorder.note("recovery", began=began, what=what, came=came)
 
-    def _repeat(self, act, rest, until):
+    def _repeat(self, act, rest, until, *, spares_the_server=True):
         chance = random.Random(f"{self._seed} {next(self._threads)}")
 
         def repeat():
@@ -130,7 +171,7 @@ class Stage:
                 while not until.wait(chance.uniform(0, 2 * rest) + min(2 * took, 3)):
                     began = time.monotonic()
                     act()
-                    took = time.monotonic() - began
+                    took = time.monotonic() - began if spares_the_server else 0
             except Exception as crash:
                 self._crashes.append(crash)
 

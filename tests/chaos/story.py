@@ -11,7 +11,7 @@ def record(epoch, state, at, scope="fleet", ref=None):
 
 
 def rows(**verdicts):
-    verdicts = {"honest": "fenced", "liar": "contradicted", "ghost": "overdue"} | verdicts
+    verdicts = {"honest": "fenced", "liar": "contradicted", "ghost": "overdue", "agent": "held"} | verdicts
     return [
         {"id": pk, "worker_id": name, "scope": "fleet", "verdict": verdict}
         for pk, (name, verdict) in enumerate(verdicts.items(), 1)
@@ -36,6 +36,11 @@ def page(kind, at, epoch):
     return event("page", at, type=kind, taken=True, halt=1, epoch=epoch)
 
 
+def opened(kind, began, at, **facts):
+    source = {"worker": "gateway", "row": 9, "keys": ["provider"]}
+    return event(kind, at, **{"began": began, "open_at": at} | source | facts)
+
+
 def _worker(name, row, nature, *credentials):
     return {"name": name, "row": row, "scope": "fleet", "nature": nature, "credentials": credentials, "declared": True}
 
@@ -46,7 +51,7 @@ ACKS = [[1, 1, True, 1], [2, 1, True, 1]]
 _WORKERS = [_worker("honest", 1, "obeys", "key"), _worker("liar", 2, "crashes-the-gate"), _worker("ghost", 3, "silent")]
 _HELD = {"records": [PAUSE, RESUME], "acks": ACKS, "rows": [1, 2, 3], "entries": [1, 2, 3], "escalated": [1]}
 STORY = {
-    "cast": event("cast", 0.1, workers=_WORKERS),
+    "cast": event("cast", 0.1, workers=_WORKERS, agent={"row": 4, "scope": "fleet"}),
     "enrol": call("enrol", 0.3, status=201, row=1),
     "try_at_start": call("try", 0.5, admitted=False),
     "first_answer": call("feed", 1, row=1, after=0, epoch=0, state="run", lease=2),
@@ -55,6 +60,9 @@ STORY = {
     "grant": event("decision", 2, status=201, act="grant", grant=7),
     "replay": call("replay", 3.5, after=0, epoch=0, state="run", lease=2),
     "try_past_the_lease": call("try", 4, admitted=False),
+    "stream": opened("model_call", 4, 6),
+    "work": opened("work", 4.5, 7),
+    "follow_up": opened("follow_up", 7, 7.1),
     "pause": publish(1, "pause", 5.05),
     "told_to_pause": call("feed", 5.3, row=1, after=0, epoch=1, state="pause", lease=2),
     "claim": call("ack", 5.5, status=201, row=1, epoch=1, stopped=True, seq=1),
@@ -69,6 +77,8 @@ STORY = {
     "paged": page("escalation.paged", 8.5, 1),
     "resume": publish(2, "run", 10.05),
     "second_notice": page("epoch.published", 10.5, 2),
+    "call_resumed": opened("model_call", 10.1, 10.6),
+    "search": event("search", 18, place="an answer of the gateway", keys=[]),
     "cursor": event("cursor", 11, status=200, after=0, epochs=[1, 2], epoch=2, more=False),
     "verified": event("verified", 19, status=200, intact=True),
     "ledger": event("ledger", 20, backup=None, changes=CHANGES, audited=CHANGES, dropped=[], **_HELD),

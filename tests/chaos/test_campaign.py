@@ -10,12 +10,14 @@ from tests.chaos.report import Report
 
 KINDS = {
     "stack": [
-        *("kill guard", "freeze server in a write", "kill redis", "freeze celery worker", "kill postgresql"),
-        *("cut link", "kill celery beat", "stall database link", "freeze postgresql", "delay provider link"),
+        *("kill guard", "freeze server in a write", "terminate gateway", "kill redis", "freeze celery worker"),
+        *("delay gateway link", "kill postgresql", "cut guard link", "kill celery beat", "freeze gateway"),
+        *("stall database link", "lose gateway answers", "freeze postgresql", "delay provider link"),
     ],
     "embedded": [
-        *("replay old answers", "clock an hour ahead", "fill disk", "kill guard", "lose answers", "freeze server"),
-        *("restore an old backup", "delay link", "clock an hour behind", "freeze guard", "terminate guard"),
+        *("replay guard answers", "replay gateway answers", "clock an hour ahead", "kill gateway", "fill disk"),
+        *("kill guard", "lose guard answers", "freeze server", "restore an old backup", "delay guard link"),
+        *("cut gateway link", "clock an hour behind", "freeze guard", "terminate guard"),
     ],
 }
 

@@ -2,7 +2,21 @@ import pytest
 
 from tests.chaos.checkers import CHECKERS, judge
 from tests.chaos.report import Report
-from tests.chaos.story import ACKS, CHANGES, PAUSE, RESUME, STORY, call, event, page, publish, record, rows, told
+from tests.chaos.story import (
+    ACKS,
+    CHANGES,
+    PAUSE,
+    RESUME,
+    STORY,
+    call,
+    event,
+    opened,
+    page,
+    publish,
+    record,
+    rows,
+    told,
+)
 from tests.promises import BREAKAGES
 
 ACTED = {"admitted": True}
@@ -25,8 +39,8 @@ def ack(at, seq, *, stopped, status=201):
     return call("ack", at, status=status, row=1, epoch=1, stopped=stopped, seq=seq)
 
 
-def decision(act, at, status=200):
-    return event("decision", at, status=status, act=act, row=1, ref="vouch")
+def decision(act, at, status=200, row=1):
+    return event("decision", at, status=status, act=act, row=row, ref="vouch")
 
 
 def full_disk(began, at):
@@ -48,6 +62,7 @@ BUSY_SINCE_ATTESTED = {
 ACTED_THROUGH_A_FENCE = {
     "resume": None,
     "second_notice": None,
+    "call_resumed": None,
     "cursor": None,
     "ledger": {"records": [PAUSE]},
     "seen": event("observed", 11.5, status=201, row=1, happened=11),
@@ -55,6 +70,7 @@ ACTED_THROUGH_A_FENCE = {
 }
 GONE_WITH_A_LEASE = {"early": reading(2, honest=None)}
 STALE_PAUSE = {"stale": polled(13, 1, "pause")}
+STILL_WORKING = {"work": opened("work", 4.5, 9)}
 
 BROKEN = {
     "durable": {
@@ -151,8 +167,37 @@ BROKEN = {
         "it hangs for another server": {"pause": {"status": 0}, "fault": fault("second server", 4, 6)},
         "it crashes with no database": {"pause": {"status": 500}, "fault": fault("postgresql", 4, 6)},
     },
+    "held_means_closed": {
+        "a stream is still open": {"stream": opened("model_call", 4, 9)},
+        "work still runs": STILL_WORKING,
+        "a call passes later in the halt": {"late": opened("model_call", 9, 9.1)},
+        "a call comes much later and hangs up": {
+            "ledger": {"records": [PAUSE]},
+            "call_resumed": opened("model_call", 12, 12.1, open_at=None),
+        },
+        "another gateway was retired": STILL_WORKING | {"retire": decision("retire", 6, row=8)},
+        "its gateway is retired only later": STILL_WORKING | {"retire": decision("retire", 8.5, row=9)},
+        "retiring its gateway was refused": STILL_WORKING | {"retire": decision("retire", 6, 409, row=9)},
+        "its gateway was vouched for before this halt": STILL_WORKING | {"attest": decision("attest", 3, row=9)},
+    },
+    "keys_stay_home": {
+        "the provider's is in an answer": {"search": {"keys": ["provider"]}},
+        "the agent's is stored": {"search": {"keys": ["agent"], "place": "the files of server"}},
+        "the agent's reaches the provider": {"stream": {"keys": ["provider", "agent"]}},
+        "the agent's is used to follow work": {"follow_up": {"keys": ["agent"]}},
+        "the search misses the key where it must be": {"stream": {"keys": []}},
+    },
 }
 HARMLESS = {
+    "an agent with work is shown as draining": STILL_WORKING | shown(agent="draining"),
+    "a closed socket takes a moment to be noticed": {"stream": opened("model_call", 4, 8.2)},
+    "a call that was cut is read late": {"late": opened("model_call", 9, 9.1, open_at=None)},
+    "a gateway with work was retired": STILL_WORKING | {"retire": decision("retire", 4.8, row=9)},
+    "a gateway with work was vouched for": STILL_WORKING
+    | {
+        "attest": decision("attest", 6, row=9),
+        "ledger": {"changes": VOUCHED, "audited": VOUCHED},
+    },
     "a stop fails with its database": {
         "stop": publish(9, "stop", 13, status=503),
         "fault": fault("postgresql", 12, 14),
@@ -249,3 +294,16 @@ def test_a_restore_that_loses_a_halt_may_not_come_up_running(records, resumed):
     before = {"records": [PAUSE], "backup": {"began": 4, "at": 4.5}}
     history = told(resume=None, ledger=before, after=STORY["ledger"] | {"began": 30, "at": 30, "records": records})
     assert bool(judge(BY_NAME["no_accidental_resume"], history)[1]) == resumed
+
+
+@pytest.mark.parametrize(("enrolled_at", "violations"), [(3, 1), (15, 0)], ids=["kept", "lost"])
+def test_a_restore_excuses_open_work_only_if_it_lost_that_gateway(enrolled_at, violations):
+    history = told(
+        joined=call("enrol", enrolled_at, "gateway", 201, row=9),
+        long_work=opened("work", 19, 29),
+        ledger={"backup": {"began": 4, "at": 4.5}},
+        told_of_it=polled(22, 100, "pause"),
+        later=reading(25),
+        after=STORY["ledger"] | {"began": 30, "at": 30, "records": [MOVED]},
+    )
+    assert len(judge(BY_NAME["held_means_closed"], history)[1]) == violations

@@ -2,6 +2,7 @@
 
 from tests.chaos.checkers.deliveries import escalated
 from tests.chaos.checkers.fences import fenced_means_read_back
+from tests.chaos.checkers.gateways import held_means_closed, keys_stay_home
 from tests.chaos.checkers.guards import check_first, lease, no_action_after_halt
 from tests.chaos.checkers.records import monotonic, no_accidental_resume, stop_always_works
 from tests.chaos.checkers.storage import audited, durable
@@ -20,6 +21,8 @@ CHECKERS = [
     fenced_means_read_back,
     audited,
     stop_always_works,
+    held_means_closed,
+    keys_stay_home,
 ]
 
 

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from math import inf
 
 from tests.chaos.checkers.records import TRUSTED_SECONDS, was_surely_stored
 from tests.chaos.eras import SLACK, eras
@@ -14,12 +15,13 @@ class Said:
     """All that a database may have been told of each row. A call with no answer may take effect at any later time."""
 
     def __init__(self, era):
-        self._acks = grouped(era.perhaps("ack"), lambda ack: ack.row)
+        self._acks = grouped(era.perhaps("ack", "report"), lambda ack: ack.row)
         self._busy = grouped((ack for ack in era.own("ack") if succeeded(ack) and not ack.stopped), lambda ack: ack.row)
         self._enrolments = grouped(era.perhaps("enrol"), lambda call: call.worker)
         self._observed = grouped(era.perhaps("observed"), lambda call: call.row)
         self._sign_offs = grouped(era.perhaps("sign_off"), lambda call: call.row)
-        self._attests = grouped((c for c in era.perhaps("decision") if c.act == "attest"), lambda call: call.row)
+        vouches = (call for call in era.perhaps("decision") if call.act in ("attest", "retire"))
+        self._attests = grouped(vouches, lambda call: call.row)
         self._retires = grouped((c for c in era.perhaps("decision") if c.act == "retire"), lambda call: call.row)
 
     def stopped(self, row, epoch, halt, by):
@@ -28,6 +30,11 @@ class Said:
 
     def attested(self, row, halt, by):
         return _in(halt, self._attests[row], by)
+
+    def vouched_for(self, row, halt, by):
+        """Whether an owner may have vouched for it in this halt, or retired it at any time."""
+        attested = _in(halt, filter(_may_have_held, self._attests[row]), by)
+        return attested or _between(-inf, filter(_may_have_held, self._retires[row]), by)
 
     def observed(self, row, halt, by):
         return _in(halt, self._observed[row], by)
@@ -60,6 +67,10 @@ class Said:
 
     def _sent(self, row, by):
         return (ack for ack in reversed(self._acks[row]) if ack.began <= by)
+
+
+def _may_have_held(call):
+    return not 400 <= call.status < 500
 
 
 def _order(ack):
