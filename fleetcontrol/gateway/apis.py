@@ -1,9 +1,10 @@
 """The APIs behind a route: which requests may pass, and the little that is read of them and of their answers."""
 
 import re
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar
 from urllib.parse import unquote
 
 import msgspec
@@ -152,7 +153,7 @@ class ModelCall(Call):
             self._note(part)
 
     def count(self, totals: usage.Totals, *, whole: bool, seconds: float) -> None:
-        totals.add(usage.Rate(self.target.route, self.model, self.tier), self._counts(whole, seconds))
+        totals.add((self.target.route, self.model, self.tier), self._counts(whole, seconds))
 
     def _counts(self, whole: bool, seconds: float) -> usage.Counts:
         return usage.read_counts(self.read_counts, self._usage)
@@ -362,7 +363,8 @@ class Mcp(Call):
             self.work_id, self.work_ended = task.id[:1000], _is_ending(task.status)
 
 
-class Target(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Target:
     """Where a request goes, and what it is."""
 
     route: Route

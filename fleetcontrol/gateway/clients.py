@@ -69,9 +69,10 @@ class Client(asyncio.Protocol):
         self._parser = httptools.HttpRequestParser(self)
         self._deadline = self._stalled_until = inf
         self._deaf = self._reading = False
-        self._reserved = self._received = self._size = 0
+        self._reserved = self._received = self._size = self._length = 0
         self._route: Route | None = None
         self._target: apis.Target | None = None
+        self._last_asked: object = None
         self._method = b""
 
     # The connection.
@@ -147,7 +148,7 @@ class Client(asyncio.Protocol):
             self._deaf = True
             self.close_when_idle()
             raise _Pipelined
-        self._url, self._reading, self._route, self._target = b"", True, None, None
+        self._url, self._reading, self._route = b"", True, None
         self._lines: list[bytes] = []
         self._noted: dict[bytes, bytes] = {}
         self._body: bytes | bytearray = b""
@@ -166,28 +167,26 @@ class Client(asyncio.Protocol):
         parser, noted = self._parser, self._noted
         self._method, self.headers = parser.get_method(), b"".join(self._lines)
         self.closing = self.closing or not parser.should_keep_alive()
-        path, mark, query = self._url.partition(b"?")
-        if path in self.gateway.pages:
+        length = int(noted.pop(b"content-length", 0))
+        # An agent mostly repeats its last request's path and key, and then what was made of those still holds.
+        if (asked := (self._method, self._url, parser.get_http_version(), noted)) != self._last_asked:
+            self._read_head()
+            self._last_asked = asked
+        if self._target is None:
             return
-        name, slash, rest = path[1:].partition(b"/")
-        routes = self.gateway.settings.routes
-        self._route = route = routes.get(text := name.decode("latin-1")) or routes.get(route_name(text))
-        if len(self.headers) + len(self._url) + sum(map(len, noted.values())) > LARGEST_HEAD:
+        self._route, self.agent = self._target.route, self.gateway.agents.with_key(self.digest)
+        if self.agent.revoked:
+            self.agent.refused += 1
+            raise revoked()
+        if len(self.headers) + len(self._url) > LARGEST_HEAD:
             raise _head_too_large()
-        self._query = self._authenticate(mark + query)
-        if route is None or not path.startswith(b"/"):
-            raise Refusal(
-                404, "no_route", f"A path starts with the name of a route: /{', /'.join(self._open_routes())}."
-            )
-        if b"websocket" in noted.get(b"upgrade", b"").lower():
-            raise Refusal(426, "websocket", "The gateway relays no WebSocket, since it could not hold one. Use HTTP.")
-        if parser.get_http_version() != "1.1":
-            raise Refusal(505, "bad_request", "Use HTTP/1.1. In HTTP/1.0, a cut answer would look like a whole one.")
-        self._target = apis.find_target(route, self._method, slash + rest)
-        if route.header.lower().encode() not in _KEY_HEADERS:
-            self._drop_headers(lambda line: line.startswith(route.header.lower().encode() + b":"))
-        if int(noted.get(b"content-length", 0)) > LARGEST_BODY:
+        if length > LARGEST_BODY:
             raise _body_too_large()
+        if self.headers.find(self._key) >= 0:
+            self._drop_headers(lambda line: self._key in line)
+        if self._key_header:
+            self._drop_headers(lambda line: line.startswith(self._key_header))
+        self._length = length
         if b"expect" in noted and not parser.should_upgrade():
             self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -197,7 +196,7 @@ class Client(asyncio.Protocol):
             raise bad_request("This page takes no body.")
         if self._size > LARGEST_BODY:
             raise _body_too_large()
-        if size > min(self.agent.room, self.gateway.room):
+        if size > self.agent.room or size > self.gateway.room:
             raise too_many("too many megabytes of requests")
         self.agent.room -= size
         self.gateway.room -= size
@@ -207,9 +206,9 @@ class Client(asyncio.Protocol):
         else:
             self._body = bytearray(self._body) if isinstance(self._body, bytes) else self._body
             self._body += data
-        self._deadline = min(
-            self._deadline + size / SLOWEST_UPLOAD, time.monotonic() + self.gateway.settings.client_seconds
-        )
+        if self._size != self._length:
+            latest = time.monotonic() + self.gateway.settings.client_seconds
+            self._deadline = min(self._deadline + size / SLOWEST_UPLOAD, latest)
 
     def on_message_complete(self) -> None:
         if self._parser.should_upgrade():
@@ -296,41 +295,45 @@ class Client(asyncio.Protocol):
 
     # Reading a request.
 
-    def _authenticate(self, query: bytes) -> bytes:
-        """Find the agent, and take its key out of the request. Returns the query to pass on."""
-        key = b""
-        for name, value in self._noted.items():
-            if name in _KEY_HEADERS and (word := value.rstrip().rpartition(b" ")[2]).startswith(AGENT_KEY_PREFIX):
-                key = word
-        if query:
-            query, key = _without_key(query, key)
-        if not key:
+    def _read_head(self) -> None:
+        """Find the request's target and its agent's key. A page of the gateway's own has neither."""
+        noted, self._target = self._noted, None
+        path, mark, query = self._url.partition(b"?")
+        if path in self.gateway.pages:
+            return
+        name, slash, rest = path[1:].partition(b"/")
+        self._route = route = self.gateway.settings.routes.get(route_name(name.decode("latin-1")))
+        if len(self.headers) + len(self._url) + sum(map(len, noted.values())) > LARGEST_HEAD:
+            raise _head_too_large()
+        words = [value.rstrip().rpartition(b" ")[2] for name, value in noted.items() if name in _KEY_HEADERS]
+        key = next((word for word in words if word.startswith(AGENT_KEY_PREFIX)), b"")
+        self._query, self._key = _without_key(mark + query, key) if query else (b"", key)
+        if not self._key:
             raise unknown_key()
-        self.digest, agents = sha256(key).hexdigest(), self.gateway.agents
-        self.agent = agent = agents.with_key(self.digest)
-        if agent.revoked:
-            agent.refused += 1
-            raise revoked()
-        if key in self.headers:
-            self._drop_headers(lambda line: key in line)
-        return query
+        self.digest = sha256(self._key).hexdigest()
+        if route is None or not path.startswith(b"/"):
+            raise Refusal(404, "no_route", f"A path starts with the name of a route: /{', /'.join(self._routes())}.")
+        if b"websocket" in noted.get(b"upgrade", b"").lower():
+            raise Refusal(426, "websocket", "The gateway relays no WebSocket, since it could not hold one. Use HTTP.")
+        if self._parser.get_http_version() != "1.1":
+            raise Refusal(505, "bad_request", "Use HTTP/1.1. In HTTP/1.0, a cut answer would look like a whole one.")
+        header = route.header.lower().encode()
+        self._key_header = b"" if header in _KEY_HEADERS else header + b":"
+        self._target = apis.find_target(route, self._method, slash + rest)
 
     def _drop_headers(self, unwanted: Callable[[bytes], bool]) -> None:
         self.headers = b"".join(line for line in self.headers.splitlines(keepends=True) if not unwanted(line))
 
-    def _open_routes(self) -> list[str]:
+    def _routes(self) -> list[str]:
         """The names that this caller may be told."""
-        known = self.agent is not self.gateway.agents.strangers
-        names = [
-            name for name in self.gateway.settings.routes if self.agent.routes is None or name in self.agent.routes
-        ]
-        return names if known and names else ["NAME"]
+        agent = self.gateway.agents.with_key(self.digest)
+        names = [name for name in self.gateway.settings.routes if agent.routes is None or name in agent.routes]
+        return names if names and agent.takes(self.digest) else ["NAME"]
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java's client offers HTTP/2 on each new connection, and the parser stops at the offer. Read it again."""
-        kept = b"".join(
-            b"%b: %b\r\n" % each for each in self._noted.items() if each[0] not in (b"upgrade", b"connection")
-        )
+        noted = self._noted | ({b"content-length": b"%d" % self._length} if self._length else {})
+        kept = b"".join(b"%b: %b\r\n" % each for each in noted.items() if each[0] not in (b"upgrade", b"connection"))
         head = b"%b %b HTTP/1.1\r\n%b%b\r\n" % (self._method, self._url, self.headers, kept)
         if self._method == b"CONNECT":
             return self._reject(bad_request("The gateway is no forward proxy. Give it as the base URL."))

@@ -31,25 +31,24 @@ _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".en
 class Exchange:
     """`client` is None once the agent has had its answer or has left."""
 
-    work: Work | None = None
-    _upstream: Upstream | None = None
-    _timer: asyncio.TimerHandle | None = None
-    _connecting: "asyncio.Task[None] | None" = None
-    _inflater: "zlib._Decompress | None" = None
-    _kept: bytearray | None = None  # An answer that is read whole.
-    _sent_at = _waits_since = 0.0
-    _status = 0
-    _head = b""  # Until it is written.
-    _held_back = b""
-    _chunked = _streaming = _written = _ended = _abandoned = False
-
     def __init__(self, client: "Client", call: apis.Call, query: bytes, body: bytes) -> None:
         self.client: Client | None = client
         self.gateway: Gateway = client.gateway
         self.agent: Agent = client.agent
         self.call, self.digest = call, client.digest
+        self.work: Work | None = None
         self._query, self._headers, self._body = query, client.headers, body
+        self._upstream: Upstream | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._sent_at = self._waits_since = 0.0
+
+        self._status = 0
+        self._inflater: zlib._Decompress | None = None
+        self._kept: bytearray | None = None  # An answer that is read whole, or the start of a stream's next event.
         self._output: list[bytes] = []
+        self._head = self._held_back = b""  # Not yet written.
+        self._chunked = self._streaming = self._written = self._ended = self._abandoned = False
 
     # Before it is sent.
 

@@ -50,7 +50,7 @@ class Upstream(asyncio.Protocol):
 
     def send(self, receiver: Receiver, head: bytes, body: bytes) -> None:
         self._receiver, self._status, self._ended, self._headers = receiver, 0, False, []
-        self._bodiless, self.heard_at = head.startswith(b"HEAD "), time.monotonic()
+        self._bodiless, self.heard_at = head[:5] == b"HEAD ", time.monotonic()
         if len(body) < LARGEST_HEAD:
             self.transport.write(head + body)
         else:
@@ -176,7 +176,7 @@ class Pool:
     def head(self, method: bytes, path: bytes, headers: bytes, length: int) -> bytes:
         """A request's head, with the provider's key."""
         framing = b"Content-Length: %d\r\n" % length if length or method in (b"POST", b"PUT", b"PATCH") else b""
-        return b"%b %b%b HTTP/1.1\r\n%b%b%b\r\n" % (method, self._origin, path, self._headers, framing, headers)
+        return b"".join((method, b" ", self._origin, path, b" HTTP/1.1\r\n", self._headers, framing, headers, b"\r\n"))
 
     def take(self) -> Upstream | None:
         while self._idle:

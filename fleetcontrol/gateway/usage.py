@@ -4,7 +4,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from decimal import Decimal
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 from genai_prices import Usage
 from genai_prices.data_snapshot import get_snapshot
@@ -18,65 +18,60 @@ CHARACTERS_A_TOKEN = 4
 TOKENS_AN_ATTACHMENT = 1000
 TOKENS_A_SECOND = 50
 LONGEST_MODEL = 200
-# Pricing takes longer than relaying, so calls are priced together. No model's higher tier starts below this.
-MOST_PRICED_AT_ONCE = 30_000
+LONG_PROMPT = 30_000  # No model's price rises for a prompt of fewer tokens.
+MOST_PENDING = 1000
 _SAMPLE_EVERY, _SAMPLE = 4096, 512
 _PROVIDER_IDS = {"openai": "openai", "anthropic": "anthropic", "gemini": "google"}
 
 
-class Rate(NamedTuple):
-    """What decides a call's price, beside its counts."""
-
-    route: Route
-    model: str
-    tier: str  # "batch", "flex", "priority", "fast" or the like.
+# What decides a call's price, beside its counts: the route, the model, and a tier such as "batch" or "flex".
+Rate = tuple[Route, str, str]
 
 
 class Totals:
-    """What one agent has used since this process started."""
+    """What one agent has used since this process started. The figures are as of the last `settle`."""
 
     def __init__(self) -> None:
         self.input_tokens = self.output_tokens = self.unpriced = 0
         self.usd = Decimal(0)
-        self._pending: dict[Rate, Counts] = {}
+        self._pending: dict[Rate, list[Counts]] = {}
 
     def add(self, rate: Rate, counts: Counts) -> None:
         """Count one model call. With no counts, it is unpriced."""
         if not counts:
             self.unpriced += 1
-            return
-        tokens = counts.get("input_tokens", 0)
-        self.input_tokens += tokens
-        self.output_tokens += counts.get("output_tokens", 0)
-        if (batch := self._pending.get(rate)) and batch.get("input_tokens", 0) + tokens < MOST_PRICED_AT_ONCE:
-            for name, count in counts.items():
-                batch[name] = batch.get(name, 0) + count
-            batch["calls"] += 1
+        elif counts.get("input_tokens", 0) >= LONG_PROMPT:
+            self._price(rate, [counts])
+        elif calls := self._pending.get(rate):
+            calls.append(counts)
+            if len(calls) >= MOST_PENDING:
+                self._price(rate, self._pending.pop(rate))
         else:
-            if batch:
-                self._price(rate, batch)
-            self._pending[rate] = {**counts, "calls": 1}
+            if len(self._pending) >= MOST_PENDING:
+                self.settle()
+            self._pending[rate] = [counts]
 
     def settle(self) -> None:
-        """Bring `usd` and `unpriced` up to date."""
         while self._pending:
             self._price(*self._pending.popitem())
 
-    def _price(self, rate: Rate, counts: Counts) -> None:
-        calls, cost = counts.pop("calls"), Decimal(0)
-        if found := _model(rate.route, rate.model):
-            provider, model = found
-            context = dict.fromkeys(("service_tier", "processing", "speed"), rate.tier)
-            # A provider's batch is many calls, whose sum must not reach the price of one long prompt.
-            parts = (
-                2 ** (counts.get("input_tokens", 0) // MOST_PRICED_AT_ONCE).bit_length() if rate.tier == "batch" else 1
-            )
+    def _price(self, rate: Rate, calls: list[Counts]) -> None:
+        """Pricing takes longer than relaying, so calls with short prompts are priced together."""
+        (route, name, tier), cost = rate, Decimal(0)
+        counts = {unit: sum([each.get(unit, 0) for each in calls]) for unit in set().union(*calls)}
+        self.input_tokens += (tokens := counts.get("input_tokens", 0))
+        self.output_tokens += counts.get("output_tokens", 0)
+        if found := _model(route, name):
+            (provider, model), context = found, dict.fromkeys(("service_tier", "processing", "speed"), tier)
+            # The sum of many calls must not be taken for one long prompt. Halving is exact.
+            parts = 2 ** (tokens // LONG_PROMPT).bit_length() if len(calls) > 1 or tier == "batch" else 1
             with suppress(ValueError):  # Counts that contradict each other.
-                part = Usage(**{name: Decimal(count) / parts for name, count in counts.items()})
+                part = Usage(**{unit: Decimal(count) / parts for unit, count in counts.items()})
                 cost = parts * model.calc_price(part, provider, price_context=context).total_price
-                cost += (calls - 1) * model.calc_price(Usage(), provider).total_price  # A fee for each request.
+                if parts != len(calls):  # Some models have a fee for each request.
+                    cost += (len(calls) - parts) * model.calc_price(Usage(), provider).total_price
         self.usd += cost
-        self.unpriced += 0 if cost else calls
+        self.unpriced += 0 if cost else len(calls)
 
 
 def load_prices() -> None:
@@ -97,7 +92,8 @@ def _model(route: Route, name: str) -> tuple[Provider, ModelInfo] | None:
 
 def estimate_input(body: bytes) -> int:
     """The tokens in a request, where each long run of base64 counts as one attachment."""
-    encoded = attachments = place = 0
+    encoded = attachments = 0
+    place = _SAMPLE_EVERY
     while place + _SAMPLE <= len(body):
         if body[place : place + _SAMPLE].translate(None, b"+/").isalnum():
             start, place = body.rfind(b'"', 0, place), body.find(b'"', place) % len(body)
@@ -115,18 +111,19 @@ def read_counts(reader: Callable[[Any], dict[str, Any]], usage: object) -> Count
 
 
 def openai_counts(usage: Any) -> dict[str, Any]:
-    inputs = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
-    outputs = usage.get("completion_tokens_details") or usage.get("output_tokens_details") or {}
-    return {
+    counts = {
         "input_tokens": usage.get("prompt_tokens") or usage.get("input_tokens"),
         "output_tokens": usage.get("completion_tokens") or usage.get("output_tokens"),
-        "cache_read_tokens": inputs.get("cached_tokens"),
-        "cache_write_tokens": inputs.get("cache_write_tokens"),
-        "input_audio_tokens": inputs.get("audio_tokens"),
-        "input_image_tokens": inputs.get("image_tokens"),
-        "output_audio_tokens": outputs.get("audio_tokens"),
-        "output_image_tokens": outputs.get("image_tokens"),
     }
+    if inputs := usage.get("prompt_tokens_details") or usage.get("input_tokens_details"):
+        counts["cache_read_tokens"] = inputs.get("cached_tokens")
+        counts["cache_write_tokens"] = inputs.get("cache_write_tokens")
+        counts["input_audio_tokens"] = inputs.get("audio_tokens")
+        counts["input_image_tokens"] = inputs.get("image_tokens")
+    if outputs := usage.get("completion_tokens_details") or usage.get("output_tokens_details"):
+        counts["output_audio_tokens"] = outputs.get("audio_tokens")
+        counts["output_image_tokens"] = outputs.get("image_tokens")
+    return counts
 
 
 def anthropic_counts(usage: Any) -> dict[str, Any]:

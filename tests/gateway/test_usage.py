@@ -79,13 +79,13 @@ def test_usage_that_is_garbage_costs_the_agent_no_answer(garbage, caller, provid
 
 def test_calls_that_are_priced_together_cost_what_they_would_apart():
     route = Route("anthropic", "anthropic", httpx.URL("http://127.0.0.1"), "", "", ())
-    totals, rate = usage.Totals(), usage.Rate(route, "claude-sonnet-4-5", "")
+    totals, rate = usage.Totals(), (route, "claude-sonnet-4-5", "")
     for tokens in [10_000] * 30 + [250_000, 10_000]:
         totals.add(rate, {"input_tokens": tokens})
-    totals.add(rate._replace(tier="batch"), {"input_tokens": 1_000_000})
+    totals.add((*rate[:2], "batch"), {"input_tokens": 1_000_000})
     totals.settle()
     assert totals.usd == Decimal("0.31") * 3 + Decimal("0.25") * 6 + Decimal("1.5")
     starts = re.findall(
         r"Tier\(start=(\d+)", repr([each.prices for p in get_snapshot().providers for each in p.models])
     )
-    assert min(map(int, starts)) >= usage.MOST_PRICED_AT_ONCE
+    assert min(map(int, starts)) >= usage.LONG_PROMPT
