@@ -21,6 +21,7 @@ from fleetcontrol.gateway.upstream import LARGEST_HEAD, Pool
 from fleetcontrol.gateway.work import Follower
 
 LARGEST_BODY = 100_000_000
+MOST_HEADERS = 200
 MOST_BYTES = 512_000_000
 MOST_CLIENTS = 10_000
 # Beyond `client_seconds`, a body gets a second for each this many bytes that have come.
@@ -30,6 +31,7 @@ LINGER_SECONDS = 5
 # Node drops what it has not read when a connection breaks, and with it the reason for a cut.
 CUT_SECONDS = 0.2
 
+_MOST_LINE_PARTS = 4 * MOST_HEADERS
 _KEY_HEADERS = frozenset({b"authorization", b"x-api-key", b"x-goog-api-key", b"api-key"})
 _METHOD_OVERRIDES = {b"x-http-method-override", b"x-http-method", b"x-method-override"}
 _NOT_PASSED_ON = HOP_BY_HOP | _KEY_HEADERS | _METHOD_OVERRIDES
@@ -72,6 +74,7 @@ class Client(asyncio.Protocol):
         self._reserved = self._received = self._size = self._length = 0
         self._route: Route | None = None
         self._target: apis.Target | None = None
+        self._lines: list[bytes] = []
         self._last_asked: object = None
         self._method = b""
 
@@ -109,10 +112,11 @@ class Client(asyncio.Protocol):
         if self._deaf:
             return
         self._received += len(data)
+        after_offer = None
         try:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
+            after_offer = data[upgrade.args[0] :]
         except httptools.HttpParserCallbackError as error:
             if isinstance(cause := error.__context__, Refusal):
                 self._reject(cause)
@@ -122,7 +126,9 @@ class Client(asyncio.Protocol):
                 log.error("A request failed.", exc_info=cause)
         except httptools.HttpParserError:
             self._reject(bad_request("The request is not valid HTTP/1.1. The gateway itself speaks no TLS."))
-        if self._received > LARGEST_HEAD + 2 * self._size:
+        if after_offer is not None:
+            self._decline_upgrade(after_offer)
+        elif self._reading and (self._received > LARGEST_HEAD + 2 * self._size or len(self._lines) > _MOST_LINE_PARTS):
             self._reject(_head_too_large())
 
     def write(self, data: bytes) -> None:
@@ -149,7 +155,7 @@ class Client(asyncio.Protocol):
             self.close_when_idle()
             raise _Pipelined
         self._url, self._reading, self._route = b"", True, None
-        self._lines: list[bytes] = []
+        self._lines = []
         self._noted: dict[bytes, bytes] = {}
         self._body: bytes | bytearray = b""
         self._deadline = time.monotonic() + self.gateway.settings.client_seconds
@@ -166,12 +172,14 @@ class Client(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         parser, noted = self._parser, self._noted
         self._method, self.headers = parser.get_method(), b"".join(self._lines)
+        if len(self._lines) > _MOST_LINE_PARTS:
+            raise _head_too_large()
         self.closing = self.closing or not parser.should_keep_alive()
-        length = int(noted.pop(b"content-length", 0))
+        self._length = length = int(noted.pop(b"content-length", 0))
         # An agent mostly repeats its last request's path and key, and then what was made of those still holds.
         if (asked := (self._method, self._url, parser.get_http_version(), noted)) != self._last_asked:
             self._read_head()
-            self._last_asked = asked
+            self._last_asked = (*asked[:-1], noted.copy())
         if self._target is None:
             return
         self._route, self.agent = self._target.route, self.gateway.agents.with_key(self.digest)
@@ -186,7 +194,6 @@ class Client(asyncio.Protocol):
             self._drop_headers(lambda line: self._key in line)
         if self._key_header:
             self._drop_headers(lambda line: line.startswith(self._key_header))
-        self._length = length
         if b"expect" in noted and not parser.should_upgrade():
             self.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
@@ -265,6 +272,7 @@ class Client(asyncio.Protocol):
 
     def _drop_request(self) -> None:
         exchange, self.exchange, self._body, self._deaf = self.exchange, None, b"", True
+        self._lines = []
         self.free_body()
         if exchange:
             exchange.abandon()
@@ -360,7 +368,7 @@ def _without_key(query: bytes, key: bytes) -> tuple[bytes, bytes]:
 
 
 def _head_too_large() -> Refusal:
-    return Refusal(431, "too_large", f"A request's address and headers may take {LARGEST_HEAD // 1024} KB.")
+    return Refusal(431, "too_large", f"A request may have {MOST_HEADERS} headers, of {LARGEST_HEAD // 1024} KB in all.")
 
 
 def _body_too_large() -> Refusal:

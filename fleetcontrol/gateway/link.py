@@ -77,6 +77,8 @@ class Link:
         self._enrolment = Enrolment(worker, self.admission, saved, stop_log)
         self._feed, self._acks, self._last = (_Connection(worker.url, self) for _ in range(3))
         self._poller = Poller(self.admission, self._enrolment, saved, self._feed)
+        # Its feed has news that its own epoch does not show, and a stop must not wait behind that.
+        self._poller.shortest_round = SHORTEST_GAP
         self._finished = threading.Event()
         self._caller = ThreadPoolExecutor(1, f"{THREAD_PREFIX}-acks")
         self._instance, self._seq = new_instance(), 0

@@ -230,6 +230,8 @@ def _sign_off(connection: Connection, row: Row) -> None:
 class Poller:
     """Follows the feed, and hands each answer to the admission."""
 
+    shortest_round = SHORTEST_ROUND
+
     def __init__(self, admission: Admission, enrolment: Enrolment, saved: SavedState, connection: Connection) -> None:
         self._admission = admission
         self._enrolment = enrolment
@@ -287,7 +289,7 @@ class Poller:
         self._backoff.reset()
         if recovering or self._admission.view.epoch != before.epoch:
             return 0
-        return max(SHORTEST_ROUND - (clock() - began), 0)
+        return max(self.shortest_round - (clock() - began), 0)
 
     def _after_failure(self, error: Exception) -> float:
         expected = isinstance(error, CallFailed)

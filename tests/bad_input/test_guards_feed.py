@@ -177,6 +177,7 @@ def test_a_poller_expects_all_of_it_and_still_hears_a_stop(feed, connect, monkey
         return (waiting.pop() if waiting else Answer(written(good_feed("stop", 2**53 - 1)))).reply(request)
 
     monkeypatch.setattr("fleetcontrol.guard.session.SHORTEST_ROUND", 0)
+    monkeypatch.setattr("fleetcontrol.guard.session.Poller.shortest_round", 0)
     feed.script("feed", reply), feed.script("acks", Reply(201, {}))
     with caplog.at_level(logging.WARNING):
         guards.append(guard := connect(heard=False))

@@ -5,14 +5,15 @@ import yaml
 from tests.deploy.proxy import DEPLOY
 
 
-def manifests():
-    texts = [(DEPLOY / "kubernetes" / name).read_text() for name in ("server.yaml", "celery.yaml")]
+def manifests(names=("server.yaml", "celery.yaml")):
+    texts = [(DEPLOY / "kubernetes" / name).read_text() for name in names]
     return [manifest for text in texts for manifest in yaml.safe_load_all(text)]
 
 
 def containers():
     """By name."""
-    pods = [manifest["spec"]["template"]["spec"] for manifest in manifests() if manifest["kind"] == "Deployment"]
+    every = [*manifests(), *manifests(["gateway.yaml"])]
+    pods = [each["spec"]["template"]["spec"] for each in every if each["kind"] in ("Deployment", "StatefulSet")]
     return {container["name"]: container for pod in pods for container in pod["containers"]}
 
 

@@ -41,10 +41,26 @@ def test_compose_has_no_default_for_a_secret_or_the_address(tmp_path, missing):
     assert (checked.returncode, f"required variable {missing} is missing" in checked.stderr) == (1, True)
 
 
+def test_compose_confines_the_gateway_and_keeps_its_state(tmp_path):
+    shutil.copy(DEPLOY / "compose-gateway.yaml", tmp_path)
+    (tmp_path / "gateway.env").write_text("FLEETCONTROL_KEY_OPENAI=mine\n")
+    command = [program("docker-compose"), "--file", "compose-gateway.yaml", "config", "--format", "json"]
+    checked = subprocess.run(command, cwd=tmp_path, env={"HOME": str(tmp_path)}, capture_output=True, text=True)
+    assert (checked.returncode, checked.stderr) == (0, "")
+    gateway = json.loads(checked.stdout)["services"]["gateway"]
+    assert (gateway["read_only"], gateway["cap_drop"], gateway["ports"][0]["host_ip"]) == (True, ["ALL"], "127.0.0.1")
+    settings = gateway["environment"]
+    assert (settings["FLEETCONTROL_KEY_OPENAI"], settings["FLEETCONTROL_STATE_DIR"]) == (
+        "mine",
+        gateway["volumes"][0]["target"],
+    )
+
+
 def test_systemd_finds_nothing_wrong_with_the_units(tmp_path):
     for unit in (DEPLOY / "systemd").iterdir():
         (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/fleetcontrol", sys.prefix))
     units = ["fleetcontrol.service", "fleetcontrol-celery@worker.service", "fleetcontrol-celery@beat.service"]
+    units.append("fleetcontrol-gateway.service")
     command = [program("systemd-analyze"), "verify", *(tmp_path / unit for unit in units)]
     checked = subprocess.run(command, capture_output=True, text=True)
     # A key that it does not know is only a warning. Other units of this machine may have warnings of their own.

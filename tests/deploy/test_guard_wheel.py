@@ -16,6 +16,8 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 
+from tests.gateway.process import Agent, Gateway, routes_to
+from tests.gateway.provider import Provider
 from tests.needs import eventually
 
 CHECKOUT = Path(__file__).parents[2]
@@ -33,7 +35,7 @@ with Guard(worker_id="guarded") as guard:
 
 
 class Slim:
-    def __init__(self, folder):
+    def __init__(self, folder, extra=""):
         build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder]
         subprocess.run(build, cwd=CHECKOUT / "docs/deploy/guard", check=True, capture_output=True)
         venv.create(folder / "venv", symlinks=True)
@@ -42,7 +44,7 @@ class Slim:
         with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
             wheel.extractall(self.site)
         self.distribution = Distribution.at(next(self.site.glob("*.dist-info")))
-        for library in _required_by(self.distribution):
+        for library in _required_by(self.distribution, extra):
             for name in {file.parts[0] for file in library.files} - {"..", "__pycache__"}:
                 if not (self.site / name).is_symlink():
                     (self.site / name).symlink_to(library.locate_file(name))
@@ -66,9 +68,9 @@ class Slim:
             process.wait()
 
 
-def _required_by(installed):
+def _required_by(installed, extra=""):
     for requirement in map(Requirement, installed.requires or ()):
-        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+        if not requirement.marker or requirement.marker.evaluate({"extra": extra}):
             yield (library := distribution(requirement.name))
             yield from _required_by(library)
 
@@ -123,7 +125,8 @@ def test_the_version_tells_of_two_distributions_that_differ(slim, tmp_path):
     assert said.startswith(f"fleetcontrol 0.0.1 and fleetcontrol-guard {WHOLE['version']} have overwritten")
 
 
-def test_a_guard_and_a_wrapped_program_obey_a_pause_that_it_publishes(slim, server, tmp_path):
+def test_a_guard_and_a_wrapped_program_obey_a_pause_that_it_publishes(slim, shared_server, tmp_path):
+    server = shared_server
     scope, outputs = server.scope(), [tmp_path / "guarded", tmp_path / "wrapped"]
     worker = {"FLEETCONTROL_URL": server.url, "FLEETCONTROL_TOKEN": server.join_token(scope)}
     owner = worker | {"FLEETCONTROL_TOKEN": server.token}
@@ -137,3 +140,18 @@ def test_a_guard_and_a_wrapped_program_obey_a_pause_that_it_publishes(slim, serv
         assert printed == {output: output.read_text() for output in outputs}
         assert slim.command("resume", scope, "--reason", "a test", **owner).returncode == 0
         eventually(lambda: all(output.read_text() != text for output, text in printed.items()))
+
+
+def test_the_gateway_names_its_extra_and_with_it_runs_without_django(slim, shared_server, tmp_path):
+    assert "with its extra [gateway]" in slim.command("gateway").stderr
+    extended, scope = Slim(tmp_path, "gateway"), shared_server.scope()
+    assert "No module named 'django'" in extended.run("-c", "import django").stderr
+
+    class SlimGateway(Gateway):
+        def command(self):
+            return [extended.python, "-I", *super().command()[1:]]
+
+    with Provider() as provider, SlimGateway(shared_server, scope, routes_to(provider)) as gateway:
+        agent = Agent(shared_server, f"{scope}/a", gateway)
+        assert agent.call("/openai/v1/responses", {"model": "gpt-5"}).is_success
+        assert gateway.metric("usd") > 0

@@ -1,4 +1,5 @@
 import itertools
+import resource
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -54,8 +55,10 @@ def gateway(control, routes):
 
 @pytest.fixture(scope="package")
 def impatient(control, routes):
-    """A second gateway for the same agents, whose every timeout is short."""
-    with Gateway(control, SCOPE, routes, hold_seconds=0.1, client_seconds=1, provider_seconds=1) as running:
+    """A second gateway for the same agents, whose every timeout is short, and which has files for 100 connections."""
+    made = Gateway(control, SCOPE, routes, hold_seconds=0.1, client_seconds=1, provider_seconds=1)
+    made.popen_options["preexec_fn"] = lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (400, 400))
+    with made as running:
         yield running
         assert "Traceback" not in running.log
 

@@ -98,6 +98,7 @@ BAD_REQUESTS = {
     "long path": ("/web/" + "a" * 5000, b"", "", 414, "4,000"),
     "large header": ("/web/", b"", f"X-Large: {'a' * 70_000}\r\n", 431, "64 KB"),
     "endless header": ("/web/", b"", f"X-Large: {'a' * 3_000_000}", 431, "64 KB"),
+    "many headers": ("/web/", b"", "A: 1\r\n" * 201, 431, "200 headers"),
     "two lengths": ("/web/", b"", "Transfer-Encoding: chunked\r\n", 400, "not valid HTTP"),
     "half an object": (CHAT, b'{"model": "gpt', "", 400, "one JSON object"),
     "an array": (CHAT, b"[]", "", 400, "one JSON object"),
@@ -106,6 +107,7 @@ BAD_REQUESTS = {
     "compressed": (CHAT, gzip.compress(b"{}"), "Content-Encoding: gzip\r\n", 415, "uncompressed"),
     "a batch of MCP calls": ("/tasks", b'[{"method": "tools/call"}]', "", 400, "one JSON object"),
     "a WebSocket": ("/openai/v1/responses", b"", "Connection: Upgrade\r\nUpgrade: websocket\r\n", 426, "WebSocket"),
+    "a body for a page": ("/metrics", b"x", "Connection: Upgrade\r\nUpgrade: h2c\r\n", 400, "takes no body"),
     "credentials": ("/openai/v1/realtime/client_secrets", b"{}", "", 403, "FLEETCONTROL_ALLOW_OPENAI"),
     "a session": ("/anthropic/v1/sessions", b"{}", "", 403, "FLEETCONTROL_ALLOW_ANTHROPIC"),
     "tuning": ("/gemini/v1beta/tunedModels", b"{}", "", 403, "FLEETCONTROL_ALLOW_GEMINI"),
@@ -251,3 +253,13 @@ def test_the_bodies_of_one_agent_take_bounded_memory_and_none_of_anothers(agent,
         assert answer_on(uploads[-1])[0] == 429
         assert caller.call("/web/", content=b"small").is_success
     eventually(lambda: agent.call("/web/", content=part[:80_000_000]).is_success)
+
+
+def test_a_flood_of_silent_connections_closes_the_oldest_and_no_request(agent, impatient, provider):
+    provider.script(STREAM, chunk(b"data: first\n\n"), WAIT)
+    with ExitStack() as stack:
+        listening = stack.enter_context(impatient.connect(agent.request("/tasks", method="GET")))
+        read_until(listening, b"first")
+        silent = [stack.enter_context(impatient.connect()) for _ in range(150)]
+        assert answer_on(silent[0])[0] == 503
+        assert (agent.call("/down/v1/files", through=impatient).status_code, provider.asked[0].hung_up) == (502, False)

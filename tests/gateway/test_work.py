@@ -91,3 +91,12 @@ def test_work_that_the_provider_refused_or_never_got_is_not_counted(caller, prov
     provider.script(b"HTTP/1.1 400 No\r\nContent-Length: 0\r\n\r\n")
     assert [caller.call(f"/{route}/v1/batches", {}).status_code for route in ("openai", "down")] == [400, 502]
     assert gateway.metric("open") == 0
+
+
+def test_no_work_is_started_that_the_state_folder_could_not_remember(caller, provider, gateway):
+    (in_the_way := gateway.folder / "state/gateway.json.new").mkdir()
+    try:
+        refused = caller.call("/openai/v1/batches", {})
+    finally:
+        in_the_way.rmdir()
+    assert (refused.status_code, provider.asked, gateway.metric("open")) == (503, [], 0)

@@ -206,3 +206,15 @@ def test_the_manifests_for_deploying_are_valid_and_their_pods_pass_the_restricte
         create(cluster, pod | {"spec": specification | {"mistyped": True}})
     with pytest.raises(AssertionError, match="violates PodSecurity"):
         create(cluster, pod | {"spec": specification | {"securityContext": {}}})
+
+
+def test_the_gateways_manifests_are_valid_and_each_pod_gets_a_volume_of_its_own(cluster):
+    for manifest in (listed := manifests(["gateway.yaml"])):
+        create(cluster, manifest)
+    selector = ",".join(f"{name}={value}" for name, value in listed[-1]["spec"]["selector"].items())
+
+    def claims():
+        pods = cluster.request("GET", f"/api/v1/namespaces/fleetcontrol-gateway/pods?labelSelector={selector}")["items"]
+        return {pod["spec"]["volumes"][0]["persistentVolumeClaim"]["claimName"] for pod in pods}
+
+    eventually(lambda: len(claims()) == 2)
