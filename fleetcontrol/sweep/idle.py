@@ -83,6 +83,7 @@ def _facts() -> dict[str, Subquery]:
     unsent = Delivery.objects.filter(due_at__gt=datetime.fromtimestamp(0, UTC))
     latest = Uptime.objects.filter(pk=Subquery(Uptime.objects.order_by("-pk").values("pk")[:1]))
     return {
+        # Both, since one delivery may be given up just as another starts to fail.
         "unsent": _total("COUNT", "pk", unsent),
         "failing": _total("COUNT", "pk", unsent.filter(failures__gt=0)),
         "uptime": Subquery(latest.filter(last_at__gte=clock.now() - BREAK).values("pk")),

@@ -53,7 +53,7 @@ class Server:
 
     def happens_in(self, seconds, has_happened, *, within=TICK):
         """It is idle, with that still to come, until a tick before."""
-        self.wait(seconds - TICK)
+        self.settle(), self.wait(seconds - TICK)
         assert not has_happened()
         self._clock.shift(TICK + within), self.tick()
         assert has_happened()
