@@ -1,12 +1,14 @@
 """Gateways' processes, and the agent that keeps calling through them."""
 
 import random
-import time
 from contextlib import suppress
 
 import httpx
 
 from tests.gateway.process import Gateway
+
+_PLAIN, _STREAM = ("chat/completions", {}), ("chat/completions", {"stream": True})
+_WORK = ("responses", {"background": True})
 
 
 class GatewayProcess(Gateway):
@@ -40,25 +42,28 @@ class Agent:
 
     def __init__(self, key, keys, seed):
         self._headers, self._keys = {"Authorization": f"Bearer {key}"}, keys
-        self._chance, self.served_at = random.Random(f"{seed} agent"), {}
+        self._chance, self.served_by = random.Random(f"{seed} agent"), set()
 
     def call(self, gateway, longest):
         """A plain call, a stream or background work, which lasts for up to `longest` seconds."""
-        chance, began, heard = self._chance, time.monotonic(), b""
-        path, kind = chance.choice(
-            [("chat/completions", {}), ("chat/completions", {"stream": True})] * 2
-            + [("responses", {"background": True})]
-        )
-        outcome = "refused" if chance.random() < 0.1 else "answered"
-        body = {"model": "gpt-5", "metadata": {"seconds": str(chance.uniform(0, longest)), "outcome": outcome}, **kind}
+        [request] = self._chance.choices([_PLAIN, _STREAM, _WORK], [2, 2, 1])
+        outcome = "refused" if self._chance.random() < 0.1 else "answered"
+        if self._ask(gateway, *request, seconds=self._chance.uniform(0, longest), outcome=outcome):
+            self.served_by.add(gateway)
+
+    def leave_work(self, gateway):
+        """Start work that only a cancellation ends. Returns whether it was taken."""
+        return self._ask(gateway, *_WORK, seconds=3600, outcome="answered")
+
+    def _ask(self, gateway, path, kind, **metadata):
+        body, heard, served = {"model": "gpt-5", "metadata": metadata, **kind}, b"", False
         with (
             suppress(httpx.TransportError),
             gateway.http.stream("POST", f"/openai/v1/{path}", json=body, headers=self._headers) as answer,
         ):
-            heard = f"{answer.reason_phrase} {answer.headers.raw}".encode()
-            if answer.is_success:
-                self.served_at[gateway.link.worker] = began
+            heard, served = f"{answer.reason_phrase} {answer.headers.raw}".encode(), answer.is_success
             for piece in answer.iter_bytes():
                 heard += piece
         if heard:
             self._keys.search(f"an answer of the {gateway.link.worker}", heard)
+        return served

@@ -80,7 +80,7 @@ class _Handler(BaseHTTPRequestHandler):
     do_GET = do_POST
 
     def _answer(self, asked, source):
-        provider, seconds = self.server.provider, float(asked["metadata"]["seconds"])
+        provider, seconds = self.server.provider, asked["metadata"]["seconds"]
         # Providers do quote a key back, and only that puts it on its way to the agent.
         key = self.headers.get("Authorization", "")
         answer, events = chat(asked)

@@ -69,8 +69,8 @@ class Stage:
     def begin(self, pace):
         """Each of four owners acts about every `pace` seconds, which is also the longest that a model call takes."""
         calls = [partial(self._agent.call, gateway, pace) for gateway in self.gateways.values()]
-        self._watchers = [self._repeat(call, 0.2, self._over, spares_the_server=False) for call in calls]
-        eventually(lambda: self.watcher.acted_at and self._is_served_since(0), SETTLING_SECONDS)
+        self._watchers = [self._repeat(call, 0.2, self._over, spares_the_server=False) for call in calls * 2]
+        eventually(lambda: self.watcher.acted_at and len(self._agent.served_by) == len(calls), SETTLING_SECONDS)
         watcher = self.watcher
         looks = ((watcher.follow, 0.5), (watcher.read_verdicts, 0.5), (watcher.observe, 1), (self._search_gateways, 1))
         self._watchers += [self._repeat(look, rest, self._over) for look, rest in looks]
@@ -87,8 +87,8 @@ class Stage:
         self._settle("every scope is resumed", lambda: self._resume_all(last))
         resumed_at = time.monotonic()
         self._settle("work goes on", lambda: self.watcher.acted_at > resumed_at)
-        self._settle("each gateway serves the agent", lambda: self._is_served_since(resumed_at))
         self._settle("every credential is restored", lambda: last.lift() or self.provider.all_are_on())
+        self._pause_with_work_open(last)
         self._settle("a stop goes out", lambda: last.publish(EAST, "stop") and last.publish(WEST, "pause"))
         halt = query(self.site.first.env, "SELECT max(stop_epoch) FROM fleetcontrol_record")[0][0][0]
         awaited = {rows["sleeper"]: "fenced", rows["ghost"]: "overdue"}
@@ -126,8 +126,18 @@ class Stage:
         for name, gateway in self.gateways.items():
             self._keys.search_folder(f"the {name}", gateway.folder)
 
-    def _is_served_since(self, moment):
-        return all(self._agent.served_at.get(name, 0) > moment for name in self.gateways)
+    def _pause_with_work_open(self, owner):
+        """Chance alone may never show a reading of an agent that is halted and still busy."""
+        for name, gateway in self.gateways.items():
+            self._settle(f"the {name} serves the agent", partial(self._agent.leave_work, gateway))
+        self._settle("a pause goes out", lambda: owner.publish(EAST, "pause"))
+        paused_at = time.monotonic()
+
+        def is_judged():
+            verdict = self.watcher.verdicts.get(self.cast.rows["agent"])
+            return self.watcher.read_at > paused_at and verdict != "waiting"
+
+        self._settle("the agent is judged", is_judged)
 
     def _is_held(self, owner):
         if self.watcher.verdicts.get(self.cast.rows["agent"]) == "held":

@@ -11,7 +11,7 @@ class Watcher:
     def __init__(self, caller, cast, recorder):
         self._caller, self._cast, self._recorder = caller, cast, recorder
         self._records, self._unreported = {}, None
-        self.verdicts, self.acted_at, self.answered_at = {}, 0, inf
+        self.verdicts, self.read_at, self.acted_at, self.answered_at = {}, 0, 0, inf
 
     def in_force(self):
         return list({record["scope"]: record for _, record in sorted(self._records.items())}.values())
@@ -40,9 +40,10 @@ class Watcher:
             rows = [{name: row[name] for name in names} for row in board["results"]]
             return {"unaccounted": board["unaccounted"], "rows": rows}
 
-        query = {"scope": TOP, "limit": 1000}
+        query, began = {"scope": TOP, "limit": 1000}, time.monotonic()
         if board := self._caller.call("verdicts", "GET", "/reconciliation", params=query, heard=heard)[1]:
             self.verdicts = {row["id"]: row["verdict"] for row in board["results"]}
+            self.read_at = began
 
     def hear_from_worker(self, kind, **event):
         self._recorder.note(kind, **event)
