@@ -74,8 +74,13 @@ def test_a_longer_pause_fails_a_call_with_the_reason(mode, agent, tools, impatie
 def test_a_stop_cancels_a_call_at_the_server_and_refuses_the_next(mode, agent, tools):
     async def story():
         async with connected(agent, mode) as client:
-            under_way = asyncio.create_task(client.call_tool("work"))
-            await until(lambda: tools.log)
+            streaming = asyncio.Event()
+
+            async def note_progress(*_):
+                streaming.set()
+
+            under_way = asyncio.create_task(client.call_tool("work", progress_callback=note_progress))
+            await streaming.wait()
             await asyncio.to_thread(halt, agent, "stop")
             for call in (under_way, client.call_tool("echo", {"text": "never"})):
                 with pytest.raises(MCPError, match="the budget is gone"):

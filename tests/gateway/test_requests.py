@@ -73,17 +73,26 @@ def test_an_unknown_key_is_401_and_is_told_of_no_route(key, gateway, provider):
 
 
 def test_a_rotated_key_works_until_its_overlap_ends_and_a_revoked_one_is_cut(agent, provider, gateway, control):
+    batch = agent.call("/openai/v1/batches", {}).json()["id"]
     provider.slow, request = True, agent.request(CHAT, PROMPT | {"stream": True})
+
+    def hung_up():
+        return [asked.hung_up for asked in provider.asked if asked.path.endswith("completions")]
+
     with gateway.connect(request) as old:
         read_until(old, b"Hello")
         new_key = control.post(f"/tokens/{agent.made['id']}/rotate", overlap_seconds=1)["token"]
         with gateway.connect(request.replace(agent.key.encode(), new_key.encode())) as new:
             read_until(new, b"Hello")
             read_until(old, b"revoked, or has expired")
-            assert (agent.call(CHAT, PROMPT).status_code, provider.asked[1].hung_up) == (401, False)
+            assert (agent.call(CHAT, PROMPT).status_code, hung_up()[1], provider.work[batch]) == (
+                401,
+                False,
+                "in_progress",
+            )
             assert control.call("DELETE", f"/tokens/{agent.made['id']}").is_success
             read_until(new, b"revoked, or has expired")
-    eventually(lambda: all(asked.hung_up for asked in provider.asked))
+    eventually(lambda: all(hung_up()) and provider.work[batch] == "cancelled" and not gateway.metric("open"))
 
 
 BAD_REQUESTS = {
