@@ -223,6 +223,9 @@ class Agents:
     def all(self) -> Iterable[Agent]:
         return self._by_id.values()
 
+    def highest_epoch(self) -> int:
+        return max((agent.view.epoch for agent in self.all()), default=0)
+
     def in_contact(self) -> bool:
         return lease_clock() < self._contact_ends
 

@@ -97,6 +97,7 @@ class Call:
     listens = False  # It only waits for news, and has no end of its own.
     serves_open_work = False  # Something that is open cannot finish without it.
     outlives_connection = False
+    outlives_gateway = False  # It may act on, and only a cancellation from the next gateway would end it.
     cancels: object = None  # The id of the request that it calls off.
 
     def __init__(self, target: "Target") -> None:
@@ -344,6 +345,7 @@ class Mcp(Call):
             self.may_start_work = b"io.modelcontextprotocol/tasks" in encode(self.meta) and not self.listens
         stateless = header(headers, b"mcp-protocol-version") >= FIRST_STATELESS_MCP
         self.outlives_connection = not stateless and method != "initialize"
+        self.outlives_gateway = self.outlives_connection and method == "tools/call"
         return body
 
     def read_event(self, data: bytes) -> bool:

@@ -97,20 +97,23 @@ class Exchange:
         except Refusal as refusal:
             return self.refuse(refusal)
         pool = self.gateway.pools[call.target.route.name]
-        # Work is started on a new connection: had an old one just closed, nobody could say whether it had begun.
-        if not call.starts_work and (upstream := pool.take()):
+        if not (call.starts_work or call.outlives_gateway) and (upstream := pool.take()):
             return self._send(pool, upstream)
         self._connecting = asyncio.create_task(self._connect(pool))
         return None
 
     async def _connect(self, pool: Pool) -> None:
+        call, follower = self.call, self.gateway.follower
         try:
-            if self.call.starts_work:
-                self.work = self.gateway.follower.add(self.agent, self.call, self._headers)
-                if not await asyncio.shield(self.gateway.follower.save_soon()):
-                    message = "The gateway cannot write to its state folder, so it could lose track of this work."
-                    raise Refusal(503, "state_folder", message, retry_after=5)
-            upstream = await pool.connect()
+            if call.starts_work:
+                self.work = follower.add(self.agent, call, self._headers)
+            if call.outlives_gateway:
+                follower.remember(self.agent, call, self._headers)
+            if (call.starts_work or call.outlives_gateway) and not await asyncio.shield(follower.save_soon()):
+                message = "The gateway cannot write to its state folder, so it could lose track of this work."
+                raise Refusal(503, "state_folder", message, retry_after=5)
+            # Work is started on a new connection: had an old one just closed, nobody could say whether it had begun.
+            upstream = (None if call.starts_work else pool.take()) or await pool.connect()
         except Refusal as failure:
             self._connecting = None
             self.on_failure(failure)
@@ -361,6 +364,8 @@ class Exchange:
             work = self._leave_call()
             if not whole:
                 work.cancel()
+        if call.outlives_gateway:
+            self.gateway.follower.forget(call)
         self.agent.leave(self)
 
     def _leave_call(self) -> Work:

@@ -42,7 +42,8 @@ class _Connection(Connection):
 
     def feed(self, row: Row, *, after: int, wait: int, seconds: float) -> Answer:
         nonce, sent_at = secrets.token_hex(12), lease_clock()
-        query = {"wait": wait, "nonce": nonce} | ({"after": self._version} if self._version else {})
+        # By the epoch, a server learns that its database has gone back in time.
+        query = {"wait": wait, "nonce": nonce, "after": self._version, "epoch": max(after, self._link.highest_epoch)}
         try:
             body, headers = self._call("GET", "/gateway/feed", row.token, query=query, seconds=seconds)
             answer = read_feed(body, echoed=headers.get("Fleetcontrol-Nonce") == nonce, scope=row.scope)
@@ -81,6 +82,7 @@ class Link:
         self._poller.shortest_round = SHORTEST_GAP
         self._finished = threading.Event()
         self._caller = ThreadPoolExecutor(1, f"{THREAD_PREFIX}-acks")
+        self.highest_epoch = agents.highest_epoch()
         self._instance, self._seq = new_instance(), 0
         self._told: dict[int, Report] = {}
         self._told_own: tuple[Row, int, bool] | None = None
@@ -127,6 +129,7 @@ class Link:
     def _on_loop(self, change: Callable[[], None]) -> None:
         async def make() -> None:
             change()
+            self.highest_epoch = self._agents.highest_epoch()
             self._follower.save_soon()
 
         if not self._finished.is_set():

@@ -24,8 +24,8 @@ MOST_OF_AN_AGENT = 1000
 MOST_CALLS_AT_ONCE = 32
 CALL_SECONDS = 30
 FIRST_DELAY, LONGEST_DELAY, LONGEST_DELAY_IN_A_HALT = 0.25, 30, 2
-# Work that cannot be looked up is counted for this long.
-LOST_SECONDS = 3600
+# Work that cannot be looked up is counted for this long. Providers end a batch after two days at most.
+LOST_SECONDS, LOST_BATCH_SECONDS = 3600, 49 * 3600
 # An MCP call whose stream the server closed is cancelled, unless its client has come back for it by then.
 RESUME_SECONDS = 600
 MCP_NO_SUCH_TASK = -32602
@@ -151,20 +151,29 @@ class Work:
             status, _ = await self._fetch(pool, b"POST", record.path, _MCP_HEADERS, encode(message))
             # Twice, since the first may overtake the call that it cancels.
             delivered += 200 <= status < 300 or status in (400, 404)
-            if delivered == 2 or time.time() > record.since + RESUME_SECONDS + LOST_SECONDS:
+            is_lost = time.time() > record.since + RESUME_SECONDS + LOST_SECONDS and self._is_running()
+            if delivered == 2 or is_lost:
                 return self.end()
             await asyncio.sleep(delay)
             delay = min(delay * 2, LONGEST_DELAY)
         return None
 
     async def _count_as_lost(self, pool: Pool, cause: str) -> None:
+        record = self.record
+        seconds = LOST_BATCH_SECONDS if record.api == apis.Batch.__name__ else LOST_SECONDS
         log.warning(
             "Agent %s may have work at the route %s that cannot be followed or cancelled: %s. Look for it there. "
-            "It counts as open for an hour.",
-            *(self._agent.name, self.record.route, cause),
+            "It counts as open for %d h, and until any halt then in force has ended.",
+            *(self._agent.name, record.route, cause, seconds // 3600),
         )
-        await asyncio.sleep(LOST_SECONDS if self.record.id else self.record.since + LOST_SECONDS - time.time())
+        await asyncio.sleep(seconds if record.id else record.since + seconds - time.time())
+        while not self._is_running():  # noqa: ASYNC110
+            await asyncio.sleep(FIRST_DELAY)
         self.end(self._blank_call(pool))
+
+    def _is_running(self) -> bool:
+        """Only then is work given up for lost: time alone must not make a halted agent read as held."""
+        return self._agent.revoked or (self._agent.view.heard and self._agent.view.state == "run")
 
     async def _rest(self, seconds: float) -> None:
         """Cut short by a cancellation, and by a halt, in which someone is waiting for the end."""
@@ -223,6 +232,7 @@ class Follower:
         self._writing = asyncio.Lock()
         self._next_save: asyncio.Task[bool] | None = None
         self._saved = ""
+        self._open_calls: dict[apis.Call, Record] = {}
 
     def restore(self) -> None:
         """Raises `ValueError` if the file cannot be read, since going on would hide the work in it."""
@@ -243,15 +253,16 @@ class Follower:
             Work(self, self._agents.with_id(record.agent), record).follow()
 
     def add(self, agent: Agent, call: apis.Call, headers: bytes, request_id: int | str | None = None) -> Work:
-        target, kept = call.target, b"".join(_KEPT_HEADERS.findall(headers)[:10]).decode()
-        route, api = target.route, type(call).__name__
-        record = Record(agent.id, route.name, str(route.url), api, target.work.decode(), kept, request_id=request_id)
-        if isinstance(call, apis.ModelCall):
-            record.model, record.prompt_tokens = call.model, call.prompt_tokens
-        elif isinstance(call, apis.Mcp):
-            record.meta = call.meta
         self.save_soon()
-        return Work(self, agent, record)
+        return Work(self, agent, _record(agent, call, headers, request_id))
+
+    def remember(self, agent: Agent, call: apis.Call, headers: bytes) -> None:
+        """Keep an open MCP call in the file, so that the next gateway cancels it if this one is killed."""
+        self._open_calls[call] = msgspec.structs.replace(_record(agent, call, headers, call.request_id), cancelled=True)
+
+    def forget(self, call: apis.Call) -> None:
+        if self._open_calls.pop(call, None):
+            self.save_soon()
 
     def check_room(self, agent: Agent) -> None:
         if len(agent.work) >= MOST_OF_AN_AGENT:
@@ -287,11 +298,22 @@ class Follower:
                 for each in agents
                 if not each.revoked
             }
-            records = [work.record for agent in agents for work in agent.work]
+            records = [*(work.record for agent in agents for work in agent.work), *self._open_calls.values()]
             text = encode(_Stored(FORMAT, self._server, records, views)).decode()
             if text != self._saved and await asyncio.to_thread(self._folder.write_state, text, FILE):
                 self._saved = text
             return text == self._saved
+
+
+def _record(agent: Agent, call: apis.Call, headers: bytes, request_id: int | str | None) -> Record:
+    target, kept = call.target, b"".join(_KEPT_HEADERS.findall(headers)[:10]).decode()
+    route, api = target.route, type(call).__name__
+    record = Record(agent.id, route.name, str(route.url), api, target.work.decode(), kept, request_id=request_id)
+    if isinstance(call, apis.ModelCall):
+        record.model, record.prompt_tokens = call.model, call.prompt_tokens
+    elif isinstance(call, apis.Mcp):
+        record.meta = call.meta
+    return record
 
 
 def _mcp_name(value: str) -> str:

@@ -1,5 +1,6 @@
 """A gateway's life: its settings, its link to the server, and its end."""
 
+import json
 import os
 import signal
 import ssl
@@ -10,7 +11,7 @@ import pytest
 from fleetcontrol.gateway.settings import read_settings
 from tests.gateway.conftest import CHAT, PROMPT, halt
 from tests.gateway.process import KEYS, Agent, Gateway, answer_on, read_until, routes_to
-from tests.gateway.provider import CLOSE, Provider
+from tests.gateway.provider import CLOSE, WAIT, Provider
 from tests.gateway.tunnel import Tunnel
 from tests.guard.integrations.relay import Relay
 from tests.installation import fleetcontrol
@@ -78,6 +79,44 @@ def test_out_of_contact_it_passes_nothing_and_loses_no_request(control, provider
             link.cut()
         link.mend()
     link.close()
+
+
+def test_a_crash_and_then_time_alone_make_no_agent_held_whose_work_may_go_on(control, own_scope, provider):
+    with Gateway(control, own_scope, routes_to(provider)) as gateway:
+        caller, unlucky = (Agent(control, f"{own_scope}/{name}", gateway) for name in "ab")
+        provider.script(CLOSE)
+        assert unlucky.call("/openai/v1/batches", {}).status_code == 502
+        provider.script(WAIT)
+        with gateway.connect(
+            caller.request("/tasks", {"id": 7, "method": "tools/call"}, headers="Mcp-Session-Id: s\r\n")
+        ):
+            eventually(lambda: len(provider.asked) == 2)
+            gateway.kill()
+        stored = json.loads((file := gateway.folder / "state/gateway.json").read_text())
+        file.write_text(json.dumps(stored | {"work": [each | {"since": 0} for each in stored["work"]]}))  # Ages pass.
+        caller.publish("pause"), unlucky.publish("pause")
+
+        gateway.start()
+        eventually(lambda: caller.verdict == "held")
+        assert provider.asked[-1].json["params"]["requestId"] == 7
+        assert unlucky.verdict == "draining"
+        unlucky.resume()
+        eventually(lambda: not gateway.metric("open"))
+
+
+def test_a_gateway_tells_a_server_that_has_gone_back_in_time(control, own_scope, provider):
+    with Gateway(control, own_scope, routes_to(provider)) as gateway:
+        agent = Agent(control, f"{own_scope}/a", gateway)
+        halt(agent, "pause")
+        file, number = gateway.folder / "state/gateway.json", str(agent.made["worker"])
+        eventually(lambda: "pause" in file.read_text())
+        gateway.kill()
+        # As if it had heard a later stop, which the database then lost.
+        file.write_text(json.dumps(json.loads(file.read_text()) | {"views": {number: ["stop", 10**6, 10**6]}}))
+        gateway.start()
+        [ahead] = eventually(lambda: control.get("/counter")["ahead"])
+        assert ahead["epoch"] == 10**6
+    control.post(f"/workers/{ahead['id']}/retire", reason="the test is over")
 
 
 def test_after_a_crash_it_takes_up_its_row_and_its_work_and_drains_on_sigterm(control, own_scope, provider):
