@@ -79,7 +79,7 @@ def _workers_have_had_a_lease(schedule: DrillSchedule) -> bool:
 
 def _start_or_skip(schedule: DrillSchedule) -> None:
     actor, every = Actor(schedule.subject, trusted=True), timedelta(days=schedule.every_days)
-    turns, late = divmod(timezone.now() - schedule.next_at, every)
+    missed, late = divmod(timezone.now() - schedule.next_at, every)
     try:
         if late > _TOO_LATE:
             raise Conflict("It could not start within an hour of its time.")
@@ -90,5 +90,5 @@ def _start_or_skip(schedule: DrillSchedule) -> None:
         actor.audit(
             Action.DRILL_SKIPPED, schedule.scope.name, schedule.subject, kind=schedule.kind, reason=refusal.message
         )
-    schedule.next_at += every * (turns + 1)
+    schedule.next_at += every * (missed + 1)
     schedule.save(update_fields=["next_at"])

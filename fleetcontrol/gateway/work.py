@@ -215,7 +215,7 @@ class Work:
     ) -> tuple[int, bytes]:
         """The status is 0 if there was no answer."""
         try:
-            async with self._follower.turns[pool], asyncio.timeout(CALL_SECONDS):
+            async with self._follower.slots[pool], asyncio.timeout(CALL_SECONDS):
                 return await pool.fetch(method, path.encode(), (self.record.headers + more).encode(), body)
         except (Refusal, TimeoutError):
             return 0, b""
@@ -226,7 +226,7 @@ class Follower:
 
     def __init__(self, agents: Agents, pools: dict[str, Pool], folder: StateFolder | None, server: str) -> None:
         self.pools = pools
-        self.turns = {pool: asyncio.Semaphore(MOST_CALLS_AT_ONCE) for pool in pools.values()}
+        self.slots = {pool: asyncio.Semaphore(MOST_CALLS_AT_ONCE) for pool in pools.values()}
         self._agents, self._server = agents, server
         self._folder = folder if folder and folder.held else None
         self._writing = asyncio.Lock()

@@ -79,6 +79,6 @@ def _history(result: Verification) -> list[str]:
 def _tell(restored: Restored) -> None:
     print(f"Restored to {describe()}.")
     if restored.replaced_kept_at:
-        print(f"What was there is kept as {restored.replaced_kept_at}.", *restored.salvaged, sep="\n")
+        print(f"What was there is kept as {restored.replaced_kept_at}.", *restored.reapplied, sep="\n")
     print("\nIn force:", *(f"  {r.state:<6}{r.scope.name} (epoch {r.stop_epoch})" for r in restored.halts), sep="\n")
     print(_BEFORE_RESUMING)

@@ -95,8 +95,8 @@ def _name(kind: str) -> Path:
     return Path(settings.DATA_DIR) / f"{kind}-{clock.now():%Y%m%dT%H%M%S.%fZ}.sqlite3"
 
 
-def salvage(replaced: Replaced) -> list[str]:
-    """Returns what was done, and what could not be, in words."""
+def reapply(replaced: Replaced) -> list[str]:
+    """Repeat the replaced database's halts and revocations. Returns what was done, and what could not be, in words."""
     if not Entry.objects.filter(pk=1, hash=replaced.origin).exists():
         return []
     return [*_halt_again(replaced), *_revoke_tokens(replaced), *_revoke_grants(replaced)]
@@ -142,7 +142,7 @@ def pause_everything(taken_at: datetime, past: int) -> Record:
     return move_counter(actor=COMMAND_LINE, reason=reason, past=max(past, _unreachable(last_epoch(), taken_at)))
 
 
-def doubt_workers(taken_at: datetime) -> None:
+def recheck_workers(taken_at: datetime) -> None:
     """In a halt that the backup was taken in, workers may since have been started again and fences lifted."""
     Worker.objects.filter(retired_at=None).exclude(attested_halt=0).update(attested_halt=0)
     Worker.objects.filter(retired_at=None, signed_off_epoch__isnull=False).update(signed_off_epoch=None)

@@ -16,7 +16,7 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.notifications.messages import when
 from fleetcontrol.operations import after_restore
-from fleetcontrol.operations.after_restore import Replaced, keep, salvage, set_aside
+from fleetcontrol.operations.after_restore import Replaced, keep, reapply, set_aside
 from fleetcontrol.operations.backup import unseal
 from fleetcontrol.operations.databases import (
     describe,
@@ -50,7 +50,7 @@ class Backup:
 class Restored:
     halts: list[Record]
     replaced_kept_at: Path | None
-    salvaged: list[str]
+    reapplied: list[str]
 
 
 @contextmanager
@@ -104,8 +104,8 @@ def _make_safe(backup: Backup, replaced: Replaced, past: int) -> Restored:
     COMMAND_LINE.audit(Action.BACKUP_RESTORED, ROOT, taken_at=backup.taken_at, **facts)
     after_restore.drop_what_is_stale()
     after_restore.pause_everything(backup.taken_at, past)
-    salvaged = salvage(replaced)
-    after_restore.doubt_workers(backup.taken_at)
+    reapplied = reapply(replaced)
+    after_restore.recheck_workers(backup.taken_at)
     after_restore.add_stand_ins()
     halts = Record.objects.filter(in_force__isnull=False).exclude(state=State.RUN).select_related("scope")
-    return Restored(list(halts.order_by("scope__name")), replaced.kept_at, salvaged)
+    return Restored(list(halts.order_by("scope__name")), replaced.kept_at, reapplied)

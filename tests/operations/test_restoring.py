@@ -115,9 +115,9 @@ def test_replacing_takes_a_flag_keeps_a_copy_and_carries_over_what_tightens(cloc
     assert restored.halts[0].stop_epoch > last
     assert fleet.standing("fleet/a").ruling.reason == f"Epoch {last}, published again after a restore: runaway"
     assert fleet.standing("fleet/a").state == "stop"
-    assert "'fleet/new' was under a pause, but is not in the backup" in restored.salvaged[0]
+    assert "'fleet/new' was under a pause, but is not in the backup" in restored.reapplied[0]
     assert [bool(find_token(each)) for each in (secret, leaked, untouched)] == [False, False, True]
-    assert f"Token {rotated.pk} was rotated" in " ".join(restored.salvaged)
+    assert f"Token {rotated.pk} was rotated" in " ".join(restored.reapplied)
     assert Authority(responder).tops() == []
     assert not Session.objects.exists()
     assert not Invitation.objects.exists()
