@@ -22,7 +22,7 @@ from fleetcontrol.scopes.grants import grant_role
 from fleetcontrol.scopes.people import add_user
 from fleetcontrol.scopes.tokens import add_scope_token, add_user_token
 from fleetcontrol.scopes.tree import add_scope
-from fleetcontrol.sweep.fences import keep_fences
+from fleetcontrol.sweep.auto_fencing import keep_fences
 from fleetcontrol.sweep.steps import sweep
 from fleetcontrol.verdicts.decisions import publish
 from fleetcontrol.verdicts.events import Event

@@ -131,7 +131,14 @@ class GatewayFeedView(WorkerEndpoint):
         query, row, arrived = self.query(GatewayFeedQuery), self.worker, time.monotonic()
         note_read(row, feed := self._read(), query["after"])
         if query["epoch"] > feed.highest_epoch:
-            note_ahead(actor=row.actor, worker=row.pk, worker_id=row.worker_id, scope=row.scope, epoch=query["epoch"])
+            note_ahead(
+                actor=row.actor,
+                worker=row.pk,
+                worker_id=row.worker_id,
+                scope=row.scope,
+                epoch=query["epoch"],
+                reaches_below=True,
+            )
         feed = _held(feed, self._read, query, arrived)
         try:
             note_contact([row.pk], clock.now(), feed.lease_seconds)

@@ -19,8 +19,8 @@ from fleetcontrol.verdicts.tally import Caveats, roster_under, tallies
 from fleetcontrol.verdicts.verdict import having, judged, verdict_of, worst_first
 from fleetcontrol.verdicts.vouching import attest, note_shown, retire, take_back, withdraw
 from fleetcontrol.workers import models
-from fleetcontrol.workers.models import Verdict
 from fleetcontrol.workers.roster import Roster, find_worker
+from fleetcontrol.workers.verdict_names import Verdict
 
 
 class Ack(Shape):

@@ -12,7 +12,7 @@ from fleetcontrol.api.endpoint import Endpoint, ScopePaging, page_of
 from fleetcontrol.api.fields import Choice, Seconds, Strict
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import Standing, standing_of, standings_under
-from fleetcontrol.operations.retiring import retire_scope
+from fleetcontrol.operations.scope_retiring import retire_scope
 from fleetcontrol.scopes.models import Fencing
 from fleetcontrol.scopes.policy import own_settings
 from fleetcontrol.scopes.tree import add_scope, change_settings

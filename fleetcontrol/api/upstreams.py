@@ -11,7 +11,7 @@ from fleetcontrol.api.workers import WorkerEndpoint
 from fleetcontrol.epochs.models import State
 from fleetcontrol.federation.lineage import lineage_of
 from fleetcontrol.federation.upstreams import add_upstream, end_upstream, find_upstream, unlink, visible_upstreams
-from fleetcontrol.workers.models import Verdict
+from fleetcontrol.workers.verdict_names import Verdict
 
 
 class NewUpstream(Strict):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.verdicts.observers import with_backlog
 from fleetcontrol.verdicts.tally import Tally, tallies
-from fleetcontrol.workers.models import Verdict
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import Verdict
 
 # In percent of the bar, so that one worker in ten thousand can still be seen.
 _THINNEST = 2

@@ -21,7 +21,7 @@ from fleetcontrol.reports.history import gist
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
 from fleetcontrol.workers.agents import Used
-from fleetcontrol.workers.models import Verdict
+from fleetcontrol.workers.verdict_names import Verdict
 
 register = template.Library()
 register.filter(is_rehearsal)

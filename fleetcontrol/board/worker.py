@@ -71,7 +71,7 @@ def retire(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
                         "A halt has begun since you looked, so retiring this worker now also vouches for it."
                     )
                 vouching.retire(actor=authority.actor, worker=id, reason=form.cleaned_data["reason"])
-            messages.info(request, f"Retired {found.worker_id}.")
+            messages.info(request, f"{'Revoked the key of' if found.is_agent else 'Retired'} {found.worker_id}.")
             warn_if_masked(request, form.cleaned_data["reason"])
             return redirect("board:worker", id)
     vouching.note_shown(authority.actor, [found])

@@ -19,8 +19,8 @@ from fleetcontrol.verdicts.swarms import Below, swarms_of
 from fleetcontrol.verdicts.tally import Tally
 from fleetcontrol.verdicts.verdict import Judged, having, judged, verdict_of, worst_first
 from fleetcontrol.workers.agents import Used, usage_of
-from fleetcontrol.workers.models import UNACCOUNTED, Verdict
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 _FILTERS = {
     "unaccounted": having(*UNACCOUNTED),

@@ -49,7 +49,7 @@ from fleetcontrol.verdicts.decisions import enact
 from fleetcontrol.verdicts.verdict import judge, verdict_of
 from fleetcontrol.verdicts.vouching import retire
 from fleetcontrol.workers.enrolment import Application, Enrolled, join
-from fleetcontrol.workers.models import Verdict
+from fleetcontrol.workers.verdict_names import Verdict
 
 logger = logging.getLogger(__name__)
 

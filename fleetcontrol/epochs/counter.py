@@ -26,14 +26,22 @@ def workers_ahead(authority: Authority) -> QuerySet[Ahead]:
     return Ahead.objects.filter(authority.within(Act.READ, "scope__name")).select_related("scope").order_by("-epoch")
 
 
-def note_ahead(*, actor: Actor, worker: int, worker_id: str, scope: Scope, epoch: int) -> None:
+def note_ahead(
+    *, actor: Actor, worker: int, worker_id: str, scope: Scope, epoch: int, reaches_below: bool = False
+) -> None:
     """Keep the highest epoch beyond the counter that this worker has polled with."""
     if epoch <= last_epoch() or Ahead.objects.filter(worker=worker, epoch__gte=epoch).exists():
         return
     with write(bulk=True):
         _, new = Ahead.objects.update_or_create(
             worker=worker,
-            defaults={"worker_id": worker_id, "scope": scope, "epoch": epoch, "noticed_at": clock.now()},
+            defaults={
+                "worker_id": worker_id,
+                "scope": scope,
+                "reaches_below": reaches_below,
+                "epoch": epoch,
+                "noticed_at": clock.now(),
+            },
         )
         if new:
             actor.audit(Action.WORKER_AHEAD, scope.name, f"worker:{worker}", worker_id=worker_id, epoch=epoch)

@@ -128,6 +128,8 @@ class Ahead(models.Model):
     worker = models.BigIntegerField(primary_key=True)
     worker_id = models.CharField(max_length=200)
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="+")
+    # A gateway's epoch may be that of any scope below its own.
+    reaches_below = models.BooleanField(default=False)
     epoch = models.BigIntegerField()
     noticed_at = models.DateTimeField()
 

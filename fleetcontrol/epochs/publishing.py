@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
-from django.db.models import F
+from django.db.models import F, Q
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
@@ -105,7 +105,8 @@ def _deadlines_below(standing: Standing) -> dict[str, list[int]]:
 
 
 def _check_nobody_is_ahead(name: str) -> None:
-    if ahead := Ahead.objects.filter(at_or_below(name, "scope__name")).order_by("-epoch").first():
+    concerned = at_or_below(name, "scope__name") | Q(reaches_below=True, scope__name__in=chain(name))
+    if ahead := Ahead.objects.filter(concerned).order_by("-epoch").first():
         raise Conflict(
             f"Worker {ahead.worker_id!r} knows epoch {ahead.epoch}, which this database never published, so a halt "
             "may have been lost with a restored backup. Retire that worker, or have an admin of '*' move the counter."

@@ -18,8 +18,8 @@ from fleetcontrol.scopes.names import chain, covers
 from fleetcontrol.verdicts.fence_plan import is_automatic, plan_now
 from fleetcontrol.verdicts.tally import Caveats
 from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
-from fleetcontrol.workers.models import UNACCOUNTED, Verdict
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 _NAMED_IN_TEXT = 10
 NAMED_IN_DATA = 100

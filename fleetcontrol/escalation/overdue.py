@@ -23,7 +23,7 @@ from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import covers
 from fleetcontrol.verdicts.decisions import Ending
 from fleetcontrol.verdicts.tally import Tally
-from fleetcontrol.workers.models import Verdict
+from fleetcontrol.workers.verdict_names import Verdict
 
 _AT_FAULT = (Verdict.CONTRADICTED, Verdict.OVERDUE)
 

@@ -19,7 +19,8 @@ from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import covers
-from fleetcontrol.workers.models import Evidence, Verdict
+from fleetcontrol.workers.models import Evidence
+from fleetcontrol.workers.verdict_names import Verdict
 
 
 def page_again(*, actor: Actor, scope: Scope, why: str) -> Escalation | None:

@@ -14,8 +14,8 @@ from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import covers
 from fleetcontrol.verdicts.tally import Tally, halted_roster, roster_under
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
-from fleetcontrol.workers.models import UNACCOUNTED, Verdict
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 
 @dataclass

@@ -26,7 +26,7 @@ from fleetcontrol.guard.feed import Row
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.validation.refusals import Refusal
 from fleetcontrol.verdicts.tally import roster_under, tallies
-from fleetcontrol.workers.models import Verdict
+from fleetcontrol.workers.verdict_names import Verdict
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from fleetcontrol.guard.masking import clean_text
 
 if TYPE_CHECKING:
     from fleetcontrol.gateway.exchange import Exchange
-    from fleetcontrol.gateway.work import Work
+    from fleetcontrol.gateway.provider_work import Work
 
 MOST_OPEN = 4000
 MOST_WAITING = 1000

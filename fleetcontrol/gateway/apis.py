@@ -18,6 +18,7 @@ from fleetcontrol.guard.integrations._mcp_messages import protocol_meta, task_in
 ENDINGS = {"completed", "failed", "cancelled", "incomplete", "expired", "ended", "budget_exceeded"}
 # An interaction in one of these does nothing until the agent's next request.
 ENDINGS |= {"requires_action", "requires_continuation", "idle"}
+MOST_CHOICES = 128
 LONGEST_PATH = 4000
 FIRST_STATELESS_MCP = b"2026-07-28"
 _NOT_WRITTEN = frozenset({"type", "role", "id", "signature", "thoughtSignature", "data", "stop_reason"})
@@ -176,6 +177,7 @@ class TextCall(ModelCall):
 
     finished = False
     _characters = 0
+    _choices = _ended_choices = 0  # A bit for each.
     _most_tokens: Any = None
 
     def read_request(self, body: bytes, headers: bytes) -> bytes:
@@ -193,6 +195,13 @@ class TextCall(ModelCall):
 
     def _prepared(self, asked: _Asked, body: bytes) -> bytes:
         return body
+
+    def _note_choice(self, index: object, ending: object) -> None:
+        """A stream may hold several answers, and is whole only when each has ended."""
+        bit = 1 << (index % MOST_CHOICES if isinstance(index, int) else 0)
+        self._choices |= bit
+        self._ended_choices |= bit if ending else 0
+        self.finished = self._choices == self._ended_choices
 
     def _counts(self, whole: bool, seconds: float) -> usage.Counts:
         counts = usage.read_counts(self.read_counts, self._usage)
@@ -229,7 +238,7 @@ class Chat(TextCall):
             return not (self._hides_usage and event.get("usage"))
         for choice in choices:
             self._characters += _text_length(choice.get("delta") or choice.get("text"))
-            self.finished |= bool(choice.get("finish_reason"))
+            self._note_choice(choice.get("index"), choice.get("finish_reason"))
         return True
 
 
@@ -258,7 +267,7 @@ class GenerateContent(TextCall):
         self._note(event)
         for candidate in _objects(event.get("candidates")):
             self._characters += _text_length(candidate.get("content"))
-            self.finished |= bool(candidate.get("finishReason"))
+            self._note_choice(candidate.get("index"), candidate.get("finishReason"))
         self.finished |= any("blockReason" in feedback for feedback in _objects([event.get("promptFeedback")]))
         return True
 

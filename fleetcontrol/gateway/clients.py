@@ -15,10 +15,10 @@ import httptools
 from fleetcontrol.gateway import apis, log
 from fleetcontrol.gateway.agents import Agent, Agents, revoked, too_many, unknown_key
 from fleetcontrol.gateway.exchange import HOP_BY_HOP, Exchange
+from fleetcontrol.gateway.provider_work import Follower
 from fleetcontrol.gateway.refusals import Refusal, bad_request
 from fleetcontrol.gateway.settings import AGENT_KEY_PREFIX, Route, Settings, route_name
 from fleetcontrol.gateway.upstream import LARGEST_HEAD, Pool
-from fleetcontrol.gateway.work import Follower
 
 LARGEST_BODY = 100_000_000
 MOST_HEADERS = 200

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 
 from fleetcontrol.gateway import apis, events
 from fleetcontrol.gateway.agents import Agent, unknown_key
+from fleetcontrol.gateway.provider_work import Work
 from fleetcontrol.gateway.refusals import Refusal, provider_failed
 from fleetcontrol.gateway.upstream import LARGEST_ANSWER, Pool, Upstream
-from fleetcontrol.gateway.work import Work
 from fleetcontrol.guard.masking import masked_text
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ HOP_BY_HOP = frozenset(b"connection keep-alive proxy-connection te trailer trans
 NEW_KEY_SECONDS = 1.0
 # An MCP server may answer with a task or may just work on, and only hanging up cancels the second.
 TASK_SECONDS = 2.0
-# What stands in front of a provider gave up waiting, which does not mean that nothing was started.
-_TIMED_OUT = (504, 524)
+# The provider, or what stands in front of it, failed in a way that does not mean that nothing was started.
+_UNSURE = (500, 502, 504, 520, 524)
 _NOT_RELAYED = HOP_BY_HOP | {b"set-cookie", b"alt-svc", b"proxy-authenticate", b"strict-transport-security"}
 _NOTED = _NOT_RELAYED | {b"content-length", b"content-type", b"content-encoding", b"location"}
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
@@ -357,7 +357,7 @@ class Exchange:
             self._upstream.abort()
         accepted = bool(self._sent_at) and self._status < 300
         if self.work:
-            self._leave_work(self.work, started=accepted or self._status in _TIMED_OUT)
+            self._leave_work(self.work, started=accepted or self._status in _UNSURE)
         elif accepted and call.metered:
             call.count(self.agent.totals, whole=whole, seconds=time.monotonic() - self._sent_at)
         if accepted and call.outlives_connection and not call.finished and (self._streaming or not whole):

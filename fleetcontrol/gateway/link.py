@@ -15,8 +15,8 @@ import msgspec
 
 from fleetcontrol.gateway import log
 from fleetcontrol.gateway.agents import Agents, Listed, Report
+from fleetcontrol.gateway.provider_work import Follower
 from fleetcontrol.gateway.settings import Settings
-from fleetcontrol.gateway.work import Follower
 from fleetcontrol.guard.admission import Admission, Status
 from fleetcontrol.guard.connection import THREAD_PREFIX, Backoff, CallFailed, Connection
 from fleetcontrol.guard.feed import Answer, Row, Unreadable, lease_clock, read_feed

@@ -17,10 +17,10 @@ from fleetcontrol.gateway.agents import Agents
 from fleetcontrol.gateway.clients import CUT_SECONDS, MOST_CLIENTS, Client, Gateway, shutting_down
 from fleetcontrol.gateway.link import Link
 from fleetcontrol.gateway.metrics import pages
+from fleetcontrol.gateway.provider_work import Follower
 from fleetcontrol.gateway.settings import Settings
 from fleetcontrol.gateway.upstream import Pool
 from fleetcontrol.gateway.usage import load_prices
-from fleetcontrol.gateway.work import Follower
 from fleetcontrol.guard.masking import mask_secrets
 from fleetcontrol.guard.outbound import BadSetting
 from fleetcontrol.guard.state_folder import StateFolder

@@ -13,7 +13,7 @@ from fleetcontrol.notifications.messages import when
 from fleetcontrol.operations.after_restore import STAND_IN
 from fleetcontrol.operations.backup import back_up, snapshot
 from fleetcontrol.operations.databases import describe, draft_in
-from fleetcontrol.operations.loading import move
+from fleetcontrol.operations.load_backup import move
 from fleetcontrol.operations.restore import Restored, read_backup, restore
 from fleetcontrol.reports.verify_chain import Checkpoint, Verification
 

@@ -34,6 +34,11 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.AddField(
+            model_name="ahead",
+            name="reaches_below",
+            field=models.BooleanField(default=False),
+        ),
+        migrations.AddField(
             model_name="token",
             name="labels",
             field=models.JSONField(null=True),

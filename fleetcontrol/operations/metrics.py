@@ -23,8 +23,9 @@ from fleetcontrol.verdicts.models import HaltEnd, VerdictChange
 from fleetcontrol.verdicts.tally import Tally, roster_under
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
 from fleetcontrol.workers.agents import usage_of
-from fleetcontrol.workers.models import UNACCOUNTED, PastStay, Verdict
+from fleetcontrol.workers.models import PastStay
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 MAX_SCOPES = 100
 MAX_AGENTS = 1000

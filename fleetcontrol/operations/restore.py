@@ -28,7 +28,7 @@ from fleetcontrol.operations.databases import (
     refuse_foreign,
     take_sole_use,
 )
-from fleetcontrol.operations.loading import load, upgrade_and_verify
+from fleetcontrol.operations.load_backup import load, upgrade_and_verify
 from fleetcontrol.reports.verify_chain import Checkpoint, Verification
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.names import ROOT

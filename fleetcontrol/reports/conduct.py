@@ -16,8 +16,9 @@ from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import covers
 from fleetcontrol.verdicts.models import Attempts, HaltEnd, VerdictChange
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
-from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, Verdict, Worker
+from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, Worker
 from fleetcontrol.workers.roster import NO_HALT, Roster, present_during
+from fleetcontrol.workers.verdict_names import Verdict
 
 _SAID = ("row_id", "received_at", "enforced_epoch", "seq", "believes_stopped")
 _TOLD = ("last_completed_action", "stop_log_ref", "counts", "outcomes")

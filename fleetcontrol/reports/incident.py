@@ -27,7 +27,8 @@ from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.scopes.authority import Act, Authority, visible_entries
 from fleetcontrol.verdicts.tally import Tally
 from fleetcontrol.workers.agents import not_covered
-from fleetcontrol.workers.models import UNACCOUNTED, Activity, Verdict, Worker
+from fleetcontrol.workers.models import Activity, Worker
+from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 _COLUMNS = 400
 # Each layer includes those in front of it, which are drawn after it.

@@ -132,7 +132,7 @@ TEMPLATES = [
         "APP_DIRS": True,
         "OPTIONS": {
             "builtins": ["fleetcontrol.board.tags", "django.contrib.humanize.templatetags.humanize"],
-            "libraries": {"calls": "fleetcontrol.board.calls", "schedules": "fleetcontrol.board.schedules"},
+            "libraries": {"calls": "fleetcontrol.board.paging", "schedules": "fleetcontrol.board.schedules"},
             "context_processors": [
                 "django.template.context_processors.request",
                 "django.contrib.auth.context_processors.auth",

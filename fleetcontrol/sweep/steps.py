@@ -14,13 +14,13 @@ from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.schedules import publish_schedules
 from fleetcontrol.escalation.calling import call_people, sound_fence_alarms
 from fleetcontrol.escalation.overdue import MissedInEndedHalt
-from fleetcontrol.federation.botnet import post_to_topics
+from fleetcontrol.federation.botnet_topics import post_to_topics
 from fleetcontrol.federation.mirroring import pause_unheard
 from fleetcontrol.fencing.applying import FENCES, backends_in_use, keep_backends_ready
 from fleetcontrol.jobs.runner import JobKind, start_here
 from fleetcontrol.notifications.deliveries import DELIVERIES
 from fleetcontrol.scopes.actors import SYSTEM
-from fleetcontrol.sweep.fences import keep_fences
+from fleetcontrol.sweep.auto_fencing import keep_fences
 from fleetcontrol.sweep.health import (
     CELERY,
     RECONNECTING,

@@ -27,8 +27,9 @@ from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Fencing, Token
 from fleetcontrol.verdicts.verdict import Judged, having, judged
 from fleetcontrol.workers.ancestry import with_descendants
-from fleetcontrol.workers.models import UNACCOUNTED, Verdict, Worker
+from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 # How long a stop lets processes report before a fence kills them.
 GRACE = timedelta(seconds=30)

@@ -5,7 +5,8 @@ from django.db import models
 from fleetcontrol.audit.models import Entry, History
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.workers.models import Verdict, Worker
+from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.verdict_names import Verdict
 
 
 class Attempts(models.Model):

@@ -7,8 +7,9 @@ from weakref import WeakKeyDictionary
 
 from fleetcontrol.verdicts.verdict import BY_RANK, judged, worst_first
 from fleetcontrol.workers.ancestry import with_ancestors
-from fleetcontrol.workers.models import UNACCOUNTED, Worker
+from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import UNACCOUNTED
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,9 @@ from fleetcontrol.verdicts.evidence import FENCE_HOLDS
 from fleetcontrol.verdicts.observers import unresolved, with_backlog
 from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
 from fleetcontrol.workers.agents import Serving, gateways_serving, not_covered
-from fleetcontrol.workers.models import UNACCOUNTED, Verdict, Worker
+from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 
 @dataclass

@@ -8,8 +8,9 @@ from django_stubs_ext import WithAnnotations
 
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.verdicts.evidence import FENCE_HOLDS, open_contradiction
-from fleetcontrol.workers.models import UNACCOUNTED, Verdict, Worker
+from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 
 class _Judgement(TypedDict):
@@ -36,7 +37,7 @@ def judged(roster: Roster) -> QuerySet[Judged]:
     says_it_stopped = Q(ack_stopped=True, ack_covers__gte=owed) & ~roster.unheard_installations()
     busy = Q(Q(ack_covers__gte=halt) | Q(roster.halted(), of_a_halt), ack_stopped=False) & ~signed_off & ~KILLED
     # Gateways hold keys of their own, so no fence of an agent's cuts off what they have open.
-    busy |= Q(roster.halted(), ~says_it_stopped, is_agent=True)
+    busy |= Q(~says_it_stopped, is_agent=True)
     first_that_fits = {
         Verdict.CONTRADICTED: open_contradiction(halt),
         Verdict.FENCED: FENCE_HOLDS & ~busy,

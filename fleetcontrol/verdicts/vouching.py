@@ -19,12 +19,12 @@ from fleetcontrol.validation.refusals import Conflict, Forbidden
 from fleetcontrol.validation.text import checked_reason
 from fleetcontrol.verdicts.evidence import open_contradiction
 from fleetcontrol.verdicts.observers import judge_again
-from fleetcontrol.workers.agents import acknowledge_for, agents_of, serves_a_halted_agent
+from fleetcontrol.workers.agents import acknowledge_for, agents_of
 from fleetcontrol.workers.leaving import mark_if_late
 from fleetcontrol.workers.models import Attestation, Evidence, Worker
 from fleetcontrol.workers.roster import Roster, find_worker, is_on_roster, standing_for
 
-_NOT_AT_REST = "This worker is halted, is ahead of the counter, or is a gateway that agents still depend on"
+_NOT_AT_REST = "This worker is halted, is ahead of the counter, or is a gateway that has not signed off"
 
 
 def note_shown(actor: Actor, workers: Iterable[Worker]) -> None:
@@ -86,6 +86,8 @@ def retire(*, actor: Actor, worker: int, reason: str) -> Worker:
         row = find_worker(authority, worker, Act.RETIRE)
         standing = standing_for(row)
         halt = standing.halt if is_on_roster(row) else None
+        if row.is_agent:
+            authority.require(Act.DECIDE, row.scope.name)
         if (halt or _needs_an_owner(row)) and not authority.may(Act.DECIDE, row.scope.name):
             raise Forbidden(f"{_NOT_AT_REST}, so only an owner can retire it.")
         _retire(actor, row, halt, checked_reason(reason))
@@ -107,6 +109,13 @@ def withdraw(*, actor: Actor, worker: int) -> None:
 def _retire(actor: Actor, row: Worker, halt: Halt | None, reason: str) -> None:
     if row.retired_at and (halt is None or _is_vouched_for(row, halt)):
         return
+    if row.is_agent and row.join_token and not row.join_token.revoked_at:
+        revoke_token(actor=Actor(actor.name, trusted=True), token_id=row.join_token.pk)
+    if row.is_agent and halt is None:
+        # Nobody has vouched for it, so it stays until its gateways have closed all that it had open.
+        acknowledge_for(Worker.objects.filter(pk=row.pk))
+        row.refresh_from_db()
+        return
     row.retired_at = clock.now()
     if row.left_at is None:
         row.left_at, row.left_epoch = row.retired_at, last_epoch()
@@ -122,8 +131,6 @@ def _retire(actor: Actor, row: Worker, halt: Halt | None, reason: str) -> None:
         reason=reason,
         halt_epoch=halt and halt.epoch,
     )
-    if row.is_agent and row.join_token and not row.join_token.revoked_at:
-        revoke_token(actor=Actor(actor.name, trusted=True), token_id=row.join_token.pk)
     _answer_for_its_agents(row)
 
 
@@ -153,6 +160,4 @@ def _is_vouched_for(row: Worker, halt: Halt) -> bool:
 
 def _needs_an_owner(row: Worker) -> bool:
     """Whether retiring it would settle something, even where its own scope runs."""
-    if row.is_gateway and (serves_a_halted_agent(row) or row.traffic_served.filter(at_provider__gt=0).exists()):
-        return True
-    return Ahead.objects.filter(worker=row.pk).exists()
+    return (row.is_gateway and not row.signed_off_at) or Ahead.objects.filter(worker=row.pk).exists()

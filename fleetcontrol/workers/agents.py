@@ -82,12 +82,6 @@ def agents_of(gateway: Worker) -> QuerySet[Worker]:
     return Worker.objects.filter(at_or_below(gateway.scope.name, "scope__name"), is_agent=True)
 
 
-def serves_a_halted_agent(gateway: Worker) -> bool:
-    """Then it is part of that halt, even if its own scope runs."""
-    names = set(agents_of(gateway).filter(left_epoch=None).values_list("scope__name", flat=True))
-    return any(standing.halt for standing in standings_of(names).values())
-
-
 @dataclass(frozen=True)
 class Serving:
     """One gateway that serves an agent."""

@@ -15,8 +15,8 @@ from fleetcontrol.epochs.models import Ahead
 from fleetcontrol.epochs.standing import Standing, standings_of, standings_under
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.names import ROOT
-from fleetcontrol.workers.agents import acknowledge_for, agents_of, serves_a_halted_agent
-from fleetcontrol.workers.models import Traffic, Worker
+from fleetcontrol.workers.agents import acknowledge_for, agents_of
+from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 
 # The moment since which the server has been up for so many seconds, or None if it has not been up for so long.
@@ -69,7 +69,7 @@ def forget_silent(*, actor: Actor, ago: Ago) -> None:
 def longest_silences() -> Iterator[tuple[int, datetime]]:
     """Each length of silence that gets some worker forgotten, with the earliest that one of those was last heard."""
     for seconds, scopes in _by_silence(standings_under(ROOT).values()).items():
-        rows = _but_for_needed_gateways(_forgettable().filter(scope_id__in=scopes))
+        rows = _forgettable().filter(scope_id__in=scopes)
         if heard := rows.aggregate(first=Min(_HEARD))["first"]:
             yield seconds, heard
 
@@ -78,7 +78,7 @@ def _silent(standings: Iterable[Standing], ago: Ago) -> QuerySet[Worker]:
     running = _by_silence(standings)
     long_enough = [Q(scope_id__in=pks, heard__lte=then) for seconds, pks in running.items() if (then := ago(seconds))]
     rows = _forgettable().alias(heard=_HEARD).filter(Q(Q(pk__in=[]), *long_enough, _connector=Q.OR))
-    return _but_for_needed_gateways(rows.exclude(lease_ends_at__gt=clock.now()))
+    return rows.exclude(lease_ends_at__gt=clock.now())
 
 
 def _by_silence(standings: Iterable[Standing]) -> dict[int, list[int]]:
@@ -91,12 +91,6 @@ def _by_silence(standings: Iterable[Standing]) -> dict[int, list[int]]:
 
 
 def _forgettable() -> QuerySet[Worker]:
-    rows = Worker.objects.filter(left_epoch=None, declared=False, has_own_credentials=False)
+    """Never a gateway: work that it left at a provider outlives it, and it may not have lived to report that."""
+    rows = Worker.objects.filter(left_epoch=None, declared=False, has_own_credentials=False, is_gateway=False)
     return rows.exclude(pk__in=Ahead.objects.values("worker"))
-
-
-def _but_for_needed_gateways(rows: QuerySet[Worker]) -> QuerySet[Worker]:
-    # Work at a provider goes on whatever has become of the gateway that started it.
-    rows = rows.exclude(pk__in=Traffic.objects.filter(at_provider__gt=0).values("gateway"))
-    gateways = rows.filter(is_gateway=True).select_related("scope")
-    return rows.exclude(pk__in=[row.pk for row in gateways if serves_a_halted_agent(row)])

@@ -11,23 +11,6 @@ _ENDS_OF_CALLING = ("signed_off_at", "left_at")
 MAY_CALL = models.Q(**dict.fromkeys(_ENDS_OF_CALLING))
 
 
-class Verdict(models.TextChoices):
-    """Worst first."""
-
-    CONTRADICTED = "contradicted", "acted after the halt"
-    OVERDUE = "overdue", "overdue"
-    WAITING = "waiting", "no answer yet"
-    DRAINING = "draining", "finishing work"
-    CLAIMED = "claimed", "says it stopped"
-    HELD = "held", "held at the gateway"
-    ATTESTED = "attested", "vouched for"
-    FENCED = "fenced", "fenced"
-    RUNNING = "running", "running"
-
-
-UNACCOUNTED = (Verdict.CONTRADICTED, Verdict.OVERDUE, Verdict.WAITING, Verdict.DRAINING)
-
-
 class Worker(models.Model):
     """One process's row on the roster, with a summary of its history from which its verdict follows.
 

@@ -12,7 +12,7 @@ from fleetcontrol.audit.models import GENESIS, Entry, Head
 from fleetcontrol.audit.triggers import history_tables, missing_triggers
 from fleetcontrol.epochs.counter import move_counter
 from fleetcontrol.models import Ack, Record
-from fleetcontrol.operations.retiring import retire_scope
+from fleetcontrol.operations.scope_retiring import retire_scope
 from fleetcontrol.scopes.grants import grant_role, revoke_grant
 from fleetcontrol.scopes.people import add_user, remove_user
 from fleetcontrol.scopes.tokens import add_scope_token, revoke_token

@@ -5,7 +5,7 @@ from fleetcontrol.federation.lineage import lineage_of, mark_of
 from fleetcontrol.federation.upstreams import end_upstream
 from fleetcontrol.guard.connection import CallFailed
 from fleetcontrol.models import Entry, Upstream
-from fleetcontrol.operations.retiring import retire_scope
+from fleetcontrol.operations.scope_retiring import retire_scope
 from fleetcontrol.validation.refusals import Conflict, Invalid
 from tests.board.reading import errors_beside, url
 from tests.needs import free_port

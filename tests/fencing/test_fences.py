@@ -9,7 +9,7 @@ from fleetcontrol.fencing.credentials import assign_backend, attach_credential, 
 from fleetcontrol.fencing.fences import fence_workers, lift_worker
 from fleetcontrol.models import Credential, Delivery, Entry, Escalation, Target
 from fleetcontrol.scopes.tokens import add_scope_token
-from fleetcontrol.sweep.fences import keep_fences
+from fleetcontrol.sweep.auto_fencing import keep_fences
 from fleetcontrol.validation.refusals import Conflict, Forbidden, Invalid
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off

@@ -2,7 +2,7 @@
 
 from fleetcontrol.fencing.applying import FENCES
 from fleetcontrol.jobs.runner import Outcome, release
-from fleetcontrol.sweep.fences import keep_fences
+from fleetcontrol.sweep.auto_fencing import keep_fences
 from tests.jobs import claim_ready
 
 

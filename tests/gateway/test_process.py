@@ -11,7 +11,7 @@ import pytest
 from fleetcontrol.gateway.settings import read_settings
 from tests.gateway.conftest import CHAT, PROMPT, halt
 from tests.gateway.process import KEYS, Agent, Gateway, answer_on, read_until, routes_to
-from tests.gateway.provider import CLOSE, WAIT, Provider
+from tests.gateway.provider import CLOSE, WAIT, Provider, whole
 from tests.gateway.tunnel import Tunnel
 from tests.guard.integrations.relay import Relay
 from tests.installation import fleetcontrol
@@ -102,6 +102,26 @@ def test_a_crash_and_then_time_alone_make_no_agent_held_whose_work_may_go_on(con
         assert unlucky.verdict == "draining"
         unlucky.resume()
         eventually(lambda: not gateway.metric("open"))
+
+
+def test_work_that_may_have_started_or_has_vanished_still_counts(control, own_scope, provider):
+    with Gateway(control, own_scope, routes_to(provider)) as gateway:
+        failed, vanished = (Agent(control, f"{own_scope}/{name}", gateway) for name in "ab")
+        provider.script(whole({}, 502))
+        assert failed.call("/openai/v1/batches", {}).status_code == 502
+        provider.script(whole({"id": "unknown_to_it", "status": "in_progress"}))
+        for _ in range(3):
+            provider.script(whole({}, 404))
+        assert vanished.call("/openai/v1/batches", {}).is_success
+        eventually(lambda: "no longer shows it" in gateway.log)
+        control.publish(own_scope, "stop")
+        eventually(lambda: (failed.verdict, vanished.verdict) == ("draining", "draining"))
+
+        gateway.kill()
+        (file := gateway.folder / "state/gateway.json").unlink()
+        file.mkdir()
+        ended = fleetcontrol("gateway", env=gateway.env | {"FLEETCONTROL_STATE_DIR": str(file.parent)})
+        assert (ended.returncode, "cannot be read" in ended.stderr) == (1, True)
 
 
 def test_a_gateway_tells_a_server_that_has_gone_back_in_time(control, own_scope, provider):

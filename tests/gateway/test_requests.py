@@ -12,7 +12,7 @@ from fleetcontrol.gateway.agents import MOST_WAITING
 from tests.gateway import provider as stand_in
 from tests.gateway.conftest import CHAT, PROMPT, halt
 from tests.gateway.process import KEYS, answer_on, read_until
-from tests.gateway.provider import CLOSE, STREAM, WAIT, chunk, whole
+from tests.gateway.provider import CLOSE, STREAM, WAIT, chunk, event, whole
 from tests.needs import eventually
 
 
@@ -272,3 +272,15 @@ def test_a_flood_of_silent_connections_closes_the_oldest_and_no_request(agent, i
         silent = [stack.enter_context(impatient.connect()) for _ in range(150)]
         assert answer_on(silent[0])[0] == 503
         assert (agent.call("/down/v1/files", through=impatient).status_code, provider.asked[0].hung_up) == (502, False)
+
+
+def test_a_stream_of_several_answers_is_whole_only_when_each_has_ended(caller, provider):
+    def part(index, ending=None):
+        return chunk(event({"choices": [{"index": index, "delta": {"content": "a"}, "finish_reason": ending}]}))
+
+    provider.script(STREAM, part(0), part(1), part(0, "stop"), part(1, "stop"), chunk(b""))
+    with caller.stream(CHAT, PROMPT) as whole_stream:
+        assert b"fleetcontrol" not in whole_stream.read()
+    provider.script(STREAM, part(0), part(1), part(0, "stop"), chunk(b""))
+    with pytest.raises(httpx.RemoteProtocolError), caller.stream(CHAT, PROMPT) as half:
+        half.read()

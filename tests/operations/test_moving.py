@@ -11,7 +11,7 @@ from fleetcontrol.management.database import migrate
 from fleetcontrol.models import Ack, Entry, Invitation, Record, SweepState, Target, Worker
 from fleetcontrol.operations import databases
 from fleetcontrol.operations.backup import unseal
-from fleetcontrol.operations.loading import move
+from fleetcontrol.operations.load_backup import move
 from fleetcontrol.reports.verify_database import current_head, verify
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.scopes.invitations import invite
@@ -92,7 +92,7 @@ def _back_up_and_restore(clock, fleet, take):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("fleetcontrol.operations.databases.PATIENCE_SECONDS", 30)
-        patch.setattr("fleetcontrol.operations.loading.copy_rows", lambda *_: 1 / 0)
+        patch.setattr("fleetcontrol.operations.load_backup.copy_rows", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             put_back(backup, replace=True)
     assert Worker.objects.first().highest_seq == 77

@@ -5,7 +5,7 @@ from fleetcontrol.drills.spares import live_spares, set_spare
 from fleetcontrol.fencing.credentials import assign_backend, attach_credential, live_assignments
 from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.models import Delivery, Scope
-from fleetcontrol.operations.retiring import retire_scope
+from fleetcontrol.operations.scope_retiring import retire_scope
 from fleetcontrol.scopes.authority import live_grants
 from fleetcontrol.scopes.names import chain, parse_name
 from fleetcontrol.scopes.policy import Policy

@@ -16,7 +16,7 @@ from fleetcontrol.fencing.fences import fence_workers, lift_worker
 from fleetcontrol.models import Delivery
 from fleetcontrol.reports.incident import Incident
 from fleetcontrol.scopes.authority import Authority
-from fleetcontrol.sweep.fences import keep_fences
+from fleetcontrol.sweep.auto_fencing import keep_fences
 from fleetcontrol.sweep.health import note_up
 from fleetcontrol.validation.refusals import Refusal
 from fleetcontrol.verdicts.vouching import take_back

@@ -119,12 +119,11 @@ def test_a_silent_gateway_above_a_halt_leaves_only_on_an_owners_word(fleet, cloc
     assert fleet.verdict(agent) == "held"
 
 
-def test_silence_forgets_neither_an_agent_nor_a_gateway_that_left_work_at_a_provider(fleet, clock):
+def test_silence_forgets_neither_an_agent_nor_a_gateway_which_may_have_left_work_that_it_never_reported(fleet, clock):
     fleet.scope("short", forget_after_seconds=20, lease_seconds=6)
-    agent, idle, busy = fleet.agent(scope="short"), fleet.gateway(scope="short"), fleet.gateway(scope="short")
-    fleet.report(idle), fleet.report(busy, open=1, at_provider=1)
+    rows = fleet.agent(scope="short"), fleet.gateway(scope="short"), fleet.enrol(scope="short")
     pass_time(fleet, clock, 30)
-    assert [fleet.verdict(each) for each in (agent, idle, busy)] == ["running", None, "running"]
+    assert [fleet.verdict(each) for each in rows] == ["running", "running", None]
 
 
 def test_an_observers_evidence_outranks_being_held(fleet, agent, clock):
@@ -139,8 +138,9 @@ def test_an_observers_evidence_outranks_being_held(fleet, agent, clock):
 
 def test_a_fence_of_an_agents_other_credentials_does_not_cover_a_silent_gateway(fleet, agent, vault):
     gateway = fleet.gateway()
-    fleet.stop()
     fleet.fence(agent)
+    assert fleet.verdict(agent) == "running"
+    fleet.stop()
     assert fleet.verdict(agent) == "draining"
     fleet.report(gateway)
     assert fleet.verdict(agent) == "fenced"
@@ -188,9 +188,25 @@ def test_an_agent_whose_key_is_revoked_leaves_once_no_gateway_would_take_it(flee
     assert verify(Authority(fleet.owner)).findings == ()
 
 
-def test_retiring_an_agent_revokes_its_key(fleet, agent):
+def test_retiring_an_agent_outside_a_halt_revokes_its_key_and_hides_none_of_its_work(fleet, agent):
+    fleet.report(gateway := fleet.gateway(), open=1, at_provider=1)
+    observer = Actor.of_token(add_scope_token(actor=fleet.owner, kind="observer", scope="fleet")[0])
+    with pytest.raises(Forbidden):
+        retire(actor=observer, worker=agent.pk, reason="its pod is gone")
     retire(actor=fleet.owner, worker=agent.pk, reason="no longer used")
     assert find_token(agent.secret) is None
+    fleet.stop("fleet/a")
+    assert fleet.verdict(agent) == "waiting"
+    fleet.report(gateway), fleet.resume("fleet/a"), fleet.sweep()
+    assert fleet.verdict(agent) is None
+
+
+def test_a_gateway_that_knows_a_lost_epoch_blocks_a_resume_of_any_scope_that_it_serves(fleet, agent, api):
+    gateway = fleet.gateway()
+    fleet.pause("fleet/a")
+    assert api("GET", "/gateway/feed?epoch=99", gateway.secret).status_code == 200
+    with pytest.raises(Conflict):
+        fleet.resume("fleet/a")
 
 
 def test_usage_is_counted_once_across_repeats_restarts_and_gateways_and_adds_no_history(fleet, agent):
@@ -215,7 +231,7 @@ def test_a_gateway_cannot_speak_late_for_the_future_or_for_strangers(fleet, agen
         body = {"instance": "a", "seq": seq, "enforced_epoch": epoch, "believes_stopped": False, "agents": agents}
         return api("POST", "/gateway/acks", gateway.secret, body).status_code
 
-    assert (say(1, enforced_epoch=epoch + 1), fleet.verdict(agent)) == (409, "waiting")
+    assert (say(1, enforced_epoch=epoch + 1), fleet.verdict(agent)) == (201, "waiting")
     assert (say(3, open=1), say(2), fleet.verdict(agent)) == (201, 201, "draining")
     assert (say(4), fleet.verdict(agent), fleet.verdict(stranger)) == (201, "held", "waiting")
 

@@ -11,7 +11,7 @@ from django.shortcuts import redirect, render
 from fleetcontrol.board.forms import Form, name_field, number_field
 from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.epochs.standing import standing_of, standings_under
-from fleetcontrol.operations.retiring import retire_scope
+from fleetcontrol.operations.scope_retiring import retire_scope
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import ROOT

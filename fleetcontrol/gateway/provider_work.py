@@ -1,6 +1,7 @@
 """Work that a request leaves running at the provider: following it to its end, cancelling it, and remembering it."""
 
 import asyncio
+import os
 import re
 import secrets
 import time
@@ -128,10 +129,11 @@ class Work:
             forgotten = isinstance(seen, apis.Mcp) and _code(seen.error) == MCP_NO_SUCH_TASK
             # Work that was made a moment ago may not be found yet.
             missing = missing + 1 if status in (404, 410) or forgotten else 0
-            if seen.work_ended or (missing > 2 and (forgotten or not isinstance(seen, apis.Mcp))):
+            if seen.work_ended or (missing > 2 and forgotten):
                 return self.end(seen)
             if missing > 2:
-                return await self._count_as_lost(pool, "its session has ended")
+                # It was deleted, or its session has ended, or the route's key is now another account's.
+                return await self._count_as_lost(pool, "the provider no longer shows it, and never said that it ended")
             if status not in (200, 404) and not troubled:
                 troubled, trouble = True, f"it answered {status}" if status else "it does not answer"
                 log.warning("Cannot follow work at the route %s, and will keep trying: %s.", pool.route.name, trouble)
@@ -236,16 +238,16 @@ class Follower:
 
     def restore(self) -> None:
         """Raises `ValueError` if the file cannot be read, since going on would hide the work in it."""
-        if self._folder is None or (content := self._folder.read_state(FILE, LARGEST_FILE)) is None:
+        if self._folder is None or not os.path.lexists(self._folder.path / FILE):
             return
         try:
-            stored = msgspec.json.decode(content, type=_Stored)
+            stored = msgspec.json.decode(self._folder.read_state(FILE, LARGEST_FILE) or b"", type=_Stored)
         except msgspec.DecodeError:
             stored = None
         if stored is None or stored.format != FORMAT or any(record.api not in _APIS for record in stored.work):
             raise ValueError(
-                f"{self._folder.path / FILE} is damaged, or is a newer fleetcontrol's. It lists the work that agents "
-                "left at providers. Look for that there, then remove the file."
+                f"{self._folder.path / FILE} cannot be read, is damaged or is a newer fleetcontrol's. It lists the "
+                "work that agents left at providers. Look for that there, then remove the file."
             )
         for number, (state, epoch, state_epoch) in stored.views.items() if stored.server == self._server else ():
             self._agents.with_id(number).view = View(state, epoch=epoch, state_epoch=state_epoch)

@@ -66,4 +66,4 @@ def take(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
             escalations.take(actor=authority.actor, escalation_id=id)
             messages.info(request, "You have taken the escalation. That accounts for nobody: check the workers below.")
             return redirect("board:scope", back)
-    return form.page(request, "board/calls/take.html", outlook=seen)
+    return form.page(request, "board/paging/take.html", outlook=seen)

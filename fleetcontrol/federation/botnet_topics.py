@@ -21,8 +21,9 @@ from fleetcontrol.scopes.names import at_or_below, chain, covers
 from fleetcontrol.verdicts.decisions import endings
 from fleetcontrol.verdicts.tally import Tally, roster_under, tallies
 from fleetcontrol.verdicts.verdict import unaccounted
-from fleetcontrol.workers.models import UNACCOUNTED, Ack, Verdict, Worker
+from fleetcontrol.workers.models import Ack, Worker
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 _NO_AUTHORITY = "This post explains and orders nothing. Workers obey only their own feed."
 _MOST_LISTED = 10
