@@ -52,9 +52,14 @@ def write(*, bulk: bool = False) -> Iterator[None]:
             stack.enter_context(_wait_for_the_lock(_BULK_WAITS if bulk else _WAITS))
             clock.catch_up(Entry.objects.order_by("-pk").values_list("at", flat=True).first())
         yield
-        # After a database error that was caught on the way, Django would roll back and return as if it had committed.
-        if connection.needs_rollback or connection.closed_in_transaction:
-            raise OperationalError("The transaction broke before its commit, so nothing was changed.")
+        require_unbroken_transaction()
+
+
+def require_unbroken_transaction() -> None:
+    """Raise if a database error that was caught on the way has ended the whole transaction."""
+    # Django would call the next query a programming error, or with none roll back and return as if it had committed.
+    if connection.needs_rollback or connection.closed_in_transaction:
+        raise OperationalError("The transaction broke before its commit, so nothing was changed.")
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from django.db import Error, transaction
 
-from fleetcontrol.audit.writing import write
+from fleetcontrol.audit.writing import require_unbroken_transaction, write
 from fleetcontrol.epochs.models import Record, State, Unannounced
 from fleetcontrol.epochs.standing import Standing, standings_of
 from fleetcontrol.notifications.messages import Message, board_link, inert, post, when
@@ -29,6 +29,7 @@ def announce(record: Record) -> None:
         logger.exception("Epoch %s is published, but its channels cannot be told yet.", record.stop_epoch)
         with suppress(Error), transaction.atomic():
             Unannounced.objects.create(record=record)
+        require_unbroken_transaction()
 
 
 def announce_again() -> None:

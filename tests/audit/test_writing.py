@@ -65,17 +65,18 @@ def test_a_silent_turn_is_ended_for_a_stop_where_the_database_can_do_that(impati
                 frozen.commit()
 
 
-def test_a_stop_whose_connection_dies_while_its_notice_is_built_is_not_answered_as_published(
-    committed_fleet, api, monkeypatch
+@pytest.mark.parametrize("state", ["stop", "run"])
+def test_a_record_whose_connection_dies_while_its_notice_is_built_is_not_answered_as_published(
+    state, committed_fleet, api, monkeypatch
 ):
     def lose_the_connection(record):
         connection.connection.close()
         connection.cursor().execute("SELECT 1")
 
-    secret = committed_fleet.secret_of(committed_fleet.owner)
+    secret, seen = committed_fleet.secret_of(committed_fleet.owner), committed_fleet.pause().stop_epoch
     monkeypatch.setattr("fleetcontrol.epochs.announcing._post", lose_the_connection)
-    answer = api("POST", "/epochs", secret, {"scope": "fleet", "state": "stop", "reason": "a test"})
-    assert (answer.status_code, committed_fleet.standing().state) == (503, "run")
+    answer = api("POST", "/epochs", secret, {"scope": "fleet", "state": state, "reason": "a test", "seen_epoch": seen})
+    assert (answer.status_code, committed_fleet.standing().state) == (503, "pause")
 
 
 def test_bulk_work_does_not_queue_for_good_behind_other_bulk_work(committed_fleet, monkeypatch):
