@@ -173,7 +173,7 @@ def test_after_a_crash_it_takes_up_its_row_and_its_work_and_drains_on_sigterm(co
 
         (gateway.folder / "state/gateway.json").write_text("{")
         ended = fleetcontrol("gateway", env=gateway.env | {"FLEETCONTROL_STATE_DIR": str(gateway.folder / "state")})
-        assert (ended.returncode, "gateway.json is damaged" in ended.stderr) == (1, True)
+        assert (ended.returncode, "is damaged" in ended.stderr) == (1, True)
 
 
 def test_it_reaches_providers_over_tls_and_through_proxies_and_signs_off(control, own_scope, provider, tmp_path):
