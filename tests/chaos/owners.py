@@ -63,7 +63,7 @@ class Owner:
         _, board = self._caller.call("look", "GET", "/reconciliation", params={"scope": TOP, "limit": 1000})
         for row in (board or {}).get("results", ()):
             gateway = gateways.get(row["worker_id"])
-            if gateway and row["id"] < gateway.link.row and row["verdict"] not in ("claimed", "attested"):
+            if gateway and row["id"] != gateway.link.row and row["verdict"] not in ("claimed", "attested"):
                 self._about(row["id"], self._chance.choice(acts))
 
     def _attest(self):
