@@ -11,7 +11,6 @@ from typing import Any
 
 from django import forms
 from django.contrib import messages
-from django.db.models import Count
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
@@ -84,13 +83,12 @@ class Reach:
 
 
 def reach_of(roster: Roster, lifted: Record | None = None) -> Reach:
-    by_scope = dict(roster.workers().values_list("scope_id").annotate(Count("pk")))
-    held = {pk for pk, each in roster.standings.items() if any(r.halts and r != lifted for r in each.records)}
+    counts = list(roster.count(roster.workers()))
     return Reach(
-        workers=sum(by_scope.values()),
-        scopes=len(by_scope),
+        workers=sum(count for _, count in counts),
+        scopes=len({standing.scope for standing, _ in counts}),
         unaccounted=unaccounted(roster).count() if lifted else 0,
-        freed=sum(count for pk, count in by_scope.items() if pk not in held),
+        freed=sum(count for standing, count in counts if not standing.halts_without(lifted)),
         remaining=[record for record in roster.in_force() if record != lifted],
     )
 

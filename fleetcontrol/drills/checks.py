@@ -50,10 +50,8 @@ MEND_CHANNEL = "Have an admin send the channel a test message, and replace the c
 
 def in_contact(roster: Roster) -> Q:
     """Rows that have been heard within their lease. An agent need not call: `check_agents` asks after its gateways."""
-    by_lease = defaultdict(list)
-    for pk, standing in roster.standings.items():
-        by_lease[standing.policy.lease_seconds].append(pk)
-    heard = [Q(scope_id__in=pks, last_seen__gte=roster.now - timedelta(seconds=s)) for s, pks in by_lease.items()]
+    by_lease = roster.parts(lambda standing: timedelta(seconds=standing.policy.lease_seconds))
+    heard = [Q(part.everyone(), last_seen__gte=roster.now - lease) for lease, part in by_lease.items()]
     return Q(*heard, Q(is_agent=True), _connector=Q.OR) & Q(signed_off_at=None)
 
 

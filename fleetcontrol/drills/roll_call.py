@@ -11,8 +11,8 @@ from fleetcontrol.drills.checks import NOBODY
 from fleetcontrol.drills.models import Drill
 from fleetcontrol.drills.results import AFTER_THE_HALT, Check, Finding, end, note, real_halt, some_of
 from fleetcontrol.epochs.models import Record
-from fleetcontrol.epochs.standing import standings_under
 from fleetcontrol.notifications.messages import workers
+from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.workers.models import Ack, Worker
 from fleetcontrol.workers.roster import present_during
 
@@ -37,7 +37,7 @@ def follow_roll_call(drill: Drill) -> None:
 def _called(record: Record) -> QuerySet[Worker]:
     """Those on the roster when it was published. As in a halt, falling silent since then is no way out."""
     present = present_during(record.stop_epoch, record.stop_epoch)
-    return Worker.objects.filter(present, scope_id__in=list(standings_under(record.scope.name)))
+    return Worker.objects.filter(present, roster_under(record.scope.name).everyone())
 
 
 def _acks(record: Record) -> QuerySet[Ack]:

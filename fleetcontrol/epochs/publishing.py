@@ -69,7 +69,7 @@ def put_in_force(
     record.ack_required_by = now + timedelta(seconds=policy.ack_within_seconds)
     record.escalate_at = now + timedelta(seconds=policy.escalate_after_seconds)
     record.supersedes = standing.own_record(record.source)
-    if record.halts or any(other.halts for other in standing.records if other != record.supersedes):
+    if record.halts or standing.halts_without(record.supersedes):
         halt = standing.halt or Halt(record.stop_epoch, now)
         record.halt_epoch, record.halt_started_at = halt.epoch, halt.started_at
     record.save(force_insert=True)

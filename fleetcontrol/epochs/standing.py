@@ -53,6 +53,10 @@ class Standing:
         """The epoch that a worker's acknowledgement must cover, or 0 outside a halt."""
         return max((record.stop_epoch for record in self.records if record.halts), default=0)
 
+    def halts_without(self, lifted: Record | None) -> bool:
+        """Whether it would still be halted if this record were lifted."""
+        return any(record.halts and record != lifted for record in self.records)
+
     def own_record(self, source: str) -> Record | None:
         """The record that the next one from this source would supersede."""
         return next((r for r in self.records if r.scope_id == self.scope.pk and r.source == source), None)

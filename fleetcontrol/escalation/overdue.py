@@ -130,10 +130,10 @@ class MissedInEndedHalt:
 
     def _message(self, view: Scope, tone: Tone) -> Message:
         ending = self._ending
-        scopes = [pk for pk, each in ending.standings.items() if covers(view.name, each.scope.name)]
+        seen = self._roster.part(lambda each: covers(view.name, each.scope.name))
         tally = Tally()
-        tally.counts.update(map(Verdict, self._rows.filter(scope_id__in=scopes).values_list("verdict", flat=True)))
-        missed = self._missed.filter(Q(verdict__in=_AT_FAULT) if tone == Tone.ALARM else Q(), scope_id__in=scopes)
+        tally.counts.update(map(Verdict, self._rows.filter(seen.everyone()).values_list("verdict", flat=True)))
+        missed = self._missed.filter(Q(verdict__in=_AT_FAULT) if tone == Tone.ALARM else Q(), seen.everyone())
         count = missed.count()
         worst = missed.order_by("verdict", "pk").values_list("pk", "worker_id", "scope__name", "verdict")
         line, named = name_workers(worst[:NAMED_IN_DATA], count)
@@ -142,7 +142,7 @@ class MissedInEndedHalt:
             if tone == Tone.ALARM
             else (MessageType.WORKERS_LATE, "answered late")
         )
-        record = next(ending.standings[pk].ruling for pk in scopes if pk in self._by_scope)
+        record = next(each.ruling for each in seen.standings.values() if each.scope.pk in self._by_scope)
         assert record
         data = {"halt_epoch": ending.halt_epoch, "record": record.as_published(), "workers": named}
         data |= {"expected": tally.expected, "unaccounted": tally.unaccounted, "counts": tally.by_name()}

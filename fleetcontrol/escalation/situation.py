@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from django.db.models import Case, Count, QuerySet, When
+from django.db.models import Case, QuerySet, When
 
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import Standing
@@ -65,7 +65,9 @@ class Situation:
         return total(self.under(view))
 
     def roster(self, view: Scope) -> Roster:
-        return Roster({part.standing.scope.pk: part.standing for part in self.under(view)}, self.whole.now)
+        return self.whole.part(
+            lambda each: each.halt and each.halt.epoch == self.halt_epoch and covers(view.name, each.scope.name)
+        )
 
     def unaccounted_in_other_halts(self, view: Scope) -> int:
         others = (part for epoch, parts in self.everywhere.items() if epoch != self.halt_epoch for part in parts)
@@ -97,8 +99,8 @@ def situation_now(halt_epoch: int, scope: Scope) -> Situation:
 def _count(roster: Roster) -> Iterable[Part]:
     parts = {pk: Part(standing) for pk, standing in roster.standings.items()}
     rows = judged(roster).annotate(past=Case(When(roster.missed("escalate_at"), then=True), default=False))
-    for scope_id, rank, past, late, count in rows.values_list("scope_id", "rank", "past", "late").annotate(Count("pk")):
-        part, verdict = parts[scope_id], BY_RANK[rank]
+    for standing, rank, past, late, count in roster.count(rows, "rank", "past", "late"):
+        part, verdict = parts[standing.scope.pk], BY_RANK[rank]
         part.tally.counts[verdict] += count
         part.alarming += count * (verdict == Verdict.CONTRADICTED or (past and verdict in UNACCOUNTED))
         part.late += count * late

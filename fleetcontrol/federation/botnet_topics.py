@@ -1,6 +1,6 @@
 """Keeping Botnet topics told. It only ever writes to them: a post is never authority."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -163,16 +163,12 @@ def _of_endings(resume: Record, posts: Posts) -> Iterator[Post]:
 def _of_halts(topic: Topic, posts: Posts) -> Iterator[Post]:
     """A stop may never be resumed, so counts also go out once they settle, and again if that proves wrong."""
     whole = roster_under(posts.scope)
-    halts: defaultdict[int, dict[int, Standing]] = defaultdict(dict)
-    for pk, standing in whole.standings.items():
-        # Its records go first.
-        if any(record.stop_epoch > topic.posted_epoch and not record.drill for record in standing.records):
-            return
-        if standing.halt:
-            halts[standing.halt.epoch][pk] = standing
+    records = (record for standing in whole.standings.values() for record in standing.records)
+    if any(record.stop_epoch > topic.posted_epoch and not record.drill for record in records):
+        return  # Its records go first.
     earlier, topic.posted_counts = topic.posted_counts, {}
-    for epoch, standings in halts.items():
-        roster, said = Roster(standings, whole.now), earlier.get(str(epoch), [])
+    for epoch, roster in whole.parts(lambda each: each.halt.epoch if each.halt else None).items():
+        said = earlier.get(str(epoch), [])
         tally = tallies(roster)[topic.channel.scope_id]
         if _is_news(said, tally, roster):
             said = [*said, not tally.unaccounted]

@@ -20,7 +20,7 @@ from fleetcontrol.scopes.tokens import live_tokens
 from fleetcontrol.validation.refusals import Conflict, Forbidden, Invalid, NotFound
 from fleetcontrol.validation.text import MAX_REF, checked, clean
 from fleetcontrol.workers.models import Worker
-from fleetcontrol.workers.roster import find_worker, is_on_roster
+from fleetcontrol.workers.roster import Roster, find_worker, is_on_roster
 
 _NAMED = 10
 
@@ -121,12 +121,11 @@ def _bystanders(target: Target) -> set[Worker]:
     holding = Q(pk__in=credentials.values("worker")) | Q(join_token__in=credentials.values("token"))
     holders = Worker.objects.filter(holding, left_epoch=None).select_related("scope")
     scopes = {*holders.values_list("scope__name", flat=True), *credentials.values_list("scope__name", flat=True)}
-    standings = standings_of(scopes).values() if scopes else ()
-    stopped = {each.scope.pk: each for each in standings if each.state == State.STOP}
-    if not (target.wanted or any(each.policy.fencing == Fencing.AUTO for each in stopped.values())):
+    stopped = Roster(standings_of(scopes) if scopes else {}, clock.now()).part(lambda each: each.state == State.STOP)
+    if not (target.wanted or any(each.policy.fencing == Fencing.AUTO for each in stopped.standings.values())):
         return set()
     fenced = Exists(live_fences().filter(worker=OuterRef("pk")))
-    return set(holders.filter(~fenced).exclude(scope_id__in=list(stopped)))
+    return set(holders.filter(~fenced).exclude(stopped.everyone()))
 
 
 def _warning(authority: Authority, target: Target, cut_off: set[Worker]) -> str:

@@ -27,6 +27,7 @@ from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.workers.feed import TRUSTED_SECONDS
 from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import Roster
 
 
 def request_fences(actor: Actor, fences: Sequence[Fence], *, ends_with_halt: bool = False) -> None:
@@ -127,9 +128,8 @@ def is_anything_fenced() -> bool:
 def _every_process_refuses() -> Q:
     """The gate's read-back: no server process trusts a view of the database that is older than this."""
     long_ago = clock.now() - timedelta(seconds=TRUSTED_SECONDS)
-    standings = standings_under(ROOT, rehearsals=True)
-    halted = [pk for pk, each in standings.items() if each.halt and each.halt.started_at <= long_ago]
-    return Q(gate_closed_at__lte=long_ago) | Q(scope_id__in=halted)
+    everyone = Roster(standings_under(ROOT, rehearsals=True), clock.now())
+    return Q(gate_closed_at__lte=long_ago) | everyone.where(lambda each: each.halt and each.halt.started_at <= long_ago)
 
 
 def _first_revocation_ref() -> Subquery:

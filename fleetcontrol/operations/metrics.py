@@ -104,10 +104,10 @@ def figures_by_scope(roster: Roster, tops: list[str]) -> dict[str, Figures]:
             figures.strictness = max(figures.strictness, strictness(standing.state))
             figures.halt_seconds = max(figures.halt_seconds, age)
     unaccounted = set()
-    for pk, rank, count in judged(roster).values_list("scope_id", "rank").annotate(Count("pk")):
-        counted_in[pk].tally.counts[BY_RANK[rank]] += count
+    for standing, rank, count in roster.count(judged(roster), "rank"):
+        counted_in[standing.scope.pk].tally.counts[BY_RANK[rank]] += count
         if BY_RANK[rank] in UNACCOUNTED:
-            unaccounted.add(pk)
+            unaccounted.add(standing.scope.pk)
     for each in accountings(roster, unaccounted):
         figures = counted_in[each.scope_id]
         figures.accounting = max(figures.accounting or (0, 0), (each.halt_epoch, each.seconds))

@@ -42,7 +42,7 @@ class Ending:
     def workers(self) -> QuerySet[Any]:
         """Those that were on its roster, each with the `verdict` that the resume stored."""
         present = present_during(self.halt_epoch, self.resume.stop_epoch)
-        rows = Worker.objects.filter(present, scope_id__in=list(self.standings))
+        rows = Worker.objects.filter(present, self.roster.everyone())
         return rows.annotate(verdict=last_logged(self.halt_epoch)).exclude(verdict=None)
 
 

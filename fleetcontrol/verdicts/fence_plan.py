@@ -1,10 +1,8 @@
 """The one plan of who is to be fenced, and which of those fences are only proposed to an owner."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
@@ -120,7 +118,7 @@ def plan_at_the_escalation(roster: Roster) -> Plan:
 
 def taken_by_a_stop(roster: Roster) -> QuerySet[Credential]:
     """The credentials that a stop of these scopes, published now, would fence with nobody's confirmation."""
-    automatic = Roster({pk: each for pk, each in roster.standings.items() if is_automatic(each)}, roster.now)
+    automatic = roster.part(is_automatic)
     workers = with_descendants(list(automatic.workers().filter(fenceable()).values_list("pk", flat=True)))
     absent = Q(token__in=idle_tokens(automatic, roster)) | Q(worker__in=departed_holders(automatic))
     return live_credentials().filter(held_by(workers) | absent)
@@ -136,7 +134,7 @@ def departed_holders(roster: Roster) -> QuerySet[Worker]:
     """Rows that left with a credential still attached, which the process that replaced them may well be using."""
     passed_on = live_credentials().filter(worker__left_epoch=None, worker__isnull=False).values("target")
     holders = live_credentials().exclude(target__in=passed_on).values("worker")
-    return Worker.objects.filter(pk__in=holders, scope_id__in=list(roster.standings), left_epoch__lt=roster.halt_epoch)
+    return Worker.objects.filter(roster.everyone(), pk__in=holders, left_epoch__lt=roster.halt_epoch)
 
 
 def is_automatic(standing: Standing) -> bool:
@@ -186,11 +184,10 @@ def grace_is_over(due: Due, halted: Roster, *, up_since: datetime | None) -> boo
 
 def _alike(roster: Roster) -> list[Roster]:
     """The halted scopes, grouped by all that fencing depends on."""
-    groups: defaultdict[Any, dict[int, Standing]] = defaultdict(dict)
-    for pk, each in roster.standings.items():
-        if each.halt:
-            groups[each.halt, each.ruling, each.policy.fencing, each.policy.lease_seconds][pk] = each
-    return [Roster(standings, roster.now) for standings in groups.values()]
+    parts = roster.parts(
+        lambda each: each.halt and (each.halt, each.ruling, each.policy.fencing, each.policy.lease_seconds)
+    )
+    return list(parts.values())
 
 
 def _not_lifted_since(cause: datetime | OuterRef) -> Q:

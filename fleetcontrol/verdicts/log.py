@@ -13,7 +13,7 @@ from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest, rfc3339
 from fleetcontrol.audit.writing import write
-from fleetcontrol.epochs.standing import standings_of
+from fleetcontrol.epochs.standing import Standing, standings_of
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.names import chain
 from fleetcontrol.verdicts.models import VerdictChange
@@ -60,11 +60,14 @@ def log_verdicts() -> None:
 
 def _past_the_rush(halted: Roster) -> Roster:
     """The roster without a large fleet that is just hearing of a halt: logging that each waits would only slow them."""
-    since = halted.now - RUSH
-    fresh = {pk: each for pk, each in halted.standings.items() if each.halt and each.halt.started_at > since}
-    if not fresh or Roster(fresh, halted.now).workers().count() <= _LARGE_FLEET:
+
+    def is_fresh(standing: Standing) -> bool:
+        return standing.halt is not None and standing.halt.started_at > halted.now - RUSH
+
+    fresh = halted.part(is_fresh)
+    if not fresh.standings or fresh.workers().count() <= _LARGE_FLEET:
         return halted
-    return Roster({pk: each for pk, each in halted.standings.items() if pk not in fresh}, halted.now)
+    return halted.part(lambda standing: not is_fresh(standing))
 
 
 def unlogged(roster: Roster, among: Collection[int] | None = None) -> list[Unlogged]:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from django.db.models import Count, QuerySet
+from django.db.models import QuerySet
 
 from fleetcontrol.audit import clock
 from fleetcontrol.epochs.models import LOCAL, InForce, Record, State
@@ -49,8 +49,8 @@ def roster_under(*tops: str) -> Roster:
 def tallies(roster: Roster) -> defaultdict[int, Tally]:
     """By scope id, for each scope together with all of the roster below it, in one query."""
     found: defaultdict[int, Tally] = defaultdict(Tally)
-    for scope_id, rank, count in judged(roster).values_list("scope_id", "rank").annotate(Count("pk")):
-        for scope in roster.standings[scope_id].chain:
+    for standing, rank, count in roster.count(judged(roster), "rank"):
+        for scope in standing.chain:
             found[scope.pk].counts[BY_RANK[rank]] += count
     return found
 
@@ -59,7 +59,7 @@ def halted_roster() -> Roster:
     """The roster of every scope that is halted, now. With none, it costs one small query."""
     halting = Record.objects.filter(pk__in=InForce.objects.values("record")).exclude(state=State.RUN).exists()
     standings = standings_under(ROOT, rehearsals=True) if halting else {}
-    return Roster({pk: standing for pk, standing in standings.items() if _is_swept(standing)}, clock.now())
+    return Roster(standings, clock.now()).part(_is_swept)
 
 
 def _is_swept(standing: Standing) -> bool:

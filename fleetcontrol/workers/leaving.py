@@ -1,7 +1,6 @@
 """How a worker leaves the roster by itself: it signs off, or is forgotten after a long silence."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 
 from django.db.models import Min, Q, QuerySet
@@ -53,12 +52,12 @@ def mark_if_late(row: Worker, roster: Roster) -> None:
 
 def forget_silent(*, actor: Actor, ago: Ago) -> None:
     """A few hundred at most; the next call goes on."""
-    silent = list(_silent(standings_under(ROOT).values(), ago).values_list("pk", "scope__name")[:_PER_CALL])
+    silent = list(_silent(standings_under(ROOT), ago).values_list("pk", "scope__name")[:_PER_CALL])
     for start in range(0, len(silent), _PER_WRITE):
         batch = dict(silent[start : start + _PER_WRITE])
         with write(bulk=True):
             # Asked again, since a halt may have begun or the worker have called.
-            rows = list(_silent(standings_of(batch.values()).values(), ago).filter(pk__in=batch))
+            rows = list(_silent(standings_of(batch.values()), ago).filter(pk__in=batch))
             Worker.objects.filter(pk__in=[r.pk for r in rows]).update(left_at=clock.now(), left_epoch=last_epoch())
             for row in rows:
                 actor.audit(
@@ -68,26 +67,22 @@ def forget_silent(*, actor: Actor, ago: Ago) -> None:
 
 def longest_silences() -> Iterator[tuple[int, datetime]]:
     """Each length of silence that gets some worker forgotten, with the earliest that one of those was last heard."""
-    for seconds, scopes in _by_silence(standings_under(ROOT).values()).items():
-        rows = _forgettable().filter(scope_id__in=scopes)
+    for seconds, part in _by_silence(standings_under(ROOT)).items():
+        rows = _forgettable().filter(part.everyone())
         if heard := rows.aggregate(first=Min(_HEARD))["first"]:
             yield seconds, heard
 
 
-def _silent(standings: Iterable[Standing], ago: Ago) -> QuerySet[Worker]:
+def _silent(standings: dict[int, Standing], ago: Ago) -> QuerySet[Worker]:
     running = _by_silence(standings)
-    long_enough = [Q(scope_id__in=pks, heard__lte=then) for seconds, pks in running.items() if (then := ago(seconds))]
+    long_enough = [Q(part.everyone(), heard__lte=then) for seconds, part in running.items() if (then := ago(seconds))]
     rows = _forgettable().alias(heard=_HEARD).filter(Q(Q(pk__in=[]), *long_enough, _connector=Q.OR))
     return rows.exclude(lease_ends_at__gt=clock.now())
 
 
-def _by_silence(standings: Iterable[Standing]) -> dict[int, list[int]]:
-    """The scopes that are not halted, by the seconds of silence after which they forget a worker."""
-    running = defaultdict(list)
-    for standing in standings:
-        if not standing.halt:
-            running[standing.policy.forgotten_after_seconds].append(standing.scope.pk)
-    return running
+def _by_silence(standings: dict[int, Standing]) -> dict[int, Roster]:
+    """The workers that are not halted, by the seconds of silence after which they are forgotten."""
+    return Roster(standings, clock.now()).parts(lambda each: None if each.halt else each.policy.forgotten_after_seconds)
 
 
 def _forgettable() -> QuerySet[Worker]:

@@ -4,11 +4,12 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from datetime import datetime, timedelta
 from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from django.db.models import (
     BigIntegerField,
     Case,
+    Count,
     DateTimeField,
     Exists,
     F,
@@ -31,6 +32,7 @@ from fleetcontrol.scopes.tokens import hash_secret
 from fleetcontrol.validation.refusals import Unauthenticated
 from fleetcontrol.workers.models import PastStay, Worker
 
+K = TypeVar("K")
 Deadline = Literal["ack_required_by", "escalate_at"]
 # Stands for the halt of a scope that has none: no row's columns ever reach it.
 NO_HALT = MAX_EPOCH + 1
@@ -56,20 +58,44 @@ class Roster:
         earliest = min((each.halt.epoch for each in self.standings.values() if each.halt), default=NO_HALT)
         # The constant lets the database use its index to pass over all who left long ago.
         stays = Q(left_epoch=None) | Q(Q(left_epoch__gte=earliest), left_epoch__gte=self.halt_epoch)
-        return Worker.objects.filter(stays, scope_id__in=list(self.standings))
+        return Worker.objects.filter(stays, self.everyone())
 
     @classmethod
     def of(cls, *workers: Worker, now: datetime | None = None) -> "Roster":
         """A roster that has at least these workers."""
         return cls(standings_of({worker.scope.name for worker in workers}), now or clock.now())
 
+    # These five and `_by_halt` are all that know whom a record reaches. Elsewhere, `standings` is read only for what
+    # belongs to a scope itself, such as its page, its channels or its tokens.
+
     def standing_for(self, worker: _InAScope) -> Standing:
         """The records that stand for a worker, and the halt that they make."""
         return self.standings[worker.scope_id]
 
     def where(self, fits: Callable[[Standing], object]) -> Q:
-        """The workers whose standing fits. This and `standing_for` are all that know whom a record reaches."""
+        """The workers whose standing fits."""
         return Q(scope_id__in=[pk for pk, standing in self.standings.items() if fits(standing)])
+
+    def part(self, fits: Callable[[Standing], object]) -> "Roster":
+        """The roster of the workers whose standing fits."""
+        return Roster({pk: standing for pk, standing in self.standings.items() if fits(standing)}, self.now)
+
+    def parts(self, key: Callable[[Standing], K | None]) -> dict[K, "Roster"]:
+        """The roster, split by something of each standing. Those for which that is None are left out."""
+        groups: defaultdict[K, dict[int, Standing]] = defaultdict(dict)
+        for pk, standing in self.standings.items():
+            if (found := key(standing)) is not None:
+                groups[found][pk] = standing
+        return {found: Roster(standings, self.now) for found, standings in groups.items()}
+
+    def count(self, workers: QuerySet[Any], *columns: str) -> Iterator[tuple[Any, ...]]:
+        """Each standing and values of the columns that some of these workers share, and then how many do."""
+        for scope_id, *rest in workers.values_list("scope_id", *columns).annotate(Count("pk")):
+            yield self.standings[scope_id], *rest
+
+    def everyone(self) -> Q:
+        """Its workers, with those that have left."""
+        return self.where(lambda standing: True)
 
     def halted(self) -> Q:
         return self.where(lambda standing: standing.halt)

@@ -116,9 +116,8 @@ def fenced_by_stop(authority: Authority, roster: Roster) -> dict[str, Any]:
 
 
 def fenced_after_resume(authority: Authority, roster: Roster, lifted: Record) -> dict[str, Any]:
-    held = [pk for pk, each in roster.standings.items() if any(r.halts and r != lifted for r in each.records)]
     fences = fences_in(roster)
-    staying = fences.filter(Q(stays=True) | Q(scope_id__in=held))
+    staying = fences.filter(Q(stays=True) | roster.where(lambda each: each.halts_without(lifted)))
     all_staying = with_followers(staying)
     return {
         "lifted": fences.exclude(pk__in=staying.values("pk")).count(),
