@@ -107,7 +107,7 @@ def _introduce(link: Upstream) -> Reading:
             link.upstream_scope = link.fit_to_keep(row.scope, MAX_NAME)
             # The follower asks again.
             with suppress(CallFailed):
-                link.lineage = wire.lineage(row.token)
+                link.lineage, _ = wire.lineage(row.token)
             return wire.read(row.token, scope=row.scope, after=0)
     except CallFailed as failure:
         raise _refusal(link.fit_to_keep(str(failure), 500), failure.status) from None

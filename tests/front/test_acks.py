@@ -56,7 +56,7 @@ def test_free_text_is_cut_cleaned_and_masked_but_never_refused(either, paused):
         ({"enforced_epoch": None}, 400, "enforced_epoch"),
         ({"believes_stopped": "false"}, 400, "believes_stopped"),
         ({"seq": 1.5}, 400, "seq"),
-        ({"counts": {"stopped": 1}}, 400, "counts"),
+        ({"counts": {"<b>": 1}}, 400, "counts"),
         ({"outcomes": [{"task": "t"}]}, 400, "outcomes[0].outcome"),
     ],
 )
