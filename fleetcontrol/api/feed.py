@@ -148,7 +148,7 @@ class GatewayFeedView(WorkerEndpoint):
                 raise
             # With no nonce echoed, the answer can tighten and renews no lease.
             return _answer(feed.body(), nonce="")
-        # It may have been forgotten just before that.
+        # Read again, since that write may have waited behind a stop.
         return _answer(self._read().body(), query["nonce"])
 
     def _read(self) -> GatewayFeed:

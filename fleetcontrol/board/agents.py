@@ -11,6 +11,7 @@ from django.shortcuts import render
 from fleetcontrol.board.forms import Form, name_field, scope_field
 from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.board.worker_table import Row
+from fleetcontrol.gateway import DEFAULT_PORT
 from fleetcontrol.guard.settings import checked_url
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Token
@@ -21,7 +22,7 @@ from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 
 _ADDRESS = "gateway_address"
-_ON_THIS_HOST = "http://127.0.0.1:8100"
+_ON_THIS_HOST = f"http://127.0.0.1:{DEFAULT_PORT}"
 
 
 @page

@@ -4,6 +4,7 @@ import argparse
 
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.arguments import port
+from fleetcontrol.gateway import DEFAULT_PORT
 from fleetcontrol.gateway.settings import read_settings
 
 _SETTINGS = """settings, from the environment:
@@ -22,7 +23,7 @@ def main(command: str, arguments: list[str]) -> int:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
-    parser.add_argument("--port", type=port, default=8100, help="(8100)")
+    parser.add_argument("--port", type=port, default=DEFAULT_PORT, help="(%(default)s)")
     options = parser.parse_args(arguments)
     try:
         from fleetcontrol.gateway.process import serve

@@ -2,4 +2,6 @@
 
 import logging
 
+DEFAULT_PORT = 8100
+
 log = logging.getLogger("fleetcontrol.gateway")

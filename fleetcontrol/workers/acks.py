@@ -16,7 +16,7 @@ from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import append_all, digest, rfc3339
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import MAX_EPOCH, Record
-from fleetcontrol.epochs.standing import standings_of
+from fleetcontrol.epochs.standing import Halt, standings_of
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.validation.refusals import Conflict, Forbidden, Refusal
 from fleetcontrol.validation.text import clean, mask_secrets
@@ -40,6 +40,16 @@ def tidy(text: str | None) -> str:
 def deadlines_met_after(met: int, epoch: int, *, stopped: bool) -> int:
     """The epoch up to which a worker has met its deadlines, once it says this. Taking a claim back revives one."""
     return epoch if stopped else max(min(met, epoch - 1), 0)
+
+
+def published_among(epochs: set[int]) -> set[int]:
+    """The epochs that may be acknowledged: those of these that were published here, and 0."""
+    return {0, *Record.objects.filter(stop_epoch__in=epochs).values_list("stop_epoch", flat=True)}
+
+
+def ends_vouching(attested_halt: int, halt: Halt | None, *, stopped: bool) -> bool:
+    """Whether saying this belies an owner who has vouched for the worker in this halt."""
+    return halt is not None and attested_halt == halt.epoch and not stopped
 
 
 class Outcome(Struct):
@@ -126,8 +136,7 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
             left -= set(roster.workers().filter(pk__in=left).values_list("pk", flat=True))
             rows = {pk: row for pk, row in rows.items() if pk not in left}
         late = set(callers.filter(roster.missed("ack_required_by")).values_list("pk", flat=True))
-        epochs = {claim.enforced_epoch for _, claim in batch}
-        published = {0, *Record.objects.filter(stop_epoch__in=epochs).values_list("stop_epoch", flat=True)}
+        published = published_among({claim.enforced_epoch for _, claim in batch})
 
         refusals = [_refusal(rows.get(pk), claim, published) for pk, claim in batch]
         new: list[_NewAck] = []
@@ -137,7 +146,7 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
                 continue
             row = rows[pk]
             halt = roster.standing_for(row).halt
-            belies_an_owner = halt is not None and row.attested_halt == halt.epoch and not claim.believes_stopped
+            belies_an_owner = ends_vouching(row.attested_halt, halt, stopped=claim.believes_stopped)
             if fingerprint == row.ack_digest and not belies_an_owner:
                 continue
             new.append(ack := _ack(pk, claim, now))

@@ -15,11 +15,11 @@ from msgspec.structs import replace
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
-from fleetcontrol.epochs.models import Record, State
+from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import Standing, standings_under
 from fleetcontrol.scopes.tokens import hash_secret, working_old_secrets
 from fleetcontrol.validation.refusals import Forbidden
-from fleetcontrol.workers.acks import Claim, Number, Word, store_acks
+from fleetcontrol.workers.acks import Claim, Number, Word, ends_vouching, published_among, store_acks
 from fleetcontrol.workers.agents import FIGURES, ROUTE, acknowledge_for, agents_of
 from fleetcontrol.workers.feed import feed_body, longest_hold
 from fleetcontrol.workers.models import Traffic, Usage, Worker
@@ -147,8 +147,7 @@ def store_report(*, actor: Worker, report: GatewayReport) -> None:
         agents = agents_of(actor).filter(pk__in=bulk.among(each.id for each in report.agents))
         known = set(agents.values_list("pk", flat=True))
         said = {each.id: each for each in report.agents if each.id in known}
-        epochs = {report.enforced_epoch, *(each.enforced_epoch for each in said.values())}
-        published = {0, *Record.objects.filter(pk__in=epochs).values_list("pk", flat=True)}
+        published = published_among({report.enforced_epoch, *(each.enforced_epoch for each in said.values())})
         # An epoch that this database has lost covers nothing, and must not cost the other agents their answers.
         said = {
             pk: each if each.enforced_epoch in published else replace(each, enforced_epoch=0)
@@ -158,8 +157,7 @@ def store_report(*, actor: Worker, report: GatewayReport) -> None:
         if report.seq < actor.highest_seq:
             return
         stands = (actor.ack_covers, actor.ack_stopped) == (report.enforced_epoch, report.believes_stopped)
-        halt = standing_for(actor).halt
-        belies_an_owner = halt is not None and actor.attested_halt == halt.epoch and not report.believes_stopped
+        belies_an_owner = ends_vouching(actor.attested_halt, standing_for(actor).halt, stopped=report.believes_stopped)
         if report.enforced_epoch in published and (belies_an_owner or not stands):
             claim = Claim(actor.worker_id, report.enforced_epoch, report.believes_stopped, seq=report.seq)
             if refusal := store_acks([(actor.pk, claim)])[0]:
