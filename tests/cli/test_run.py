@@ -300,10 +300,13 @@ def test_a_mistake_is_named(runs, arguments, env, status, message):
 
 def test_a_terminal_works_with_its_input_interrupt_and_job_control(runs):
     (runs.folder / "ask.py").write_text("""
-import signal
+import signal, time
 interrupts = []
-signal.signal(signal.SIGINT, lambda *_: (interrupts.append(1), print("interrupted", flush=True)))
+signal.signal(signal.SIGINT, lambda *_: interrupts.append(1))
 print("ready", flush=True)
+while not interrupts:  # Python would not handle one that came just before input() blocks.
+    time.sleep(0.01)
+print("interrupted", flush=True)
 while line := input():
     print(line.upper(), len(interrupts), flush=True)
 """)
