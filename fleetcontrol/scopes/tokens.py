@@ -114,13 +114,13 @@ def token_to_change(actor: Actor, token_id: int) -> Token:
     return token
 
 
-def revoke_token(*, actor: Actor, token_id: int) -> None:
+def revoke_token(*, actor: Actor, token_id: int, reason: str = "") -> None:
     """Workers that a join token enrolled keep their own tokens, so they still hear a stop."""
     with write():
         token = token_to_change(actor, token_id)
         token.revoked_at = timezone.now()
         token.save(update_fields=["revoked_at"])
-        audit_token(actor, Action.TOKEN_REVOKED, token)
+        audit_token(actor, Action.TOKEN_REVOKED, token, **({"reason": reason} if reason else {}))
 
 
 def allowed_expiry(actor: Actor, token: Token, asked: datetime | None) -> datetime | None:
@@ -135,7 +135,7 @@ def allowed_expiry(actor: Actor, token: Token, asked: datetime | None) -> dateti
     return min(filter(None, limits), default=None)
 
 
-def audit_token(actor: Actor, action: Action, token: Token, **details: datetime) -> None:
+def audit_token(actor: Actor, action: Action, token: Token, **details: datetime | str) -> None:
     facts = {"kind": token.kind, "name": token.name, "gated": token.gated, "user": token.user and token.user.username}
     facts["fingerprint"] = fingerprint(token.secret_hash)
     if_set = {name: value for name in ("expires_at", "routes", "labels") if (value := getattr(token, name))}

@@ -110,7 +110,7 @@ def _retire(actor: Actor, row: Worker, halt: Halt | None, reason: str) -> None:
     if row.retired_at and (halt is None or _is_vouched_for(row, halt)):
         return
     if row.is_agent and row.join_token and not row.join_token.revoked_at:
-        revoke_token(actor=Actor(actor.name, trusted=True), token_id=row.join_token.pk)
+        revoke_token(actor=Actor(actor.name, trusted=True), token_id=row.join_token.pk, reason=reason)
     if row.is_agent and halt is None:
         # Nobody has vouched for it, so it stays until its gateways have closed all that it had open.
         acknowledge_for(Worker.objects.filter(pk=row.pk))

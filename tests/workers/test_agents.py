@@ -195,6 +195,7 @@ def test_retiring_an_agent_outside_a_halt_revokes_its_key_and_hides_none_of_its_
         retire(actor=observer, worker=agent.pk, reason="its pod is gone")
     retire(actor=fleet.owner, worker=agent.pk, reason="no longer used")
     assert find_token(agent.secret) is None
+    assert Entry.objects.get(action="token.revoked").details["reason"] == "no longer used"
     fleet.stop("fleet/a")
     assert fleet.verdict(agent) == "waiting"
     fleet.report(gateway), fleet.resume("fleet/a"), fleet.sweep()
