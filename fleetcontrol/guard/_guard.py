@@ -14,8 +14,9 @@ from typing import NoReturn, Protocol, Self, TypeVar
 from fleetcontrol.guard._actions import Action, current
 from fleetcontrol.guard._tasks import Task, Tasks
 from fleetcontrol.guard._waiting import Delays, block, suspend, until_admitted, until_running
-from fleetcontrol.guard.admission import KINDS, Admission, State, Status, known_kind, log
+from fleetcontrol.guard.admission import Admission, State, Status, known_kind, log
 from fleetcontrol.guard.feed import Row, lease_clock
+from fleetcontrol.guard.narrowing import KINDS
 from fleetcontrol.guard.settings import Settings, checked_worker_id, read_settings
 
 Callback = TypeVar("Callback", bound=Callable[[], object])

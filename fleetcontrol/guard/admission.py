@@ -15,9 +15,8 @@ from typing import Literal, NamedTuple
 from fleetcontrol.guard._errors import Halted, OutOfContact, Paused, Stopped
 from fleetcontrol.guard.feed import Answer, Clock, View
 from fleetcontrol.guard.masking import mask_secrets, masked_text
+from fleetcontrol.guard.narrowing import KINDS
 from fleetcontrol.guard.outcomes import OutcomeQueue
-
-KINDS = ("claim", "handoff", "send", "spend", "write", "delete", "delegate", "message", "transition", "retry")
 
 FIRST_ANSWER_SECONDS = 5.0
 CLOSED = "this guard is closed"
