@@ -36,7 +36,11 @@ _COMMANDS: dict[str, tuple[str | None, str]] = {
 
 
 class Failure(Exception):
-    """Ends a command with this message and exit status 1."""
+    """Ends a command with this message and exit status 1. `status` is the API's, if that refused."""
+
+    def __init__(self, message: object, status: int = 0) -> None:
+        super().__init__(message)
+        self.status = status
 
 
 def main() -> NoReturn:
@@ -98,5 +102,5 @@ def _refuse_unknown(command: str) -> int:
 
 
 def _usage() -> str:
-    lines = [f"  {name:<13}{summary}" for name, (module, summary) in _COMMANDS.items() if _is_installed(module)]
+    lines = [f"  {name:<15}{summary}" for name, (module, summary) in _COMMANDS.items() if _is_installed(module)]
     return "\n".join(["usage: fleetcontrol COMMAND [--help]", "", *lines, ""])

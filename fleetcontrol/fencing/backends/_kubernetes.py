@@ -5,7 +5,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 
-from fleetcontrol.fencing.backends._address import Address
 from fleetcontrol.fencing.backends._interface import (
     Backend,
     Prior,
@@ -14,9 +13,10 @@ from fleetcontrol.fencing.backends._interface import (
     UnknownReference,
     unless_remaining,
 )
-from fleetcontrol.fencing.backends._kubernetes_api import (
+from fleetcontrol.fencing.backends.kubernetes_api import (
     Namespace,
     Resource,
+    cluster_at,
     controller,
     live_pods,
     replica_sets,
@@ -41,10 +41,7 @@ class Kubernetes(Backend):
     kills_processes = True
 
     def __init__(self, url: str) -> None:
-        self._address = Address(url)
-        self._address.allow_options("ca", "token_file")
-        self._address.web_url()
-        self._address.token()
+        self._address = cluster_at(url)
 
     def canonical(self, ref: str) -> str:
         if match := REF.fullmatch(ref.lower()):

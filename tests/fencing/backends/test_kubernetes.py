@@ -4,7 +4,7 @@ import ssl
 import pytest
 from werkzeug import Response
 
-from fleetcontrol.fencing.backends import BackendError, ReadBack, Refused, _kubernetes_api
+from fleetcontrol.fencing.backends import BackendError, ReadBack, Refused, kubernetes_api
 from tests.deploy.manifests import create, manifests
 from tests.fencing.backends.credentials import unique
 from tests.fencing.backends.workloads import CORE, KINDS, MARK, Workload, service_account
@@ -134,7 +134,7 @@ def test_an_account_that_may_not_delete_pods_is_refused_ahead_and_still_scales_d
 
 @of_kind("CronJob")
 def test_pods_are_listed_a_page_at_a_time(backend, credential, monkeypatch):
-    monkeypatch.setattr(_kubernetes_api, "PAGE_SIZE", 1)
+    monkeypatch.setattr(kubernetes_api, "PAGE_SIZE", 1)
     fence_until_terminating(backend, credential)
     assert backend.read_back(credential.ref) == ReadBack(False, "2 pods remain")
 

@@ -1,13 +1,15 @@
-"""Asking a Kubernetes API server, only ever the one in the URL, what still runs for a workload."""
+"""Asking a Kubernetes API server, only ever the one in the URL, what runs there: for fences, and for the watcher."""
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import closing
 from typing import Any
 from urllib.parse import urlencode
 
 from kubernetes.client import ApiClient, Configuration
 
-from fleetcontrol.fencing.backends._address import Address
+from fleetcontrol.fencing.backends._address import Address as Address
 from fleetcontrol.fencing.backends._interface import TIMEOUT_SECONDS, BackendError, Refused, UnknownReference
 
 Resource = dict[str, Any]
@@ -25,8 +27,20 @@ UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 
 
+class Expired(BackendError):
+    """The API server no longer has the changes since that version."""
+
+
+def cluster_at(url: str) -> Address:
+    address = Address(url)
+    address.allow_options("ca", "token_file")
+    address.web_url()
+    address.token()
+    return address
+
+
 class Namespace:
-    """A connection for work in one namespace."""
+    """A connection for work in one namespace, or with no name for reading them all."""
 
     def __init__(self, address: Address, name: str) -> None:
         self.name = name
@@ -41,13 +55,25 @@ class Namespace:
         return self._request("GET", f"{self._path(kind)}/{name}")
 
     def all(self, kind: str, labels: str = "", fields: str = "") -> list[Resource]:
-        query, found = {"labelSelector": labels, "fieldSelector": fields, "limit": str(PAGE_SIZE)}, []
+        return [each for page in self.pages(kind, labels, fields) for each in page["items"]]
+
+    def pages(self, kind: str, labels: str = "", fields: str = "") -> Iterator[Resource]:
+        query = {"labelSelector": labels, "fieldSelector": fields, "limit": str(PAGE_SIZE)}
         while True:
-            page = self._request("GET", self._path(kind), None, **query)
-            found += page["items"]
+            yield (page := self._request("GET", self._path(kind), None, **query))
             if not (rest := page["metadata"].get("continue")):
-                return found
+                return
             query["continue"] = rest
+
+    def changes(self, kind: str, version: str, seconds: int) -> Iterator[Resource]:
+        """For so long: the resource after each change since that version, or a bookmark with only a later version."""
+        query = {"watch": "1", "allowWatchBookmarks": "1", "resourceVersion": version, "timeoutSeconds": str(seconds)}
+        with closing(self._open("GET", self._path(kind), None, query, seconds + TIMEOUT_SECONDS).response) as lines:
+            for event in map(json.loads, lines):
+                if event["type"] == "ERROR":
+                    # Too old, or from before the cluster was restored or replaced.
+                    raise Expired(f"Kubernetes ended the watch: {event['object'].get('message')}.")
+                yield event["object"]
 
     def delete(self, kind: str, name: str) -> None:
         self._request("DELETE", f"{self._path(kind)}/{name}")
@@ -65,18 +91,21 @@ class Namespace:
         return bool(self._request("POST", path, {"spec": {"resourceAttributes": access}})["status"]["allowed"])
 
     def _path(self, kind: str) -> str:
-        return f"{GROUPS[kind]}/namespaces/{self.name}/{kind}s"
+        return f"{GROUPS[kind]}/namespaces/{self.name}/{kind}s" if self.name else f"{GROUPS[kind]}/{kind}s"
 
     def _request(self, method: str, path: str, body: Resource | None = None, **query: str) -> Resource:
+        return dict(json.loads(self._open(method, path, body, query, TIMEOUT_SECONDS).read()))
+
+    def _open(self, method: str, path: str, body: Resource | None, query: dict[str, str], seconds: int) -> Any:
         headers = {
             "Authorization": f"Bearer {self._token}",
             "Accept": "application/json",
             "Content-Type": "application/merge-patch+json" if method == "PATCH" else "application/json",
         }
         url = f"{self._url}/{path}?{urlencode(query)}"
-        response = self._client.call_api(method, url, headers, body, _request_timeout=TIMEOUT_SECONDS)
+        response = self._client.call_api(method, url, headers, body, _request_timeout=seconds)
         if 200 <= response.status < 300:
-            return dict(json.loads(response.read()))
+            return response
         text = response.read().decode(errors="replace")
         # Its rate limiter, and any proxy in front of it, answer in plain text.
         answer = json.loads(text) if response.getheader("Content-Type") == "application/json" else {}
@@ -85,8 +114,10 @@ class Namespace:
             raise BackendError(f"{said} Its API server is busy or down.")
         if response.status == 404 and answer.get("details", {}).get("name"):
             raise UnknownReference(f"{said} Check the name, and the namespace '{self.name}'.")
+        if response.status == 410:
+            raise Expired(said)
         if response.status == 403:
-            raise Refused(f"{said} This back end's account needs the Role in the docs.")
+            raise Refused(f"{said} This account needs the Role in the docs.")
         raise BackendError(f"{said} Check the URL and its token.")
 
 
