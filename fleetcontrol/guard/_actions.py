@@ -26,16 +26,13 @@ MOST_EFFECTS = 100
 class Action:
     """What `guard.action` returns: a context manager and decorator, which threads and tasks can share."""
 
-    __slots__ = ("_admission", "_effect", "_label", "_open", "_progress", "_wait")
+    __slots__ = ("_admission", "_label", "_open", "_progress", "_wait")
 
-    def __init__(
-        self, admission: Admission, label: Label, wait: bool, progress: "Progress | None" = None, effect: bool = True
-    ) -> None:
+    def __init__(self, admission: Admission, label: Label, wait: bool, progress: "Progress | None" = None) -> None:
         self._admission = admission
         self._label = label
         self._wait = wait
         self._progress = progress
-        self._effect = effect
         self._open: dict[ActionContext, None] = {}
 
     def __enter__(self) -> None:
@@ -58,9 +55,9 @@ class Action:
         inner = inspect.unwrap(function)
         if inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner):
             raise TypeError(NO_GENERATORS)
-        kind, description = self._label
-        label = (kind, description or getattr(function, "__name__", ""))
-        named = Action(self._admission, label, self._wait, self._progress, self._effect)
+        kind, description, tool, effect = self._label
+        label = (kind, description or getattr(function, "__name__", ""), tool, effect)
+        named = Action(self._admission, label, self._wait, self._progress)
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         return cast("Callable[P, R]", named._around_async(function) if is_async else named._around(function))
 
@@ -68,10 +65,12 @@ class Action:
         """Admit the action. Returns the wait that it must go through first, if any."""
         follow_event_loops()
         if progress := self._progress or current(self._admission):
-            return progress.until_admitted(self._label, enter=True, effect=self._effect)
+            return progress.until_admitted(self._label, enter=True, effect=self._label[3])
         if self._admission.enter(self._label):
             return None
-        return until_admitted(self._admission, partial(self._admission.enter, self._label), wait=self._wait)
+        return until_admitted(
+            self._admission, self._label, partial(self._admission.enter, self._label), wait=self._wait
+        )
 
     def _leave(self, completed: bool) -> None:
         inside = ACTION_CONTEXT.get()
@@ -154,8 +153,11 @@ class Progress:
 
     def until_admitted(self, label: Label, *, enter: bool, effect: bool, wait: bool = True) -> Delays:
         """The wait at one of the task's boundaries. With `enter`, the caller must leave `label` afterwards."""
+        attempt = partial(self._attempt, label, enter, effect)
         try:
-            for seconds in until_admitted(self.admission, partial(self._attempt, label, enter, effect), wait=wait):
+            for seconds in until_admitted(self.admission, label, attempt, wait=wait):
+                if cause := self.interruption():
+                    raise type(cause)(*cause.args)
                 self.park()
                 yield seconds
         except Halted as refusal:
@@ -184,7 +186,7 @@ class Progress:
         with self.admission.lock:
             if cause := self.interruption():
                 raise type(cause)(*cause.args)
-            if not (self.admission.enter(label) if enter else self.admission.admits(label[0])):
+            if not (self.admission.enter(label) if enter else self.admission.admits(label)):
                 return False
             for each in self._chain():
                 each.retain()

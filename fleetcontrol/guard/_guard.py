@@ -5,7 +5,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from contextvars import Context
 from functools import cached_property, partial
@@ -14,10 +14,9 @@ from typing import NoReturn, Protocol, Self, TypeVar
 from fleetcontrol.guard._actions import Action, current
 from fleetcontrol.guard._tasks import Task, Tasks
 from fleetcontrol.guard._waiting import Delays, block, suspend, until_admitted, until_running
-from fleetcontrol.guard.admission import Admission, State, Status, known_kind, log
+from fleetcontrol.guard.admission import Admission, Label, State, Status, label_of, log
 from fleetcontrol.guard.feed import Row, lease_clock
-from fleetcontrol.guard.narrowing import KINDS
-from fleetcontrol.guard.settings import Settings, checked_worker_id, read_settings
+from fleetcontrol.guard.settings import Settings, checked_labels, checked_worker_id, read_settings
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
 
@@ -27,7 +26,7 @@ BLOCKED_SECONDS = 1.0
 class Link(Protocol):
     """Whatever feeds a guard's admission, and speaks for it to the server."""
 
-    def child_env(self, worker_id: str) -> dict[str, str]: ...
+    def child_env(self, worker_id: str, labels: dict[str, str]) -> dict[str, str]: ...
 
     def token(self) -> str: ...
 
@@ -40,8 +39,9 @@ class Guard:
     """Puts this process on the roster, follows the feed in the background, and admits actions while the fleet runs.
 
     Each argument left out is read from the environment: `FLEETCONTROL_URL`, `FLEETCONTROL_TOKEN`,
-    `FLEETCONTROL_WORKER_ID`, `FLEETCONTROL_STATE_DIR` and `FLEETCONTROL_SCOPE`. A missing or malformed setting is a
-    `ValueError`. An unreachable server is no error: actions raise `OutOfContact` until it answers.
+    `FLEETCONTROL_WORKER_ID`, `FLEETCONTROL_STATE_DIR`, `FLEETCONTROL_SCOPE` and `FLEETCONTROL_LABELS`. A missing or
+    malformed setting is a `ValueError`. An unreachable server is no error: actions raise `OutOfContact` until it
+    answers.
     """
 
     def __init__(
@@ -52,8 +52,9 @@ class Guard:
         worker_id: str | None = None,
         state_dir: str | os.PathLike[str] | None = None,
         scope: str | None = None,
+        labels: Mapping[str, str] | str | None = None,
     ) -> None:
-        self._connect(read_settings(url, token, worker_id, state_dir, scope))
+        self._connect(read_settings(url, token, worker_id, state_dir, scope, labels))
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:
@@ -73,7 +74,7 @@ class Guard:
 
     @property
     def state(self) -> State:
-        """`"run"`, `"pause"`, `"stop"` or `"out_of_contact"`. Only the first admits actions."""
+        """`"run"`, `"pause"`, `"stop"` or `"out_of_contact"`. A pause of only some actions leaves it at `"run"`."""
         self._admission.prepare()
         return self._admission.status().state
 
@@ -83,31 +84,34 @@ class Guard:
         self._admission.prepare()
         return self._admission.view.epoch
 
-    def action(self, kind: str, description: str = "", *, wait: bool = False) -> Action:
+    def action(
+        self, kind: str, description: str = "", *, tool: str = "", effect: bool = True, wait: bool = False
+    ) -> Action:
         """Admit a block (`with`, `async with`) or each call of a function, and count it as in flight until it ends.
 
         Raises a kind of `Halted` if it may not start. With `wait`, it sits out a pause or lost contact, and still
-        raises `Stopped`.
+        raises `Stopped`. Name the `tool` that it calls, and pass `effect=False` if it has no side effect: a narrow
+        pause goes by these and by `kind`.
         """
-        return Action(self._admission, (kind if kind in KINDS else known_kind(kind), str(description)), wait)
+        return Action(self._admission, label_of(kind, description, tool, effect), wait)
 
-    def check(self, kind: str) -> None:
-        """Raise a kind of `Halted` unless an action could start now. Counts nothing as in flight."""
-        if delays := self._check(kind):
+    def check(self, kind: str, *, tool: str = "", effect: bool = True) -> None:
+        """Raise a kind of `Halted` unless such an action could start now. Counts nothing as in flight."""
+        if delays := self._check(label_of(kind, "", tool, effect)):
             block(self._admission, delays)
 
-    async def check_async(self, kind: str) -> None:
+    async def check_async(self, kind: str, *, tool: str = "", effect: bool = True) -> None:
         """As `check`, but waits for the server's first answer without blocking the event loop."""
-        if delays := self._check(kind):
+        if delays := self._check(label_of(kind, "", tool, effect)):
             await suspend(self._admission, delays)
 
-    def _check(self, kind: str, *, wait: bool = False) -> Delays | None:
+    def _check(self, label: Label, *, wait: bool = False) -> Delays | None:
         admission = self._admission
         if progress := current(admission):
-            return progress.until_admitted((kind, ""), enter=False, effect=False)
-        if admission.admits(kind):
+            return progress.until_admitted(label, enter=False, effect=False)
+        if admission.admits(label):
             return None
-        return until_admitted(admission, partial(admission.admits, kind), wait=wait)
+        return until_admitted(admission, label, partial(admission.admits, label), wait=wait)
 
     def task(self, name: str) -> Task:
         """The task of this name, new or not. Inside its work, actions and checks wait out a pause."""
@@ -121,7 +125,10 @@ class Guard:
         return self.__dict__.setdefault("_tasks", Tasks(self._admission))  # type: ignore[no-any-return]
 
     def wait_until_running(self, timeout: float | None = None) -> bool:
-        """Sit out a pause, a stop or lost contact. False after `timeout` seconds; `OutOfContact` once closed."""
+        """Sit out a pause, a stop or lost contact. False after `timeout` seconds; `OutOfContact` once closed.
+
+        Under a pause of only some actions it returns, after a moment's rest if that pause has just refused one.
+        """
         block(self._admission, until_running(self._admission, timeout), timed=timeout is not None)
         return self.state == "run"
 
@@ -143,18 +150,21 @@ class Guard:
         call()
         return callback
 
-    def child_env(self, worker_id: str) -> dict[str, str]:
-        """Put a child on the roster, and return the whole environment to start it with. A `delegate` action."""
-        worker_id = checked_worker_id(worker_id)
-        with self.action("delegate", worker_id):
-            return self._link.child_env(worker_id)
+    def child_env(self, worker_id: str, *, labels: Mapping[str, str] | str = "") -> dict[str, str]:
+        """Put a child on the roster, and return the whole environment to start it with. A `delegate` action.
 
-    async def child_env_async(self, worker_id: str) -> dict[str, str]:
+        The child has this worker's labels, with `labels` laid over them.
+        """
+        worker_id, labels = checked_worker_id(worker_id), checked_labels(labels)
+        with self.action("delegate", worker_id):
+            return self._link.child_env(worker_id, labels)
+
+    async def child_env_async(self, worker_id: str, *, labels: Mapping[str, str] | str = "") -> dict[str, str]:
         """As `child_env`."""
         import asyncio
 
         await self.check_async("delegate")
-        return await asyncio.to_thread(self.child_env, worker_id)
+        return await asyncio.to_thread(self.child_env, worker_id, labels=labels)
 
     def close(self) -> None:
         """Admit nothing more, and sign off: now, or when the last action in flight ends."""

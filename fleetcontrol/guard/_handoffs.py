@@ -17,12 +17,15 @@ from importlib import import_module
 from inspect import currentframe
 from typing import Any
 
+from fleetcontrol.guard._errors import Halted
 from fleetcontrol.guard.admission import Admission, Label, log
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 # Modules that start work on their caller's behalf.
 _INTERMEDIARIES = (f"{__name__}.", "asyncio.tasks.", "asyncio.taskgroups.", "opentelemetry.", "sentry_sdk.")
 _program_packages = {"__main__"}
+# The sleep of an action that waits out a halt. Any change ends it early, as it does every sleep.
+UNTIL_ALLOWED = float(3600)
 
 
 class ActionContext:
@@ -68,28 +71,38 @@ class Handoff:
     """Work that was handed over: in flight for each guard whose action did so, or that of the job it `follows`."""
 
     def __init__(self, note: str = "", follows: "Handoff | None" = None) -> None:
-        labels = {inside.admission: inside.label for inside in reversed(list(enclosing()))}
-        labels |= follows._labels if follows else {}
+        around = [(inside.admission, inside.label) for inside in reversed(list(enclosing()))]
         self._ended = False
-        self._labels: dict[Admission, Label] = {
-            admission: (kind, f"{text} {note}".strip()) for admission, (kind, text) in labels.items()
-        }
-        self._retained: dict[Admission, Label] = {}
+        self._labels: dict[Admission, list[Label]] = {}
+        # A narrow pause may name any of the actions around it. Of those that are alike, the innermost describes it.
+        unlike = {(admission, label[0], *label[2:]): label[1] for admission, label in around}
+        for (admission, kind, tool, effect), text in unlike.items():
+            self._labels.setdefault(admission, []).append((kind, f"{text} {note}".strip(), tool, effect))
+        self._labels |= follows._labels if follows else {}
+        self._retained: set[Admission] = set()
         for admission in self._labels:
             self.retain(admission)
 
     def retain(self, admission: Admission) -> None:
         with admission.lock:
             if not self._ended and admission not in self._retained:
-                admission.retain(self._labels[admission])
-                self._retained[admission] = self._labels[admission]
+                for label in self._labels[admission]:
+                    admission.retain(label)
+                self._retained.add(admission)
 
     def release(self, admission: Admission) -> bool:
         with admission.lock:
-            label = self._retained.pop(admission, None)
-        if label:
+            retained = admission in self._retained
+            self._retained.discard(admission)
+        for label in self._labels[admission] if retained else ():
             admission.leave(label, False)
-        return label is not None
+        return retained
+
+    def refusal(self, admission: Admission) -> Halted | None:
+        """What keeps it from going on, once it has been counted as stopped: any halt that names it."""
+        if self._ended or admission in self._retained:
+            return None
+        return next(filter(None, map(admission.refusal, self._labels[admission])), None)
 
     def end(self, *_: object) -> None:
         self._ended = True
@@ -100,8 +113,9 @@ class Handoff:
         """Call `work` in this hand-off's context, so that what it hands on in turn is counted too."""
         token = ACTION_CONTEXT.set(None)
         try:
-            for admission, label in self._labels.items():
-                ActionContext(self, admission, label, self)
+            for admission, labels in self._labels.items():
+                for label in labels:
+                    ActionContext(self, admission, label, self)
             return work(*args, **kwargs)
         finally:
             ACTION_CONTEXT.reset(token)
@@ -121,13 +135,18 @@ class Handoff:
             raise
 
 
+def own_handoff(admission: Admission) -> Handoff | None:
+    """The hand-off that the calling code is, unless it is inside an action of its own."""
+    return next((inside.handoff for inside in enclosing() if inside.admission is admission), None)
+
+
 def parked(admission: Admission, delays: Iterator[float | None]) -> Iterator[float | None]:
     """The same wait, with the calling code's hand-off out of flight for as long as it sits out a halt."""
-    handoff = next((inside.handoff for inside in enclosing() if inside.admission is admission), None)
+    handoff = own_handoff(admission)
     released = False
     try:
         for seconds in delays:
-            if handoff and admission.status().state != "run":
+            if handoff and (seconds is UNTIL_ALLOWED or admission.status().state != "run"):
                 released |= handoff.release(admission)
             yield seconds
     finally:

@@ -16,7 +16,7 @@ from fleetcontrol.guard.admission import CATCH_UP_SECONDS, Admission, Label, log
 from fleetcontrol.guard.connection import CallFailed, Connection
 from fleetcontrol.guard.feed import Clock, Row, lease_clock
 from fleetcontrol.guard.session import Session
-from fleetcontrol.guard.settings import Settings, child_environment
+from fleetcontrol.guard.settings import Settings, checked_labels, child_environment
 
 CLOSE_SECONDS = 5.0
 
@@ -38,14 +38,15 @@ class ServerLink:
         follow_handoffs()
         self._start()
 
-    def child_env(self, worker_id: str) -> dict[str, str]:
+    def child_env(self, worker_id: str, labels: dict[str, str]) -> dict[str, str]:
+        labels = checked_labels(self._settings.labels | labels)
         epoch = self.admission.view.epoch
         if (row := self.row()) is None:
             raise OutOfContact(epoch, "this worker is not on the roster")
         try:
             # Tried once: with no instance to know it by, a retry could leave a row that no process ever takes up.
             with closing(Connection(self._settings.url)) as connection:
-                child = connection.enrol(row.token, worker_id=worker_id)
+                child = connection.enrol(row.token, worker_id=worker_id, labels=labels)
         except CallFailed as failure:
             if failure.status in {400, 409, 422}:
                 raise ValueError(f"Cannot enrol the child {worker_id!r}: {failure}") from None
@@ -53,7 +54,9 @@ class ServerLink:
                 self._session.lose(row, failure)
             raise OutOfContact(epoch, str(failure)) from None
         epoch = self.admission.view.epoch
-        return child_environment(url=self._settings.url, token=child.token, worker_id=child.worker_id, epoch=epoch)
+        return child_environment(
+            url=self._settings.url, token=child.token, worker_id=child.worker_id, epoch=epoch, labels=labels
+        )
 
     def token(self) -> str:
         self.admission.notice_fork()
@@ -86,8 +89,9 @@ class ServerLink:
         if self._session is None or (row := self._session.enrolment.row) is None:
             return False
         poll = self.admission.begin_poll()
+        url, apart = self._settings.url, self._settings.tells_actions_apart
         try:
-            with closing(Connection(self._settings.url)) as connection:
+            with closing(Connection(url, tells_actions_apart=apart)) as connection:
                 answer = connection.feed(row, after=self.admission.view.epoch, wait=0, seconds=CATCH_UP_SECONDS)
         except CallFailed:
             return False
@@ -116,9 +120,9 @@ class ThreadlessAdmission(Admission):
         self.max_age = max_age
         self.after_leaving: Callable[[], None] = lambda: None
 
-    def admits(self, kind: str) -> bool:
+    def admits(self, label: Label) -> bool:
         self.prepare()
-        return super().admits(kind)
+        return super().admits(label)
 
     def enter(self, label: Label) -> bool:
         self.prepare()
@@ -203,7 +207,7 @@ class ThreadlessLink(ServerLink):
         with self.admission.lock:
             if self.admission.closed:
                 self.close()
-            elif self._session and self.admission.view.state != "run":
+            elif self._session and self.admission.view.halted:
                 self._session.acknowledge()
 
 

@@ -11,7 +11,7 @@ from fleetcontrol.guard._actions import CURRENT, Action, Progress
 from fleetcontrol.guard._errors import Canceled, Halted, Stopped
 from fleetcontrol.guard._handoffs import ActionContext, follow_event_loops
 from fleetcontrol.guard._waiting import Delays, block, suspend
-from fleetcontrol.guard.admission import Admission, known_kind, log
+from fleetcontrol.guard.admission import Admission, Label, label_of, log
 from fleetcontrol.guard.masking import mask_secrets
 from fleetcontrol.guard.outcomes import Outcome, PartialResult, answered, cut_short, failed
 
@@ -28,7 +28,7 @@ class Task:
         admission: Admission,
         name: str,
         *,
-        kind: str = "claim",
+        label: Label | None = None,
         opaque: bool = False,
         effect: bool = False,
         wait: bool = True,
@@ -37,7 +37,7 @@ class Task:
         self._admission = admission
         self._opaque = opaque
         self._start_is_an_effect, self._waits_to_start = effect, wait
-        self._progress = Progress(admission, (kind, name), opaque=opaque)
+        self._progress = Progress(admission, label or ("claim", name, "", False), opaque=opaque)
         self._kept: PartialResult | None = None
         self._outcome: Outcome | None = None
         self._begun = False
@@ -72,9 +72,9 @@ class Task:
             await suspend(self._admission, self._until_ended())
         return outcome
 
-    def action(self, kind: str, description: str = "", *, effect: bool = True) -> Action:
-        """As `guard.action` inside the work, but from any thread. With `effect=False` it is not a side effect."""
-        return Action(self._admission, (known_kind(kind), str(description)), True, self._progress, effect)
+    def action(self, kind: str, description: str = "", *, tool: str = "", effect: bool = True) -> Action:
+        """As `guard.action` inside the work, but from any thread."""
+        return Action(self._admission, label_of(kind, description, tool, effect), True, self._progress)
 
     def keep(self, partial: Any, *, ask: str = "") -> None:
         """Note the result so far. Pass a question as `ask` if only the client can say whether it has value."""

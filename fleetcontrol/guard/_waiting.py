@@ -3,37 +3,59 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from math import inf
 
-from fleetcontrol.guard._errors import OutOfContact, Stopped
-from fleetcontrol.guard._handoffs import parked
-from fleetcontrol.guard.admission import CLOSED, Admission, Wakeup
+from fleetcontrol.guard._errors import Halted, OutOfContact, Stopped
+from fleetcontrol.guard._handoffs import UNTIL_ALLOWED, own_handoff, parked
+from fleetcontrol.guard.admission import CLOSED, Admission, Label, Wakeup
 
 Delays = Iterator[float | None]
 
+REST_SECONDS = 0.2
+# Refusals in threads or tasks that never rest, after which any caller of `wait_until_running` does.
+MOST_REFUSALS = 20
+_REFUSED: ContextVar[bool] = ContextVar("fleetcontrol_refused", default=False)
 
-def until_admitted(admission: Admission, attempt: Callable[[], bool], *, wait: bool) -> Delays:
+
+def until_admitted(admission: Admission, label: Label, attempt: Callable[[], bool], *, wait: bool) -> Delays:
     admission.prepare()
-    earlier_stop = admission.last_stop
-    while not attempt():
+    earlier_stop, handoff = admission.last_stop, own_handoff(admission)
+    while (held := handoff.refusal(admission) if handoff else None) or not attempt():
         wait_before_refusing = admission.wait_before_refusing()
-        if (refusal := admission.refusal()) is None:
+        if (refusal := admission.refusal(label) or held) is None:
             continue
         if wait_before_refusing:
             yield wait_before_refusing
         elif wait and not admission.closed and not isinstance(refusal, Stopped):
-            yield None
+            yield UNTIL_ALLOWED
         else:
-            raise refusal
+            raise noted(admission, refusal)
         # A stop cancels waiting work even if a resume came before this waiter had its turn.
         if (stop := admission.last_stop) and stop is not earlier_stop:
             raise Stopped(stop.epoch, stop.reason)
 
 
+def noted(admission: Admission, refusal: Halted) -> Halted:
+    """Note a refusal that `until_running` would not wait out, so that a loop around the two does not spin."""
+    if admission.view.pauses:
+        admission.narrow_refusals += 1
+        _REFUSED.set(True)
+    return refusal
+
+
 def until_running(admission: Admission, timeout: float | None) -> Delays:
     admission.prepare()
     deadline = inf if timeout is None else time.monotonic() + timeout
-    while admission.status().state != "run":
+    if _REFUSED.get() or admission.narrow_refusals > MOST_REFUSALS:
+        _REFUSED.set(False)
+        admission.narrow_refusals = 0
+        # Not until the resume: the loop's next action may be one that no pause names.
+        view, rested = admission.view, min(time.monotonic() + REST_SECONDS, deadline)
+        while view.pauses and admission.view.epoch == view.epoch and (left := rested - time.monotonic()) > 0:
+            yield left
+    handoff = own_handoff(admission) if timeout is None and admission.view.halted else None
+    while admission.status().state != "run" or (handoff and handoff.refusal(admission)):
         if admission.closed and not admission.wait_before_refusing():
             raise OutOfContact(admission.view.epoch, CLOSED)
         if not (left := deadline - time.monotonic()) > 0:

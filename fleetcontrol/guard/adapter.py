@@ -7,17 +7,28 @@ from typing import Literal, NamedTuple, TypeVar, cast
 from fleetcontrol.guard._actions import CURRENT, Action, Progress
 from fleetcontrol.guard._errors import Halted, Stopped
 from fleetcontrol.guard._guard import Guard, ThreadlessGuard
+from fleetcontrol.guard._handoffs import enclosing
 from fleetcontrol.guard._tasks import Task
-from fleetcontrol.guard._waiting import block, suspend
-from fleetcontrol.guard.admission import describe, known_kind
+from fleetcontrol.guard._waiting import block, noted, suspend
+from fleetcontrol.guard.admission import Label, describe, halts, known_kind, label_of
 from fleetcontrol.guard.feed import Row
+from fleetcontrol.guard.narrowing import ANY_TOOL, ANYTHING
 from fleetcontrol.guard.outcomes import Outcome, OutcomeState, cut_short
 
-__all__ = ["Adapter", "AdapterTask", "Call", "Halt", "OutcomeState", "ThreadlessGuard", "Work", "known_kind"]
+__all__ = [
+    "ANYTHING",
+    "ANY_TOOL",
+    "Adapter",
+    "AdapterTask",
+    "Call",
+    "Halt",
+    "OutcomeState",
+    "ThreadlessGuard",
+    "Work",
+    "known_kind",
+]
 
 R = TypeVar("R")
-
-_MODEL_CALL = ("spend", "model call")
 
 
 class Halt(NamedTuple):
@@ -28,7 +39,11 @@ class Halt(NamedTuple):
 
 
 class Adapter:
-    """A runtime's access to a guard. Every tool has side effects unless it is named in `read_only`."""
+    """A runtime's access to a guard. Every tool has side effects unless it is named in `read_only`.
+
+    `tool` is the name of the tool that some work calls, `""` if it calls none, or `ANY_TOOL`. Left out, it is
+    `ANYTHING`: the adapter cannot tell what the work does, so a pause of any kind or any tool holds it.
+    """
 
     def __init__(self, guard: Guard, *, read_only: Iterable[str] = ()) -> None:
         self.guard = guard
@@ -37,52 +52,84 @@ class Adapter:
 
     # Admitting.
 
-    def call(self, kind: str, name: str, *, effect: bool = True, wait: bool = True, report: bool = True) -> "Call":
+    def call(
+        self,
+        kind: str,
+        name: str,
+        *,
+        tool: str = ANYTHING,
+        effect: bool | None = None,
+        wait: bool = True,
+        report: bool = True,
+    ) -> "Call":
         """A call that the adapter can wrap. Without `wait`, a pause refuses it; without `report`, it has no outcome."""
-        return Call(self.guard, kind, name, effect=effect, wait=wait, report=report)
+        return Call(self.guard, self._label(kind, name, tool, effect), wait=wait, report=report)
 
-    def work(self, kind: str, name: str, *, effect: bool = True) -> "Work":
+    def work(self, kind: str, name: str, *, tool: str = ANYTHING, effect: bool | None = None) -> "Work":
         """Work whose start and end the adapter learns of separately. It is not in flight yet."""
-        progress = Progress(self._admission, (known_kind(kind), name), opaque=False)
+        progress = Progress(self._admission, label := self._label(kind, name, tool, effect), opaque=False)
         progress.begin(CURRENT.get())
-        return Work(progress, effect=effect)
+        return Work(progress, effect=label[3])
+
+    def action(
+        self, kind: str, name: str, *, tool: str = ANYTHING, effect: bool | None = None, wait: bool = False
+    ) -> Action:
+        """As `guard.action`."""
+        return Action(self._admission, self._label(kind, name, tool, effect), wait)
 
     def tool(self, name: str, *, wait: bool = True) -> "Call":
         """A `call` of a tool."""
-        return self.call("write", name, effect=name not in self._read_only, wait=wait)
+        return self.call("write", name, tool=name or ANY_TOOL, wait=wait)
 
     def tool_work(self, name: str) -> "Work":
         """The `work` of a tool."""
-        return self.work("write", name, effect=name not in self._read_only)
+        return self.work("write", name, tool=name or ANY_TOOL)
 
     def model(self, *, hosted_tools: bool) -> "Call":
         """A `call` of a model, which has a side effect only if its provider may run tools for it."""
-        return self.call(*_MODEL_CALL, effect=hosted_tools)
+        return Call(self.guard, _model_call(hosted_tools), wait=True, report=True)
 
     def streamed_model(self, *, hosted_tools: bool) -> Action:
         """As `model`, but an action to put around the reading of a stream."""
-        return Action(self._admission, _MODEL_CALL, True, effect=hosted_tools)
+        return Action(self._admission, _model_call(hosted_tools), True)
 
-    def wait(self, kind: str) -> None:
+    def wait(self, kind: str, *, tool: str = ANYTHING, effect: bool | None = None) -> None:
         """As `guard.check`, but it sits out a pause or lost contact."""
-        if delays := self.guard._check(kind, wait=True):
+        if delays := self.guard._check(self._label(kind, "", tool, effect), wait=True):
             block(self._admission, delays)
 
-    async def wait_async(self, kind: str) -> None:
+    async def wait_async(self, kind: str, *, tool: str = ANYTHING, effect: bool | None = None) -> None:
         """As `wait`."""
-        if delays := self.guard._check(kind, wait=True):
+        if delays := self.guard._check(self._label(kind, "", tool, effect), wait=True):
             await suspend(self._admission, delays)
 
-    def admits(self, kind: str) -> bool:
-        """Whether an action could start now. It never waits, and counts nothing as in flight."""
-        return self._admission.admits(kind)
+    def admits(self, kind: str, *, tool: str = ANYTHING, effect: bool | None = None) -> bool:
+        """Whether such an action could start now. It never waits, and counts nothing as in flight."""
+        return self._admission.admits(self._label(kind, "", tool, effect))
+
+    def note_tools(self, names: Iterable[object]) -> None:
+        """Tell the server of tools that this worker has, so that an owner can pause one before its first call."""
+        self._admission.note_tools(name.strip() for name in names if isinstance(name, str))
+
+    def _label(self, kind: str, name: str, tool: str, effect: bool | None) -> Label:
+        return label_of(kind, name, tool, tool not in self._read_only if effect is None else effect)
 
     # Reading the guard. None of these waits.
 
     @property
     def refusal(self) -> Halted | None:
-        """What an action would be refused with now."""
+        """What an action that may be `ANYTHING` would be refused with now."""
         return self._admission.refusal()
+
+    def refusal_of(self, kind: str, *, tool: str = ANYTHING, effect: bool | None = None) -> Halted | None:
+        """What such an action would be refused with now."""
+        return self._admission.refusal(self._label(kind, "", tool, effect))
+
+    @property
+    def inside(self) -> tuple[str, bool]:
+        """The `tool` and `effect` of the action that the calling code is part of. In none, it may be anything."""
+        inside = next((each for each in enclosing() if each.admission is self._admission), None)
+        return inside.label[2:] if inside and inside.open and inside.threads else (ANYTHING, True)
 
     @property
     def connecting(self) -> bool:
@@ -91,9 +138,15 @@ class Adapter:
 
     @property
     def halt(self) -> Halt | None:
-        """The halt that the guard last read. Lost contact is none."""
+        """The halt that the guard last read, even if it names only some actions. Lost contact is none."""
         view = self._admission.view
-        return None if view.state == "run" else Halt(view.state, view.ack_epoch)
+        return Halt("stop" if view.state == "stop" else "pause", view.ack_epoch) if view.halted else None
+
+    @property
+    def scope_is_paused(self) -> bool:
+        """Whether the halt is a pause of every worker and action in the scope, and so binds this worker's peers."""
+        view = self._admission.view
+        return view.state == "pause" and view.scope_state in {None, "pause"}
 
     @property
     def last_stop(self) -> Stopped | None:
@@ -158,9 +211,9 @@ class Work:
     def start(self) -> None:
         """Admit it and count it as in flight, in one step, or else raise a kind of `Halted` at once."""
         while not self._try_to_start():
-            if refusal := self.interruption or self._admission.refusal():
+            if refusal := self.interruption or self.refusal:
                 self.note_refusal(refusal)
-                raise type(refusal)(*refusal.args)
+                raise noted(self._admission, type(refusal)(*refusal.args))
 
     async def start_when_running(self) -> None:
         """As `start`, but it sits out a pause or lost contact."""
@@ -182,6 +235,16 @@ class Work:
         """Stop counting it for good. If `completed`, it is the worker's last completed action."""
         self._ended, self._progress.completed = True, completed
         self._progress.end()
+
+    @property
+    def refusal(self) -> Halted | None:
+        """What it would be refused with, were it to start now."""
+        return self._admission.refusal(self._progress.label)
+
+    @property
+    def halted(self) -> bool:
+        """Whether a halt that names it is in force. Lost contact is none."""
+        return halts(self._admission.view, self._progress.label)
 
     @property
     def interruption(self) -> Halted | None:
@@ -227,6 +290,7 @@ class AdapterTask(Task):
 
     An `opaque` one may have side effects outside any action, so it is in flight even while it waits. With `effect`,
     starting is a side effect. Without `wait`, a pause refuses its start. `earlier_effects` are from an earlier run.
+    Every narrow pause names an opaque one, unless `tool` and `effect` say what it does.
     """
 
     def __init__(
@@ -235,12 +299,14 @@ class AdapterTask(Task):
         name: str,
         *,
         kind: str = "claim",
+        tool: str | None = None,
         opaque: bool = True,
         effect: bool = True,
         wait: bool = True,
         earlier_effects: Iterable[str] = (),
     ) -> None:
-        super().__init__(guard._admission, name, kind=known_kind(kind), opaque=opaque, effect=effect, wait=wait)
+        label = label_of(kind, name, *((ANYTHING, True) if opaque and tool is None else (tool, effect)))
+        super().__init__(guard._admission, name, label=label, opaque=opaque, effect=effect, wait=wait)
         for each in earlier_effects:
             self._progress.note_effect(each)
 
@@ -282,8 +348,9 @@ class AdapterTask(Task):
 class Call(AdapterTask):
     """One call of a tool or a model, which is in flight from start to end because the guard cannot see into it."""
 
-    def __init__(self, guard: Guard, kind: str, name: str, *, effect: bool, wait: bool, report: bool) -> None:
-        super().__init__(guard, name, kind=kind, effect=effect, wait=wait)
+    def __init__(self, guard: Guard, label: Label, *, wait: bool, report: bool) -> None:
+        kind, name, tool, effect = label
+        super().__init__(guard, name, kind=kind, tool=tool, effect=effect, wait=wait)
         self._reports = report
         self.started = False
 
@@ -308,7 +375,7 @@ class Call(AdapterTask):
 
     def should_report(self, outcome: Outcome) -> bool:
         """Only a call that a halt or a cancel met is reported, or each call would cost an acknowledgement."""
-        met = isinstance(outcome.error, Halted) or self._admission.view.state != "run"
+        met = isinstance(outcome.error, Halted) or halts(self._admission.view, self._progress.label)
         # One that was refused without waiting never was this worker's.
         return self._reports and met and (self.started or self._waits_to_start)
 
@@ -319,6 +386,10 @@ class Call(AdapterTask):
     def _after_error(self, error: Exception) -> None:
         # Not logged: the caller gets the error itself, and frameworks raise some only to steer.
         self._progress.finished = True
+
+
+def _model_call(hosted_tools: bool) -> Label:
+    return ("spend", "model call", ANY_TOOL if hosted_tools else "", hosted_tools)
 
 
 def _unwrapped(outcome: Outcome) -> object:

@@ -6,7 +6,7 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import inf
@@ -15,7 +15,7 @@ from typing import Literal, NamedTuple
 from fleetcontrol.guard._errors import Halted, OutOfContact, Paused, Stopped
 from fleetcontrol.guard.feed import Answer, Clock, View
 from fleetcontrol.guard.masking import mask_secrets, masked_text
-from fleetcontrol.guard.narrowing import KINDS
+from fleetcontrol.guard.narrowing import ANY_TOOL, ANYTHING, KINDS, MOST_TOOLS
 from fleetcontrol.guard.outcomes import OutcomeQueue
 
 FIRST_ANSWER_SECONDS = 5.0
@@ -29,7 +29,10 @@ CATCH_UP_GAP_SECONDS = 0.2
 # A wake-up does not reach gevent if it comes from a thread that was started before the monkey patching.
 LONGEST_SLEEP = 1.0
 
-Label = tuple[str, str]  # An action's kind and description.
+# An action's kind, its description, the tool that it calls or "", and whether it may have a side effect.
+Label = tuple[str, str, str, bool]
+UNKNOWN: Label = ("write", "", ANYTHING, True)  # What every pause names.
+_NOT_TOOLS = frozenset({"", ANY_TOOL, ANYTHING})
 State = Literal["run", "pause", "stop", "out_of_contact"]
 
 
@@ -53,8 +56,16 @@ def known_kind(kind: object) -> str:
     raise ValueError(f"{kind!r} is not a kind of action. Use one of: {', '.join(KINDS)}.")
 
 
+def label_of(kind: str, description: object, tool: str | None, effect: bool) -> Label:
+    return (kind if kind in KINDS else known_kind(kind), str(description), str(tool).strip() if tool else "", effect)
+
+
 def describe(label: Label | None) -> str:
-    return masked_text(": ".join(filter(None, label or ())), LONGEST_DESCRIPTION)
+    return masked_text(": ".join(filter(None, label[:2] if label else ())), LONGEST_DESCRIPTION)
+
+
+def halts(view: View, label: Label) -> bool:
+    return view.halts(label[0], label[2], label[3])
 
 
 class Status(NamedTuple):
@@ -87,13 +98,16 @@ class Admission:
     def _start_afresh(self) -> None:
         # Re-entrant, because a signal handler may close the guard while its thread is in here.
         self.lock = threading.RLock()
-        self._open_until = -inf
+        self._open_until = -inf  # For every action.
+        self._partly_open_until = -inf  # For those that no pause names.
+        self.narrow_refusals = 0  # Since a caller of `wait_until_running` last rested.
         self._in_flight: dict[Label, int] = {}
         self._contact = 0
         self._first_answer_due = self._exit_due = -inf
         self.peers = PeerEpochs(lambda: self.view.epoch, lambda: self.reread())
         self.unreported = OutcomeQueue()
         self.kinds: frozenset[str] = frozenset()
+        self._tools = _NOT_TOOLS
         self.last_completed: Label | None = None
         self.last_stop: View | None = None
         self._assumed_stop: View | None = None
@@ -112,19 +126,19 @@ class Admission:
 
     # Admitting. These three are on every action's path.
 
-    def admits(self, kind: str) -> bool:
+    def admits(self, label: Label) -> bool:
         self.notice_fork()
-        if kind not in self.kinds:
-            self._note(kind)
-        return self.clock() < self._open_until
+        if label[0] not in self.kinds or label[2] not in self._tools:
+            self._note(label)
+        return self.clock() < self._open_until or self._is_spared(label)
 
     def enter(self, label: Label) -> bool:
         self.notice_fork()
-        if label[0] not in self.kinds:
-            self._note(label[0])
+        if label[0] not in self.kinds or label[2] not in self._tools:
+            self._note(label)
         with self.lock:
             count = self._in_flight.get(label, 0)
-            if self.clock() < self._open_until:
+            if self.clock() < self._open_until or self._is_spared(label):
                 self._in_flight[label] = count + 1
                 return True
         return False
@@ -139,7 +153,7 @@ class Admission:
                 del self._in_flight[label]
             if completed:
                 self.last_completed = label
-            drained = self._open_until == -inf and not self._in_flight
+            drained = self._open_until == -inf and count < 2 and self._is_awaited(label)
         if drained:
             self.changes.wake()
 
@@ -147,14 +161,31 @@ class Admission:
         """Count more work in flight whatever the state, for what an admitted action has set going."""
         with self.lock:
             self._in_flight[label] = self._in_flight.get(label, 0) + 1
-        if self._open_until == -inf:
+        if self._open_until == -inf and (self._partly_open_until == -inf or halts(self.view, label)):
             self.changes.wake()  # To take back a claim.
 
-    def _note(self, kind: str) -> None:
-        if (kind := known_kind(kind)) not in self.kinds:
+    def note_tools(self, names: Iterable[str]) -> None:
+        """Have the server told that this worker has these tools, as far as there is room."""
+        for name in names:
+            if name not in self._tools and len(self._tools) < MOST_TOOLS + len(_NOT_TOOLS):
+                with self.lock:
+                    self._tools |= {name}
+                self.changes.wake()
+
+    def _note(self, label: Label) -> None:
+        self.note_tools([label[2]])
+        if (kind := known_kind(label[0])) not in self.kinds:
             with self.lock:
                 self.kinds |= {kind}
             self.changes.wake()
+
+    def _is_spared(self, label: Label) -> bool:
+        with self.lock:
+            return self.clock() < self._partly_open_until and not halts(self.view, label)
+
+    def _is_awaited(self, label: Label) -> bool:
+        """Whether the end of this action may be what a claim to have stopped, or a sign-off, waits for."""
+        return not self._in_flight if self._partly_open_until == -inf else halts(self.view, label)
 
     # Looking.
 
@@ -166,9 +197,21 @@ class Admission:
             return Status("run", view.epoch, view.reason)
         return Status("out_of_contact", view.epoch, CLOSED if self.closed else self.trouble)
 
-    def refusal(self) -> Halted | None:
-        state, epoch, reason = self.status()
+    def refusal(self, label: Label = UNKNOWN) -> Halted | None:
+        with self.lock:
+            view, (state, epoch, reason) = self.view, self.status()
+        if view.heard and view.state == "run" and (pause := view.pause_of(label[0], label[2], label[3])):
+            return Paused(epoch, pause.reason)
         return None if state == "run" else REFUSALS[state](epoch, reason)
+
+    @property
+    def tools(self) -> frozenset[str]:
+        return self._tools - _NOT_TOOLS
+
+    def claim(self) -> tuple[View, bool]:
+        """The view, and whether it has a halt and nothing that a halt names is in flight."""
+        view, in_flight = self.snapshot()
+        return view, view.halted and not any(halts(view, label) for label in in_flight)
 
     def cancelling(self) -> bool:
         """Whether work in flight is to be cancelled: in a stop, or after too long out of contact."""
@@ -231,7 +274,7 @@ class Admission:
         self.notice_fork()
         with self.lock:
             self._exit_due = max(self._exit_due, time.monotonic() + exiting_within)
-            self._open_until = -inf
+            self._open_until = self._partly_open_until = -inf
             self.closed = True
         self.changes.wake()
 
@@ -239,14 +282,15 @@ class Admission:
         with self.lock:
             before, was_open = self.view, self.clock() < self._open_until
             self.view = view = change(before)
-            self._open_until = view.lease_ends if view.state == "run" and not self.closed else -inf
+            runs_until = view.lease_ends if view.state == "run" and not self.closed else -inf
+            self._open_until, self._partly_open_until = (-inf, runs_until) if view.pauses else (runs_until, -inf)
             if self._assumed_stop and self.clock() < view.forgotten_at:
                 self._assumed_stop = None
             if view.heard and view.state == "stop" and not (before.heard and before.state == "stop"):
                 self.last_stop = view
         if not was_open or replace(before, lease_ends=view.lease_ends) != view:
             self.changes.wake()
-        self.changes.announce()
+        self.changes.announce(again=view.heard and view.pauses != before.pauses)
 
 
 class Wakeup:

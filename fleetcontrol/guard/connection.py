@@ -18,6 +18,7 @@ import httpx
 
 from fleetcontrol.guard.feed import Answer, Row, Unreadable, read_feed, read_row
 from fleetcontrol.guard.masking import clean_text
+from fleetcontrol.guard.narrowing import UNDERSTANDS
 from fleetcontrol.guard.outbound import http_client
 
 CALL_SECONDS = 10.0
@@ -49,8 +50,9 @@ class Connection:
 
     largest_answer = 1_000_000
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, *, tells_actions_apart: bool = False) -> None:
         self._url = url
+        self.tells_actions_apart = tells_actions_apart
         # Uncompressed, so that the limit on an answer's size is also one on memory.
         headers = {"Accept": "application/json", "Accept-Encoding": "identity", "Cache-Control": "no-store"}
         hooks = {"response": [self._ignore_instructions]}
@@ -59,8 +61,9 @@ class Connection:
         self._deadline = inf
         self._abandoned = False
 
-    def enrol(self, token: str, **fields: str) -> Row:
-        body, _ = self._call("POST", "/workers", token, body={name: value for name, value in fields.items() if value})
+    def enrol(self, token: str, **fields: str | dict[str, str]) -> Row:
+        given = {name: value for name, value in fields.items() if value != ""}
+        body, _ = self._call("POST", "/workers", token, body=given)
         try:
             return read_row(body)
         except Unreadable as error:
@@ -68,10 +71,11 @@ class Connection:
 
     def feed(self, row: Row, *, after: int, wait: int, seconds: float) -> Answer:
         nonce = secrets.token_hex(12)
-        query = {"after": after, "wait": wait, "nonce": nonce}
+        query = {"after": after, "wait": wait, "nonce": nonce, **(UNDERSTANDS if self.tells_actions_apart else {})}
         body, headers = self._call("GET", "/feed", row.token, query=query, seconds=seconds)
+        echoed = headers.get("Fleetcontrol-Nonce") == nonce
         try:
-            return read_feed(body, echoed=headers.get("Fleetcontrol-Nonce") == nonce, scope=row.scope)
+            return read_feed(body, echoed=echoed, scope=row.scope, tells_actions_apart=self.tells_actions_apart)
         except Unreadable as error:
             raise CallFailed(str(error)) from None
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fleetcontrol.guard._waiting import block, until_tasks_end
 from fleetcontrol.guard.admission import FORGOTTEN, Admission, Wakeup, describe, log
@@ -23,6 +23,8 @@ from fleetcontrol.guard.connection import (
     Connection,
 )
 from fleetcontrol.guard.feed import Answer, Row, View
+from fleetcontrol.guard.masking import masked_text
+from fleetcontrol.guard.narrowing import LONGEST_TOOL, MOST_TOOLS
 from fleetcontrol.guard.outcomes import Batch
 from fleetcontrol.guard.settings import SUPERVISOR_VARIABLE, Settings, default_worker_id
 from fleetcontrol.guard.state_folder import Identity, SavedState, StateFolder, StopLog, new_instance
@@ -53,7 +55,7 @@ class Session:
     def __init__(self, settings: Settings, admission: Admission, parent_token: str = "") -> None:
         self._admission = admission
         self._feed_connection, self._ack_connection, self._sign_off_connection = (
-            Connection(settings.url) for _ in range(3)
+            Connection(settings.url, tells_actions_apart=settings.tells_actions_apart) for _ in range(3)
         )
         self._folder = StateFolder(settings.state_dir) if settings.state_dir else None
         self.saved = SavedState(settings, self._folder)
@@ -195,7 +197,8 @@ class Enrolment:
 
     def _ask(self, connection: Connection, identity: Identity) -> tuple[Row, str]:
         settings = self._settings
-        asked = {"worker_id": settings.name or settings.worker_id or default_worker_id(), "scope": settings.scope}
+        name = settings.name or settings.worker_id or default_worker_id()
+        asked: dict[str, Any] = {"worker_id": name, "scope": settings.scope, "labels": settings.labels}
         _tell_supervisor(url=settings.url, token=identity.token, instance=identity.instance, **asked)
         row = connection.enrol(
             identity.token, instance=identity.instance, earlier_token=identity.earlier_token, **asked
@@ -204,7 +207,7 @@ class Enrolment:
         return row, identity.instance
 
 
-def _tell_supervisor(**enrolment: str) -> None:
+def _tell_supervisor(**enrolment: object) -> None:
     """Send an enrolment to `fleetcontrol run`, if any, which speaks for this process while it is frozen or gone."""
     if address := os.environ.get(SUPERVISOR_VARIABLE):
         with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
@@ -308,6 +311,11 @@ class Claim(NamedTuple):
     believes_stopped: bool
 
 
+class Seen(NamedTuple):
+    kinds: frozenset[str]
+    tools: frozenset[str]
+
+
 class Acknowledger:
     """Sends the present claim, which covers every earlier epoch, with the outcomes that the server does not have."""
 
@@ -327,7 +335,7 @@ class Acknowledger:
         self._wakeup = Wakeup()
         self._backoff = Backoff()
         self._seq = 0
-        self._delivered: tuple[Claim, frozenset[str]] | None = None
+        self._delivered: tuple[Claim, Seen] | None = None
         self._trouble = ""
         self._outcomes_refused = False
         self._server_busy_until = -inf
@@ -365,12 +373,12 @@ class Acknowledger:
         """Send what is owed, if anything, once. Returns how long to wait before a retry, or 0."""
         if (claim := self._owed()) is None:
             return 0
-        kinds, self._delivered = self._admission.kinds, None
+        seen, self._delivered = self._seen(), None
         # Outcomes that are refused must not take the claim down with them.
         batch = NO_OUTCOMES if self._outcomes_refused else self._admission.unreported.batch()
         self._outcomes_refused = False
         try:
-            self._post(claim, kinds, batch)
+            self._post(claim, seen, batch)
         except Exception as error:
             failure = error if isinstance(error, CallFailed) else CallFailed(repr(error))
             if batch.outcomes and failure.status in {400, 413, 422}:
@@ -378,23 +386,26 @@ class Acknowledger:
                 self._admission.unreported.refused(batch)
             return self._after_failure(claim, failure)
         self._admission.unreported.delivered(batch)
-        self._delivered, self._trouble = (claim, kinds), ""
+        self._delivered, self._trouble = (claim, seen), ""
         self._backoff.reset()
         return 0
 
     def _claim(self) -> Claim | None:
         row = self._enrolment.row
-        view, in_flight = self._admission.snapshot()
-        if row is None or not view.heard or not (view.ack_epoch or self._admission.kinds):
+        view, believes_stopped = self._admission.claim()
+        if row is None or not view.heard or not (view.ack_epoch or any(self._seen())):
             return None
-        return Claim(row, view.ack_epoch, view.state != "run" and not in_flight)
+        return Claim(row, view.ack_epoch, believes_stopped)
+
+    def _seen(self) -> Seen:
+        return Seen(self._admission.kinds, self._admission.tools)
 
     def _owed(self) -> Claim | None:
         claim = self._claim()
-        told = (claim, self._admission.kinds) == self._delivered and not self._admission.unreported
+        told = (claim, self._seen()) == self._delivered and not self._admission.unreported
         return None if told else claim
 
-    def _post(self, claim: Claim, kinds: frozenset[str], batch: Batch) -> None:
+    def _post(self, claim: Claim, seen: Seen, batch: Batch) -> None:
         self._seq = max(self._seq, claim.row.seq) + 1
         ack = {
             "enforced_epoch": claim.epoch,
@@ -402,7 +413,9 @@ class Acknowledger:
             "last_completed_action": describe(self._admission.last_completed),
             "seq": self._seq,
         }
-        details = {"stop_log_ref": self._stop_log.ref, "kinds": sorted(kinds)}
+        details = {"stop_log_ref": self._stop_log.ref, "kinds": sorted(seen.kinds)}
+        if self._connection.tells_actions_apart:
+            details["tools"] = sorted({masked_text(tool, LONGEST_TOOL) for tool in seen.tools} - {""})[:MOST_TOOLS]
         self._connection.acknowledge(
             claim.row, ack | details | ({"outcomes": batch.outcomes} if batch.outcomes else {})
         )

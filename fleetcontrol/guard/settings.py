@@ -1,14 +1,18 @@
 """A guard's settings, from its arguments and the environment."""
 
+import json
 import os
 import re
 import socket
 import sys
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import urlsplit
 
 LONGEST_WORKER_ID = 200
+MOST_LABELS, LONGEST_LABEL = 20, 100
 # Set by `fleetcontrol run`: the socket to which a guard inside its program sends its enrolment.
 SUPERVISOR_VARIABLE = "FLEETCONTROL_KEEPER"
 
@@ -22,6 +26,8 @@ class Settings:
     state_dir: Path | None = None
     parent_epoch: int = 0
     name: str = ""  # What to enrol as, if not `worker_id`. It may differ at a restart, which still takes up the row.
+    labels: dict[str, str] = field(default_factory=dict)
+    tells_actions_apart: bool = True  # If not, it is served a pause of some actions as a plain pause.
 
 
 def read_settings(
@@ -30,6 +36,7 @@ def read_settings(
     worker_id: str | None = None,
     state_dir: str | os.PathLike[str] | None = None,
     scope: str | None = None,
+    labels: Mapping[str, str] | str | None = None,
 ) -> Settings:
     token = _token(pasted_token(setting("TOKEN", token)))
     worker_id = setting("WORKER_ID", worker_id)
@@ -42,10 +49,11 @@ def read_settings(
         state_dir=Path(folder).expanduser().absolute() if folder else None,
         # The parent's epoch goes with the token that the parent handed down: another may be for another fleet.
         parent_epoch=_epoch(setting("PARENT_EPOCH")) if token == pasted_token(setting("TOKEN")) else 0,
+        labels=checked_labels(setting("LABELS") if labels is None else labels),
     )
 
 
-def child_environment(*, url: str, token: str, worker_id: str, epoch: int) -> dict[str, str]:
+def child_environment(*, url: str, token: str, worker_id: str, epoch: int, labels: Mapping[str, str]) -> dict[str, str]:
     # Blanked and not removed, so that the result is also right when it is laid over `os.environ`.
     blanked = {name: "" for name in ("FLEETCONTROL_STATE_DIR", "FLEETCONTROL_SCOPE") if name in os.environ}
     return {
@@ -55,6 +63,7 @@ def child_environment(*, url: str, token: str, worker_id: str, epoch: int) -> di
         "FLEETCONTROL_TOKEN": token,
         "FLEETCONTROL_WORKER_ID": worker_id,
         "FLEETCONTROL_PARENT_EPOCH": str(epoch),
+        "FLEETCONTROL_LABELS": _written(labels),
     }
 
 
@@ -69,6 +78,52 @@ def checked_worker_id(worker_id: str) -> str:
     if not (0 < len(worker_id) <= LONGEST_WORKER_ID and worker_id.isprintable()):
         raise ValueError(f"A worker id is 1 to {LONGEST_WORKER_ID} printable characters, not {worker_id[:40]!r}.")
     return worker_id
+
+
+def checked_labels(given: object) -> dict[str, str]:
+    """Labels from a mapping, or from text: `version=1.4.2,model=small`, or a JSON object."""
+    problem = "FLEETCONTROL_LABELS (or labels=)"
+    labels: dict[str, str] = {}
+    for key, value in _pairs(given, problem):
+        if not isinstance(key, str) or type(value) not in {str, int}:
+            raise ValueError(f"{problem} takes text, and the label {str(key)[:40]!r} is not. Put it in quotes.")
+        key, value = key.strip().lower(), str(value).strip()
+        if not all(0 < len(each) <= LONGEST_LABEL and each.isprintable() for each in (key, value)):
+            raise ValueError(
+                f"{problem}: the label {key[:40]!r} needs a key and a value, of 1 to {LONGEST_LABEL} printable "
+                "characters each."
+            )
+        if labels.setdefault(key, value) != value:
+            raise ValueError(f"{problem} gives the label {key!r} two values.")
+    if len(labels) > MOST_LABELS:
+        raise ValueError(f"{problem} has {len(labels)} labels, and a worker can have {MOST_LABELS}.")
+    return labels
+
+
+def _pairs(given: object, problem: str) -> list[tuple[object, object]]:
+    if isinstance(given, str) and given.lstrip().startswith("{"):
+        with suppress(ValueError, RecursionError):
+            given = json.loads(given)
+    if isinstance(given, Mapping):
+        return list(given.items())
+    form = "must look like version=1.4.2,model=small"
+    if not isinstance(given, str):
+        raise ValueError(f"{problem} {form}, or be a dictionary.")
+    pairs: list[tuple[object, object]] = []
+    for item in filter(None, map(unquoted, re.split(r"[,\r\n]", given))):
+        key, equals, value = item.partition("=")
+        if not equals or re.search(r"[\s;][\w.-]+\s*=", value.strip()):
+            raise ValueError(f"{problem} {form}, with commas between labels, and not {item[:40]!r}.")
+        pairs.append((unquoted(key), unquoted(value)))
+    return pairs
+
+
+def _written(labels: Mapping[str, str]) -> str:
+    text = ",".join(f"{key}={value}" for key, value in labels.items())
+    with suppress(ValueError):
+        if checked_labels(unquoted(text)) == labels:
+            return text
+    return json.dumps(dict(labels))
 
 
 def is_token(value: object) -> bool:

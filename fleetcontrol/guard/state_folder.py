@@ -19,8 +19,8 @@ from typing import Any, NamedTuple
 
 from filelock import lock_descriptor, unlock_descriptor
 
-from fleetcontrol.guard.admission import Admission, Status, describe, log
-from fleetcontrol.guard.feed import Row, View, is_count, is_state
+from fleetcontrol.guard.admission import Admission, Status, describe, halts, log
+from fleetcontrol.guard.feed import MOST_PAUSES, Pause, Row, View, is_count, is_state
 from fleetcontrol.guard.settings import Settings, is_token
 
 LARGEST_STATE = 65_536
@@ -168,13 +168,15 @@ class SavedState:
         self._view = view or self._view
         if self.unconfirmed:
             return  # Until the server has answered that, the folder is all that knows of the row.
+        kept = View().at_least(self._view)
         stored = {
             "format": FORMAT,
             "url": self._url,
             "scope": self._scope,
-            "epoch": self._view.epoch,
-            "state": self._view.state,
-            "state_epoch": self._view.state_epoch,
+            "epoch": kept.epoch,
+            "state": kept.state,
+            "state_epoch": kept.state_epoch,
+            "pauses": None if kept.may_be_narrow else [pause.epoch for pause in kept.pauses[:MOST_PAUSES]],
             "worker": self._worker,
             "place": self._place,
             "token": self.identity and self.identity.token,
@@ -186,7 +188,14 @@ class SavedState:
 
     def _recall(self, stored: dict[str, Any], *, locked: bool) -> None:
         self._scope = stored["scope"]
-        self._view = View(stored["state"], epoch=stored["epoch"], state_epoch=stored["state_epoch"])
+        pauses = stored.get("pauses")
+        self._view = View(
+            stored["state"],
+            epoch=stored["epoch"],
+            state_epoch=stored["state_epoch"],
+            pauses=tuple(map(Pause, filter(is_count, pauses))) if isinstance(pauses, list) else (),
+            may_be_narrow=pauses is None and stored["state"] == "pause",
+        )
         self._same_worker = locked and stored.get("worker") == self._worker
         same_place = locked and stored.get("place") == self._place
         if (self._same_worker or same_place) and _is_instance(stored.get("next_instance")):
@@ -233,9 +242,18 @@ class StopLog:
     def note_status(self, status: Status) -> None:
         if status.state == "out_of_contact" and (self._admission.closed or not self._admission.view.heard):
             return
-        in_flight = [describe(label) for label in self._admission.snapshot()[1][:MOST_LISTED]]
+        view, in_flight = self._admission.snapshot()
+        if status.state == "run" and view.pauses:
+            named = [describe(label) for label in in_flight if halts(view, label)][:MOST_LISTED]
+            pauses = [
+                {"epoch": pause.epoch, "reason": pause.reason, "only": pause.actions.as_only()}
+                for pause in sorted(view.pauses, key=lambda pause: -pause.epoch)[:MOST_LISTED]
+            ]
+            self.note("narrow_pause", logging.WARNING, epoch=status.epoch, pauses=pauses, in_flight=named)
+            return
         level = logging.INFO if status.state == "run" else logging.WARNING
-        self.note(status.state, level, epoch=status.epoch, reason=status.reason, in_flight=in_flight)
+        listed = [describe(label) for label in in_flight[:MOST_LISTED]]
+        self.note(status.state, level, epoch=status.epoch, reason=status.reason, in_flight=listed)
 
     def note(self, event: str, level: int = logging.INFO, **details: object) -> None:
         line = json.dumps({"at": datetime.now(UTC).isoformat(timespec="milliseconds"), "event": event, **details})

@@ -1,9 +1,13 @@
 """A guard for your own tests."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 from fleetcontrol.guard._guard import Guard
 from fleetcontrol.guard._handoffs import follow_handoffs
-from fleetcontrol.guard.admission import Admission, Label
-from fleetcontrol.guard.feed import Answer, RecordState
+from fleetcontrol.guard.admission import Admission, Label, known_kind
+from fleetcontrol.guard.feed import Answer, Pause, RecordState
+from fleetcontrol.guard.narrowing import Actions
 from fleetcontrol.guard.outcomes import Outcome, OutcomeQueue
 from fleetcontrol.guard.settings import child_environment
 
@@ -26,7 +30,7 @@ class FakeGuard(Guard):
     @property
     def actions(self) -> list[tuple[str, str]]:
         """The kind and description of each action that was admitted, in order."""
-        return list(self._recording.admitted)
+        return [label[:2] for label in self._recording.admitted]
 
     @property
     def outcomes(self) -> list[Outcome]:
@@ -35,18 +39,33 @@ class FakeGuard(Guard):
 
     @property
     def believes_stopped(self) -> bool:
-        """What the worker would tell the server: that it is halted, with nothing in flight."""
-        view, in_flight = self._admission.snapshot()
-        return view.state != "run" and not in_flight
+        """What the worker would tell the server: that it is halted, with nothing in flight that the halt names."""
+        return self._admission.claim()[1]
 
-    def pause(self, reason: str = "paused by a test") -> None:
-        self._publish("pause", reason)
+    def pause(
+        self,
+        reason: str = "paused by a test",
+        *,
+        kinds: Iterable[str] = (),
+        tools: Iterable[str] = (),
+        side_effects: bool = False,
+    ) -> None:
+        """Pause every action, or only those that fit all of `kinds`, `tools` and `side_effects`."""
+        self._publish("pause", reason, _actions(kinds, tools, side_effects))
 
     def stop(self, reason: str = "stopped by a test") -> None:
-        self._publish("stop", reason)
+        self._publish("stop", reason, Actions())
 
-    def resume(self, reason: str = "resumed by a test") -> None:
-        self._publish("run", reason)
+    def resume(
+        self,
+        reason: str = "resumed by a test",
+        *,
+        kinds: Iterable[str] = (),
+        tools: Iterable[str] = (),
+        side_effects: bool = False,
+    ) -> None:
+        """End the halt that was given the same arguments. A narrow pause outlasts a plain resume, as on a server."""
+        self._publish("run", reason, _actions(kinds, tools, side_effects))
 
     def lose_contact(self) -> None:
         """End the lease, until `regain_contact`, `pause`, `stop` or `resume`."""
@@ -55,9 +74,20 @@ class FakeGuard(Guard):
     def regain_contact(self) -> None:
         self._admission.receive(self._published, self._admission.begin_poll())
 
-    def _publish(self, state: RecordState, reason: str) -> None:
-        self._published = Answer(state, self._published.epoch + 1, reason, lease_seconds=1, live=True)
+    def _publish(self, state: RecordState, reason: str, actions: Actions) -> None:
+        answer = replace(self._published, epoch=self._published.epoch + 1)
+        if actions.are_all:
+            self._published = replace(answer, state=state, reason=reason)
+        else:
+            others = [pause for pause in answer.pauses if pause.actions != actions]
+            new = [Pause(answer.epoch, actions, reason)] if state == "pause" else []
+            self._published = replace(answer, pauses=(*others, *new))
         self.regain_contact()
+
+
+def _actions(kinds: Iterable[str], tools: Iterable[str], side_effects: bool) -> Actions:
+    kinds, tools = ([each] if isinstance(each, str) else each for each in (kinds, tools))
+    return Actions.of({"kinds": map(known_kind, kinds), "tools": map(str.strip, tools), "side_effects": side_effects})
 
 
 class _RecordingQueue(OutcomeQueue):
@@ -87,9 +117,9 @@ class _NoServer:
     def __init__(self, admission: Admission) -> None:
         self._admission = admission
 
-    def child_env(self, worker_id: str) -> dict[str, str]:
+    def child_env(self, worker_id: str, labels: dict[str, str]) -> dict[str, str]:
         # Blank, so that a child which a test really starts cannot join a fleet named in the environment.
-        return child_environment(url="", token="", worker_id=worker_id, epoch=self._admission.view.epoch)
+        return child_environment(url="", token="", worker_id=worker_id, epoch=self._admission.view.epoch, labels=labels)
 
     def token(self) -> str:
         return ""

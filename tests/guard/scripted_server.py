@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, urlsplit
 
+from fleetcontrol.guard.narrowing import ACTION_KEYS
+
 JOIN_TOKEN = "fcj_join"
 SCOPE = "fleet:test"
 
@@ -60,6 +62,7 @@ class ScriptedServer:
     def __init__(self):
         self.state, self.epoch, self.lease_seconds, self.scope = "run", 0, 60, SCOPE
         self.rows, self.requests, self.also_fed = [], [], {}
+        self.narrow = []
         self.join_tokens = {JOIN_TOKEN}
         self.ended = threading.Event()
         self._scripts = {}
@@ -78,6 +81,12 @@ class ScriptedServer:
     def publish(self, state, epoch=None):
         self.state, self.epoch = state, self.epoch + 1 if epoch is None else epoch
         self.wake()
+
+    def narrow_to(self, *onlys, state="pause"):
+        """Put these narrow halts in force, in place of any others, at the next epoch."""
+        epoch = self.epoch + 1
+        self.narrow = [{"stop_epoch": epoch, "state": state, "reason": f"only {each}", "only": each} for each in onlys]
+        self.publish(self.state)
 
     def script(self, route, reply):
         """Answer a route with a `Reply`, or a function of the request; None for the ordinary answer."""
@@ -109,7 +118,7 @@ class ScriptedServer:
         if row is None or row.standing != "on":
             return Reply(401, {"detail": "Unknown token."})
         if request.route == "feed":
-            return echoing(request, feed_body(self.state, self.epoch, self.lease_seconds, self.scope) | self.also_fed)
+            return echoing(request, self._feed(request) | self.also_fed)
         if request.route == "me":
             row.standing = "signed off"
             return Reply(204)
@@ -117,6 +126,15 @@ class ScriptedServer:
             return Reply(409, {"detail": "That epoch was never published."})
         row.acks.append(request.body)
         return Reply(201, {})
+
+    def _feed(self, request):
+        body = feed_body(self.state, self.epoch, self.lease_seconds, self.scope)
+        for record in self.narrow:
+            body["records"].append(record)
+            of_actions = request.query.get("understands") == "actions" and set(record["only"]) & set(ACTION_KEYS)
+            if body["state"] == "run" and not of_actions:
+                body["state"] = record["state"]
+        return body
 
     def _hold(self, request):
         with self._changed:

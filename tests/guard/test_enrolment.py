@@ -81,7 +81,7 @@ def test_an_answer_overtaken_by_a_401_gives_no_lease():
     question = admission.begin_poll()
     admission.lose_contact("401")
     admission.receive(Answer("run", 1, lease_seconds=60, live=True), question)
-    assert not admission.admits("claim")
+    assert not admission.admits(("claim", "", "", True))
 
 
 def test_closing_signs_off_once_and_leaves_no_thread(feed, connect):

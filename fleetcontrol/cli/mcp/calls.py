@@ -77,7 +77,7 @@ class Calls:
         if call not in self._calls:
             return
         self._calls.remove(call)
-        if call.stop or self._adapter.halt:
+        if call.stop or call.work.halted:
             self._adapter.report(_outcome(call, state))
         call.work.end(completed=state == "completed")
 

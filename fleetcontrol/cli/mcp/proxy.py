@@ -19,8 +19,8 @@ from typing import IO, Any
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.mcp.calls import Calls, ToolCall
 from fleetcontrol.cli.mcp.server import LineWriter, Server
-from fleetcontrol.guard import Halted
-from fleetcontrol.guard.adapter import Adapter, OutcomeState
+from fleetcontrol.guard import Halted, Paused
+from fleetcontrol.guard.adapter import ANY_TOOL, Adapter, OutcomeState
 from fleetcontrol.guard.integrations._mcp_messages import (
     GUARDED,
     TASK_ENDINGS,
@@ -30,6 +30,7 @@ from fleetcontrol.guard.integrations._mcp_messages import (
     refusal,
     task_in,
     tool_name,
+    tools_in,
 )
 
 LOOK_SECONDS = 0.25
@@ -124,7 +125,7 @@ class Proxy:
         try:
             return self._guard.child_env(child)
         except (Halted, ValueError) as error:
-            if self._guard.state == "run":
+            if self._guard.state == "run" and not isinstance(error, Paused):
                 raise Failure(f"Cannot put the child {child!r} on the roster. {error}") from None
         return None
 
@@ -155,7 +156,7 @@ class Proxy:
         for call in self._calls.cancel_for_stop():
             self._cancel(call)
         halt = self._adapter.halt
-        if self._adapter.refusal is None:
+        if self._refusal() is None:
             self._serve()
         elif self._calls.outlast_a_stop() and (self._server.frozen or self._calls.will_not_end()):
             self._kill()
@@ -163,6 +164,12 @@ class Proxy:
             self._freeze()
         elif self._serving:
             self._poll_tasks()
+
+    def _refusal(self) -> Halted | None:
+        """What holds the server as a whole. A narrow pause does so only through a call that it names."""
+        if self._guard.state != "run":
+            return self._adapter.refusal
+        return next(filter(None, (call.work.refusal for call in self._calls)), None)
 
     def _serve(self) -> None:
         if self._calls.outlast_a_stop():  # The resume came within the grace, and new calls must not die with these.
@@ -253,7 +260,7 @@ class Proxy:
             if isinstance(message := _parsed(line), dict) and message.get("method") in GUARDED:
                 self._adapter.catch_up(peer_epoch(message.get("params")))
                 with suppress(Halted):
-                    self._guard.check("write")  # Waits for the guard's first answer.
+                    self._guard.check("write", effect=False)  # Waits for the guard's first answer.
             self._hand_over(partial(self._from_client, message, line))
             self._server.input.flush()
         self._hand_over(self._end_input)
@@ -300,10 +307,13 @@ class Proxy:
         return self._server.input.write(line)
 
     def _admit(self, request: Request) -> Halted | None:
+        if not self._serving and (halt := self._refusal()):  # Thawing would wake the call that it is frozen for.
+            return halt
         if request.method != "tools/call":
-            while not self._adapter.admits("write"):
-                if halt := self._adapter.refusal:
-                    return halt
+            call = self._calls.with_task(request.params.get("taskId"))
+            tool = (call and call.work.name) or ANY_TOOL
+            if request.method in GUARDED and (halt := self._adapter.refusal_of("write", tool=tool)):
+                return halt
             self._serve()
             return None
         try:
@@ -373,6 +383,7 @@ class Proxy:
             self._setup[request.subject] = request
         elif result is not None and request.method.endswith(("/list", "/discover", "ping")):
             self._last_answers[request.subject] = result
+            self._adapter.note_tools(tools_in(result))
         if request.method == "initialize":
             self._server.initialized.set()
 

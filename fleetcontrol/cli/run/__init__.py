@@ -40,7 +40,9 @@ def main(command: str, arguments: list[str]) -> int:
         print(f"fleetcontrol run: No command {name!r}.", file=sys.stderr)
         return NOT_FOUND
     settings = named_after(options.command, settings)
-    settings = replace(settings, worker_id=settings.worker_id or _program_on_host(options.command))
+    settings = replace(
+        settings, worker_id=settings.worker_id or _program_on_host(options.command), tells_actions_apart=False
+    )
     return wrap(options.command, settings, wait=not options.no_wait, grace=options.grace)
 
 

@@ -26,7 +26,7 @@ class InnerGuards:
     def __init__(self, url: str) -> None:
         self.address = f"fleetcontrol-run-{secrets.token_hex(8)}"
         self._url = url
-        self._enrolments: dict[str, dict[str, str]] = {}
+        self._enrolments: dict[str, dict[str, Any]] = {}
         self._acknowledged: dict[str, int] = {}
         self._halt: tuple[str, int] | None = None
         self._gone = False
@@ -52,7 +52,7 @@ class InnerGuards:
 
     def _listen(self) -> None:
         while True:
-            message, extras, _, _ = self._socket.recvmsg(16_384, socket.CMSG_SPACE(_CREDENTIALS.size))
+            message, extras, _, _ = self._socket.recvmsg(65_536, socket.CMSG_SPACE(_CREDENTIALS.size))
             with suppress(ValueError, LookupError, TypeError, psutil.Error):
                 self._note(json.loads(message), sender=_CREDENTIALS.unpack(extras[0][2])[0])
 
@@ -60,7 +60,9 @@ class InnerGuards:
         if "token" not in said:  # It has signed off. Only it knew its instance.
             self._enrolments.pop(said["instance"], None)
         elif said["url"] == self._url and psutil.Process() in psutil.Process(sender).parents():
-            self._enrolments[said["instance"]] = {name: said[name] for name in ("token", "worker_id", "scope")}
+            # With its labels, since repeating an enrolment without them would take them off its row.
+            enrolment = {name: said[name] for name in ("token", "worker_id", "scope")}
+            self._enrolments[said["instance"]] = enrolment | {"labels": said.get("labels", {})}
 
     def _speak(self) -> None:
         with closing(Connection(self._url)) as connection:
@@ -78,7 +80,7 @@ class InnerGuards:
                         elif gone:
                             log.warning("Cannot sign off %s: %s", enrolment["worker_id"], failure)
 
-    def _speak_for(self, connection: Connection, instance: str, enrolment: dict[str, str], *, gone: bool) -> None:
+    def _speak_for(self, connection: Connection, instance: str, enrolment: dict[str, Any], *, gone: bool) -> None:
         scope, epoch = halt = self._halt or ("", 0)
         owed = epoch > self._acknowledged.get(instance, 0)
         if not (owed or gone):

@@ -84,7 +84,9 @@ class Supervisor:
             self._work = self._adapter.work("write", self._name)  # Anew, since a stop before the start does not count.
             if self._admit() and (row := self._adapter.row):
                 url, epoch = self._settings.url, self._adapter.guard.epoch
-                environment = child_environment(url=url, token=row.token, worker_id=row.worker_id, epoch=epoch)
+                environment = child_environment(
+                    url=url, token=row.token, worker_id=row.worker_id, epoch=epoch, labels=self._settings.labels
+                )
                 self._program.start(environment | {SUPERVISOR_VARIABLE: self._inner_guards.address})
                 self._started = True
                 return True

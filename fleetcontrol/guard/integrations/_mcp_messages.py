@@ -32,6 +32,14 @@ def tool_name(params: object) -> str:
     return str(params.get("name", "")) if isinstance(params, Mapping) else ""
 
 
+def tools_in(result: object) -> list[str]:
+    """The names in an answer to `tools/list`."""
+    match result:
+        case {"tools": list(tools)}:
+            return [tool_name(tool) for tool in tools]
+    return []
+
+
 def task_in(carrier: object) -> TaskStatus | None:
     """The task that a result or a notification tells of, as the tasks extension or 2025-11-25 writes it."""
     match carrier:

@@ -62,7 +62,7 @@ class _WorkerStep(bootsteps.Step):  # type: ignore[misc]
 
 
 class _ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
-    """Consumes only while the fleet runs, so that a task which is put back stays in its queue."""
+    """Consumes only while no halt is in force, however narrow, so that a task which is put back stays in its queue."""
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
     workers: GuardedWorkers
@@ -83,7 +83,7 @@ class _ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def _set(self, consumer: Any) -> None:
         if self._timer is None or consumer.task_consumer is None:
             return
-        if suspended := self.workers.guard.state != "run":
+        if suspended := self.workers.guard.state != "run" or Adapter(self.workers.guard).halt is not None:
             consumer.task_consumer.cancel()  # Each time, because `add_consumer` opens it again.
         elif self._suspended:
             consumer.task_consumer.consume()

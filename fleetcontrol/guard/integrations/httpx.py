@@ -37,9 +37,18 @@ class _Guarded:
     _default: str
 
     def __init__(
-        self, guard: Guard, *, gateway: str | None = None, kind: str = "send", wait: bool = False, transport: Any = None
+        self,
+        guard: Guard,
+        *,
+        gateway: str | None = None,
+        kind: str = "send",
+        tool: str | None = None,
+        effect: bool | None = None,
+        wait: bool = False,
+        transport: Any = None,
     ) -> None:
         self.adapter, self._kind, self._wait = Adapter(guard), known_kind(kind), wait
+        self._tool, self._effect = tool, effect
         self._gateway = None if gateway is None else _gateway(gateway)
         self.inner = transport
 
@@ -53,9 +62,15 @@ class _Guarded:
         self.inner = self.inner or getattr(_library_of(request), self._default)()
         return self.inner
 
-    def _label(self, request: httpx.Request) -> tuple[str, str]:
-        # The board shows this, and paths and queries can hold secrets.
-        return self._kind, f"{request.method} {request.url.netloc.decode()}"
+    def _label(self, request: httpx.Request) -> dict[str, Any]:
+        tool, effect = self.adapter.inside
+        return {
+            "kind": self._kind,
+            # The board shows this, and paths and queries can hold secrets.
+            "name": f"{request.method} {request.url.netloc.decode()}",
+            "tool": tool if self._tool is None else self._tool,
+            "effect": effect if self._effect is None else self._effect,
+        }
 
     def _outgoing(self, request: httpx.Request) -> httpx.Request:
         """A copy of the request, with the token if it is for the gateway. A redirect is built from the original."""
@@ -67,7 +82,7 @@ class _Guarded:
         extensions = request.extensions
         return type(request)(request.method, request.url, headers=headers, stream=request.stream, extensions=extensions)
 
-    def _until_closed(self, label: tuple[str, str], response: httpx.Response) -> httpx.Response:
+    def _until_closed(self, label: dict[str, Any], response: httpx.Response) -> httpx.Response:
         if not response.is_closed:  # It may have come whole, from a mock or a cache.
             response.stream = _Body(_Transfer(self, label, response.stream))
         return response
@@ -89,13 +104,14 @@ class GuardedTransport(_Guarded, _Transport):  # type: ignore[misc]
 
     The client's proxies, mounts and TLS settings work as they would without it, or with `transport` in its place. A
     request to `gateway`, or below its path, carries the worker's token, unless it follows a redirect. `wait` is as for
-    `guard.action`.
+    `guard.action`, and so are `tool` and `effect`. Left out, they are those of the action around the request. With
+    none around it, every narrow pause holds it.
     """
 
     _default = "HTTPTransport"
 
     def handle_request(self, request: httpx.Request) -> httpx.Response:
-        with self.adapter.guard.action(*(label := self._label(request)), wait=self._wait):
+        with self.adapter.action(**(label := self._label(request)), wait=self._wait):
             return self._until_closed(label, self._sender(request).handle_request(self._outgoing(request)))
 
     def close(self) -> None:
@@ -110,7 +126,7 @@ class AsyncGuardedTransport(_Guarded, _AsyncTransport):  # type: ignore[misc]
     _default = "AsyncHTTPTransport"
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
-        async with self.adapter.guard.action(*(label := self._label(request)), wait=self._wait):
+        async with self.adapter.action(**(label := self._label(request)), wait=self._wait):
             return self._until_closed(label, await self._sender(request).handle_async_request(self._outgoing(request)))
 
     async def aclose(self) -> None:
@@ -122,19 +138,19 @@ class AsyncGuardedTransport(_Guarded, _AsyncTransport):  # type: ignore[misc]
 class _Transfer:
     """A response that the server may still be working on. It outlives the response, to close it if that is dropped."""
 
-    def __init__(self, transport: _Guarded, label: tuple[str, str], stream: Any) -> None:
-        self.transport, self.stream, self._work = transport, stream, transport.adapter.work(*label)
+    def __init__(self, transport: _Guarded, label: dict[str, Any], stream: Any) -> None:
+        self.transport, self.stream, self.work = transport, stream, transport.adapter.work(**label)
         self._loop = None
         with suppress(RuntimeError):
             self._loop = asyncio.get_running_loop()
-        self._work.retain()
+        self.work.retain()
         _transfers.add(self)
         _collector.start()
 
     def end(self, *, completed: bool) -> None:
         with suppress(KeyError):
             _transfers.remove(self)
-            self._work.end(completed=completed)
+            self.work.end(completed=completed)
 
     def abandon(self) -> None:
         if isinstance(self.transport, GuardedTransport):
@@ -206,7 +222,7 @@ class _Collector:
             except Empty:
                 # A response is part of a cycle, and a program that sits out a halt sets off no collection.
                 began = time.monotonic()
-                if any(transfer.transport.adapter.refusal for transfer in _transfers.copy()):
+                if any(transfer.work.refusal for transfer in _transfers.copy()):
                     gc.collect()
                 rest = _LOOK_SECONDS + 20 * (time.monotonic() - began)
 

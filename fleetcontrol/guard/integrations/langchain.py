@@ -61,6 +61,7 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         return cast("Node", guarded_async if is_async else guarded)
 
     def _model(self, request: Any) -> Call:
+        self._adapter.note_tools(getattr(tool, "name", None) for tool in request.tools)
         return self._adapter.model(hosted_tools=any(isinstance(tool, dict) for tool in request.tools))
 
     def _checked(self, request: Any) -> Any:
@@ -70,12 +71,12 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
 
         def invoke(*args: Any, **kwargs: Any) -> Any:
             with _past_retries():
-                self._adapter.wait("write")
+                self._adapter.wait("write", tool=tool.name)
             return tool.invoke(*args, **kwargs)
 
         async def ainvoke(*args: Any, **kwargs: Any) -> Any:
             with _past_retries():
-                await self._adapter.wait_async("write")
+                await self._adapter.wait_async("write", tool=tool.name)
             return await tool.ainvoke(*args, **kwargs)
 
         return request.override(tool=tool.model_copy(update={"invoke": invoke, "ainvoke": ainvoke}))

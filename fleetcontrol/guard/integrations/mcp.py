@@ -12,7 +12,7 @@ from mcp.types import CONNECTION_CLOSED, INVALID_PARAMS, REQUEST_TIMEOUT, Reques
 from pydantic import TypeAdapter
 
 from fleetcontrol.guard import Canceled, Guard, Halted, Outcome
-from fleetcontrol.guard.adapter import Adapter, Work
+from fleetcontrol.guard.adapter import ANY_TOOL, Adapter, Work
 from fleetcontrol.guard.integrations._mcp_messages import (
     EPOCH_KEY,
     GUARDED,
@@ -24,11 +24,12 @@ from fleetcontrol.guard.integrations._mcp_messages import (
     refusal,
     task_in,
     tool_name,
+    tools_in,
 )
 
 __all__ = ["ClientGuard", "ServerGuard", "as_child"]
 
-_HANDED_DOWN = [f"FLEETCONTROL_{name}" for name in ("URL", "TOKEN", "WORKER_ID", "PARENT_EPOCH")]
+_HANDED_DOWN = [f"FLEETCONTROL_{name}" for name in ("URL", "TOKEN", "WORKER_ID", "PARENT_EPOCH", "LABELS")]
 _POLL_SECONDS, _POLL_SECONDS_IN_HALT = 5.0, 0.25
 _LONGEST_SILENCE = 60.0
 
@@ -61,13 +62,18 @@ class _Middleware:
         except Halted as halt:
             return refusal(halt, params, started=call.started)
 
+    def _noted(self, result: Any) -> Any:
+        self._adapter.note_tools(tools_in(result))
+        return result
+
     def _forget(self, task: "_OpenTask") -> None:
         task.work.end()
         del self._tasks[task]
 
     async def _update(self, params: Mapping[str, Any], send: _Send) -> Any:
+        tool = next((task.work.name for task in self._tasks if task.id == params.get("taskId")), "") or ANY_TOOL
         try:
-            async with self._guard.action("write", "input for a task", wait=self._waits):
+            async with self._adapter.action("write", "input for a task", tool=tool, wait=self._waits):
                 for task in self._tasks:
                     if task.id == params.get("taskId"):
                         task.take_input(params.get("inputResponses") or ())
@@ -83,7 +89,7 @@ class ServerGuard(_Middleware):
 
     async def __call__(self, ctx: Any, call_next: Any) -> Any:
         if ctx.method not in GUARDED:
-            return await call_next(ctx)
+            return self._noted(await call_next(ctx))
 
         def ask(method: str, task_id: str) -> Any:
             params = {"taskId": task_id, "_meta": protocol_meta(ctx.params)}
@@ -100,7 +106,7 @@ class ClientGuard(_Middleware):
 
     async def __call__(self, message: Any, call_next: Any) -> Any:
         if message.method not in GUARDED:
-            return await call_next(message)
+            return self._noted(await call_next(message))
 
         def send() -> Any:
             return call_next(message.with_meta({EPOCH_KEY: self._guard.epoch}))
@@ -143,12 +149,12 @@ class _OpenTask:
                 if expired or time.monotonic() - heard_at > _LONGEST_SILENCE:
                     outcome = self.work.outcome("unknown", UNCONFIRMED)
                 await asyncio.sleep(_POLL_SECONDS_IN_HALT)
-        if self.work.interruption or self._adapter.halt:
+        if self.work.interruption or self.work.halted:
             self._adapter.report(outcome)
 
     def _until_due(self) -> Iterator[float]:
         if self._cancelled or not self.work.interruption:
-            yield _POLL_SECONDS_IN_HALT if self._adapter.halt else _POLL_SECONDS
+            yield _POLL_SECONDS_IN_HALT if self.work.halted else _POLL_SECONDS
 
     async def _poll(self) -> Any:
         if self.work.interruption and not self._cancelled:

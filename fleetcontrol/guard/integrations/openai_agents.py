@@ -111,13 +111,14 @@ def _gate_tool(tool: FunctionTool) -> None:
 
 
 def _gate_handoff(handoff: Any) -> None:
-    name = handoff.agent_name
-    _gate(handoff, "on_invoke_handoff", lambda run, call, *_: run.call("handoff", name).result_async(call))
+    name, tool = handoff.agent_name, handoff.tool_name
+    _gate(handoff, "on_invoke_handoff", lambda run, call, *_: run.call("handoff", name, tool=tool).result_async(call))
 
 
-def _gate_what_is_offered(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _gate_what_is_offered(adapter: Adapter, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Wrap the tools and handoffs that a model call offers. Returns whether the provider may run one of the tools."""
     given = inspect.signature(Model.get_response).bind_partial(None, *args, **kwargs).arguments
+    adapter.note_tools(tool.name for tool in given["tools"])
     for handoff in given["handoffs"]:
         _gate_handoff(handoff)
     for tool in given["tools"]:
@@ -127,11 +128,11 @@ def _gate_what_is_offered(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool
 
 
 async def _respond(adapter: Adapter, call: Callable[[], Awaitable[Any]], args: Any, kwargs: Any) -> Any:
-    return await adapter.model(hosted_tools=_gate_what_is_offered(args, kwargs)).result_async(call)
+    return await adapter.model(hosted_tools=_gate_what_is_offered(adapter, args, kwargs)).result_async(call)
 
 
 async def _stream(adapter: Adapter, call: Callable[[], Any], args: Any, kwargs: Any) -> AsyncIterator[Any]:
-    action = adapter.streamed_model(hosted_tools=_gate_what_is_offered(args, kwargs))
+    action = adapter.streamed_model(hosted_tools=_gate_what_is_offered(adapter, args, kwargs))
     async with action, aclosing(call()) as events:
         async for event in events:
             if isinstance(refusal := adapter.refusal, Stopped):
@@ -160,7 +161,7 @@ class _InputFilter:
     async def __call__(self, data: Any) -> Any:
         _gate_model(data.agent.model)
         if adapter := _RUN.get():
-            await adapter.wait_async("spend")  # Before the call's own timeout starts.
+            await adapter.wait_async("spend", tool="", effect=False)  # Before the call's own timeout starts.
         filtered = self._own(data) if self._own else data.model_data
         return await filtered if inspect.isawaitable(filtered) else filtered
 
@@ -178,9 +179,9 @@ class _Hooks(RunHooks[Any]):
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
         if isinstance(tool, FunctionTool):
             _gate_tool(tool)  # A run that is resumed after an approval gets here before any model call.
-            await self._adapter.wait_async("write")  # Before the tool's own timeout starts.
+            await self._adapter.wait_async("write", tool=tool.name)  # Before the tool's own timeout starts.
         else:
-            async with self._adapter.guard.action("write", tool.name, wait=True):
+            async with self._adapter.action("write", tool.name, tool=tool.name, wait=True):
                 self._running.append(work := self._adapter.tool_work(tool.name))
                 work.retain()
         await self._own.on_tool_start(context, agent, tool)

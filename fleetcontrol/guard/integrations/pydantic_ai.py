@@ -26,7 +26,9 @@ class GuardCapability(AbstractCapability[Any]):
         return CapabilityOrdering(position="innermost")
 
     async def wrap_model_request(self, ctx: Any, *, request_context: Any, handler: Any) -> Any:
-        call = self._adapter.model(hosted_tools=bool(request_context.model_request_parameters.native_tools))
+        offered = request_context.model_request_parameters
+        self._adapter.note_tools(tool.name for tool in offered.function_tools)
+        call = self._adapter.model(hosted_tools=bool(offered.native_tools))
         return await call.result_async(lambda: handler(request_context))
 
     async def wrap_tool_execute(self, ctx: Any, *, call: Any, tool_def: Any, args: Any, handler: Any) -> Any:

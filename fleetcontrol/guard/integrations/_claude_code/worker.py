@@ -13,13 +13,15 @@ from typing import Any
 import psutil
 
 from fleetcontrol.guard import Guard, Halted, Stopped
-from fleetcontrol.guard.adapter import Adapter, Work
+from fleetcontrol.guard.adapter import ANY_TOOL, Adapter, Work
 from fleetcontrol.guard.settings import read_settings
 
 TICK_SECONDS = 0.5
 HOOK_SECONDS = 5.0
 # The tools of a subagent come through the hook one by one, so it can wait out a pause and not be in flight.
 DELEGATING = {"Agent", "Task"}
+# Claude Code's own tools that only look. Any other may have a side effect.
+READ_ONLY = ("Read", "Glob", "Grep", "WebSearch")
 
 
 @dataclass
@@ -81,7 +83,7 @@ class Tools:
         return bool(self._calls)
 
     def _report(self, call: _Call) -> None:
-        if self._adapter.halt and (halt := self._adapter.refusal):
+        if call.work.halted and (halt := call.work.refusal):
             self._adapter.report(call.work.outcome("completed") if call.succeeded else call.work.cut_short(halt))
 
     def _note_below(self) -> None:
@@ -105,7 +107,7 @@ class Tools:
 
 class Worker:
     def __init__(self, guard: Guard, claude: psutil.Process) -> None:
-        self._adapter = Adapter(guard)
+        self._adapter = Adapter(guard, read_only=READ_ONLY)
         self._claude = claude
         self._tools = Tools(self._adapter, claude)
 
@@ -138,7 +140,7 @@ class Worker:
         missed = stop if stop and request.get("last_stop", last_stop) != last_stop else None
         if not missed and self._admit(request):
             return {"again": False, "refusal": ""}
-        refusal = missed or self._adapter.refusal
+        refusal = missed or self._adapter.refusal_of(**_action(request))
         if not refusal or self._adapter.connecting or not (request["last"] or isinstance(refusal, Stopped)):
             return {"again": True, "last_stop": last_stop}
         if "start" in request:
@@ -146,11 +148,15 @@ class Worker:
         return {"again": False, "refusal": str(refusal)}
 
     def _admit(self, request: dict[str, Any]) -> bool:
-        if "start" not in request:
-            return not request.get("spend") or self._adapter.admits("spend")
-        if request["tool"] in DELEGATING:
-            return self._adapter.admits("delegate")
-        return self._tools.start(request["start"], request["tool"], shell=request["shell"])
+        if "start" in request and request["tool"] not in DELEGATING:
+            return self._tools.start(request["start"], request["tool"], shell=request["shell"])
+        return not ("start" in request or request.get("spend")) or self._adapter.admits(**_action(request))
+
+
+def _action(request: dict[str, Any]) -> dict[str, Any]:
+    if "start" not in request:
+        return {"kind": "spend", "tool": "", "effect": False}
+    return {"kind": "delegate" if request["tool"] in DELEGATING else "write", "tool": request["tool"] or ANY_TOOL}
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -64,8 +64,9 @@ class Delegation:
 
     def _until_over(self, following: asyncio.Task[None]) -> Iterator[float]:
         while not self.work.interruption and not (following.done() and self.state not in PARKED):
-            paused = (halt := self._adapter.halt) is not None and halt.state == "pause"
+            paused = self._adapter.scope_is_paused
             # A guarded agent that sits out the same pause answers for itself, and would keep this one draining.
+            # A narrow pause may not reach that agent, and then nobody else would answer for the work.
             if self._guarded and paused and self.caller_is_waiting:
                 self.parked_caller = True
                 self.work.release(with_task=True)

@@ -58,7 +58,7 @@ class Turn(AdapterTask, EventQueue):
         if self.state in TERMINAL or self.outcome or (ends and self.refusal):
             return  # Work that was cut short does not get to say how it ended.
         if isinstance(event, TaskStatusUpdateEvent) and not ends and not self.refusal:
-            await self._guard.check_async("transition")
+            await self._guard.check_async("transition", effect=False)
         self._note(event, state)
         # Shielded, since what was noted must be published.
         self._sending = asyncio.ensure_future(self._queue.enqueue_event(event))
