@@ -30,7 +30,7 @@ BREAKAGES = [
     ("fenced_means_read_back", "fencing/sync.py", "target__read_back_at=None", "target__applied_at=None"),
     ("audited", "audit/writing.py", "stack.enter_context(transaction.atomic())", "pass"),
     ("stop_always_works", "epochs/publishing.py", "    record.save(", _WAIT_ON_REDIS + "    record.save("),
-    ("held_means_closed", "gateway/agents.py", "open=len(self.work) + sum(", "open=0 * sum("),
+    ("held_means_closed", "gateway/agents.py", "open=len(work) + sum(", "open=0 * sum("),
     ("keys_stay_home", "gateway/exchange.py", "data = route.masked(", "data = bytes("),
 ]
 

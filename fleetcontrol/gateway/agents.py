@@ -4,16 +4,27 @@ import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from math import inf
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 from msgspec import Meta, Struct
 
 from fleetcontrol.gateway import log
+from fleetcontrol.gateway.actions import UNKNOWN, Action
 from fleetcontrol.gateway.refusals import STOPPED, Refusal
 from fleetcontrol.gateway.settings import route_name
 from fleetcontrol.gateway.usage import Totals
-from fleetcontrol.guard.feed import LONGEST_REASON, Answer, RecordState, View, lease_clock
-from fleetcontrol.guard.masking import clean_text
+from fleetcontrol.guard.feed import (
+    LONGEST_REASON,
+    Answer,
+    Pause,
+    RecordState,
+    View,
+    is_count,
+    lease_clock,
+    split_records,
+)
+from fleetcontrol.guard.masking import clean_text, masked_text
+from fleetcontrol.guard.narrowing import ANY_TOOL, ANYTHING, LONGEST_TOOL, MOST_TOOLS
 
 if TYPE_CHECKING:
     from fleetcontrol.gateway.exchange import Exchange
@@ -45,6 +56,7 @@ class Listed(Struct):
     revoked: bool
     routes: list[str] | None
     reason: str | None = None
+    records: Any = ()  # The pauses that name only some of its actions.
 
 
 class Report(NamedTuple):
@@ -61,6 +73,7 @@ class Report(NamedTuple):
     output_tokens: int
     usd_micros: int
     unpriced: int
+    tools: tuple[str, ...]
 
 
 class Agent:
@@ -80,6 +93,15 @@ class Agent:
         self.totals = Totals()
         self.changed = changed
         self._settling = False
+        self._tools: tuple[str, ...] = ()
+        self._noted = {"", ANY_TOOL, ANYTHING}
+        self._records: Any = ()
+        self._pauses: tuple[Pause, ...] | None = ()
+
+    @property
+    def in_halt(self) -> bool:
+        """Whether someone may be waiting for what it has open to end."""
+        return self.runs_until == -inf or bool(self.view.pauses)
 
     def takes(self, digest: str) -> bool:
         return not self.revoked and lease_clock() < self.keys.get(digest, -inf)
@@ -98,24 +120,31 @@ class Agent:
             return Refusal(STOPPED, "stopped", message, epoch=view.epoch)
         return None
 
-    def delay(self) -> Refusal:
+    def delay(self, action: Action = UNKNOWN) -> Refusal:
         """Why a request has had to wait."""
         if self.view.heard and self.view.state == "pause":
             code, message = "paused", f"This agent is paused{_because(self.view)}"
+        elif self.view.heard and (pause := self.view.pause_of(*action)):
+            because = _because(replace(self.view, reason=pause.reason))
+            code, message = "paused", f"Requests such as this one are paused{because}"
         else:
             code, message = "out_of_contact", "The gateway is out of contact with its server, so it passes nothing."
         return Refusal(503, code, message, epoch=self.view.epoch, retry_after=RETRY_SECONDS)
 
     def admit(self, exchange: "Exchange") -> None:
         """Pass the request on, refuse it, or have it wait. Passing it on and counting it as open are one step."""
-        now = lease_clock()
+        now, call = lease_clock(), exchange.call
         if now >= self.keys.get(exchange.digest, -inf):
             return exchange.refuse(revoked())
         if now >= self.runs_until and (stop := self.stop()):
             return exchange.refuse(stop)
-        if self.routes is not None and (name := exchange.call.target.route.name) not in self.routes:
+        if self.routes is not None and (name := call.target.route.name) not in self.routes:
             return exchange.refuse(Refusal(403, "not_allowed", f"This agent's key does not open the route {name}."))
-        if now >= self.runs_until and not (exchange.call.serves_open_work and self._is_busy()):
+        if call.tools:
+            self.note_tools(call.tools)
+        if call.updates:
+            call.action = self._action_of_task(call.target.route.name, call.updates) or call.action
+        if (now >= self.runs_until and not (call.serves_open_work and self._is_busy())) or self._is_paused(exchange):
             return self.hold(exchange)
         if len(self.open) >= MOST_OPEN:
             return exchange.refuse(too_many(f"{MOST_OPEN:,} requests open"))
@@ -127,15 +156,21 @@ class Agent:
 
     def hold(self, exchange: "Exchange") -> None:
         if exchange not in self.waiting and len(self.waiting) >= MOST_WAITING:
-            exchange.refuse(self.delay())
+            exchange.refuse(self.delay(exchange.call.action))
         else:
             self.waiting[exchange] = None
             exchange.wait()
 
     def leave(self, exchange: "Exchange") -> None:
         self.waiting.pop(exchange, None)
-        if self.open.pop(exchange, True) is None and self.runs_until == -inf:
+        if self.open.pop(exchange, True) is None and self.in_halt:
             self.settle_soon()
+
+    def note_tools(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._noted and len(self._tools) < MOST_TOOLS and len(name) <= LONGEST_TOOL:
+                self._noted.add(name)
+                self._tools += (masked_text(name, LONGEST_TOOL) or "?",)
 
     def settle_soon(self) -> None:
         """Have the server told that something has ended, once for all that end in this turn of the loop."""
@@ -151,14 +186,19 @@ class Agent:
         for work in self.work if stop else ():
             work.cancel()
         running = lease_clock() < self.runs_until
-        for exchange in [each for each in self.waiting if stop or running or not self.takes(each.digest)]:
-            self.admit(exchange)
+        for exchange in list(self.waiting):
+            if stop or (running and not self._is_paused(exchange)) or not self.takes(exchange.digest):
+                self.admit(exchange)
         self._close_listeners()
 
     def receive(self, listed: Listed, answer: Answer, sent_at: float) -> None:
         """Take in this agent's entry, where `answer` is the gateway's own part of the same feed."""
         reason = clean_text(listed.reason or "", LONGEST_REASON)
-        answer = replace(answer, state=listed.state, epoch=listed.stop_epoch, reason=reason)
+        if listed.records != self._records:
+            self._records, self._pauses = listed.records, _read_pauses(listed.records)
+        state = "pause" if self._pauses is None and listed.state == "run" else listed.state
+        pauses = self._pauses or ()
+        answer = replace(answer, state=state, epoch=listed.stop_epoch, reason=reason, pauses=pauses, scope_state=None)
         before, trusted = (self.view.state, self.view.epoch), not self.view.why_untrusted(answer)
         self.view, self.name = self.view.after(answer, sent_at), clean_text(listed.worker_id, 200)
         self.fenced = listed.fenced or (self.fenced and not trusted)
@@ -172,20 +212,25 @@ class Agent:
         runs = self.view.state == "run" and not (self.fenced or self.revoked)
         self.runs_until = self.view.lease_ends if runs else -inf
         if (self.view.state, self.view.epoch) != before:
-            log.info("Agent %s: %s at epoch %d.", self.name, self.view.state, self.view.epoch)
+            shown = "some requests paused" if self.view.state == "run" and self.view.pauses else self.view.state
+            log.info("Agent %s: %s at epoch %d.", self.name, shown, self.view.epoch)
             self.changed()
 
     def revoke(self) -> None:
         self.revoked, self.keys, self.runs_until = True, {}, -inf
 
-    def report(self) -> Report:
-        totals = self.totals
+    def report(self, *, everything: bool = False) -> Report:
+        """Under narrow pauses alone, `open` and `at_provider` count what those name, unless `everything` is asked."""
+        totals, view = self.totals, self.view
         totals.settle()
+        narrow = view.pauses and not (everything or self.fenced or self.revoked)
+        work = [each for each in self.work if not narrow or view.halts(*each.record.action)]
+        requests = [each for each in self.open if not narrow or view.halts(*each.call.action)]
         return Report(
             self.id,
             self.view.ack_epoch,
-            open=len(self.work) + sum(exchange.work not in self.work for exchange in self.open),
-            at_provider=len(self.work),
+            open=len(work) + sum(exchange.work not in self.work for exchange in requests),
+            at_provider=len(work),
             waiting=len(self.waiting),
             requests=self.requests,
             refused=self.refused,
@@ -193,7 +238,16 @@ class Agent:
             output_tokens=totals.output_tokens,
             usd_micros=round(totals.usd * 10**6),
             unpriced=totals.unpriced,
+            tools=self._tools,
         )
+
+    def _is_paused(self, exchange: "Exchange") -> bool:
+        return bool(self.view.pauses and self.view.pause_of(*exchange.call.action))
+
+    def _action_of_task(self, route: str, task_id: object) -> Action | None:
+        """Input for a task sets its tool going again. Two sessions may have a task of one id."""
+        found = {each.record.action for each in self.work if (each.record.route, each.record.id) == (route, task_id)}
+        return found.pop() if len(found) == 1 else None
 
     def _is_busy(self) -> bool:
         """Whether it has something open that a pause lets finish."""
@@ -276,6 +330,16 @@ def unknown_key() -> Refusal:
 
 def too_many(what: str) -> Refusal:
     return Refusal(429, "too_many", f"This agent already has {what} at the gateway.", retry_after=1)
+
+
+def _read_pauses(records: object) -> tuple[Pause, ...] | None:
+    """None if any cannot be read, which makes a plain pause of it."""
+    if not isinstance(records, list | tuple):
+        return None
+    if not all(isinstance(each, dict) and is_count(each.get("stop_epoch")) for each in records):
+        return None
+    pauses, others = split_records([{"state": "pause"} | each for each in records])
+    return None if others else pauses
 
 
 def _because(view: View) -> str:

@@ -1,6 +1,7 @@
 """The APIs behind a route: which requests may pass, and the little that is read of them and of their answers."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -10,10 +11,11 @@ from urllib.parse import unquote
 import msgspec
 from msgspec.json import Decoder, encode
 
-from fleetcontrol.gateway import usage
+from fleetcontrol.gateway import actions, usage
+from fleetcontrol.gateway.actions import Action
 from fleetcontrol.gateway.refusals import Refusal, bad_request
 from fleetcontrol.gateway.settings import Route
-from fleetcontrol.guard.integrations._mcp_messages import protocol_meta, task_in
+from fleetcontrol.guard.integrations._mcp_messages import protocol_meta, task_in, tools_in
 
 ENDINGS = {"completed", "failed", "cancelled", "incomplete", "expired", "ended", "budget_exceeded"}
 # An interaction in one of these does nothing until the agent's next request.
@@ -37,6 +39,15 @@ class _Asked(TypedDict, total=False):
     max_tokens: Any
     max_completion_tokens: Any
     max_output_tokens: Any
+    tools: msgspec.Raw
+    prompt: msgspec.Raw
+    mcp_servers: Any
+    container: Any
+    web_search_options: Any
+    plugins: Any
+    agent: Any
+    cachedContent: Any
+    cached_content: Any
 
 
 class _Answered(TypedDict, total=False):
@@ -53,7 +64,9 @@ class _Answered(TypedDict, total=False):
 
 
 class _McpParams(TypedDict, total=False):
+    name: Any
     task: Any
+    taskId: Any
     requestId: Any
     _meta: Any
 
@@ -68,6 +81,7 @@ class _McpResult(TypedDict, total=False):
     taskId: Any
     status: Any
     task: Any
+    tools: Any
 
 
 class _McpAnswered(TypedDict, total=False):
@@ -100,9 +114,11 @@ class Call:
     outlives_connection = False
     outlives_gateway = False  # It may act on, and only a cancellation from the next gateway would end it.
     cancels: object = None  # The id of the request that it calls off.
+    updates: object = None  # The id of the task that it gives input to.
+    tools: Sequence[str] = ()  # The names of the MCP tools that it has called or listed.
 
     def __init__(self, target: "Target") -> None:
-        self.target = target
+        self.target, self.action = target, target.action
 
     def read_request(self, body: bytes, headers: bytes) -> bytes:
         """Returns the body to send. Raises `Refusal`."""
@@ -182,6 +198,7 @@ class TextCall(ModelCall):
 
     def read_request(self, body: bytes, headers: bytes) -> bytes:
         asked = _json_request(_asked, body, headers)
+        self.action = actions.of_model_call(asked)
         self.model = self.target.model or str(asked.get("model", ""))[: usage.LONGEST_MODEL]
         self.prompt_tokens = usage.estimate_input(body)
         self._most_tokens = (
@@ -338,10 +355,13 @@ class Mcp(Call):
     def read_request(self, body: bytes, headers: bytes) -> bytes:
         if self.target.method != b"POST":
             self.listens = self.target.method == b"GET"
+            self.action = actions.LOOKING if self.target.method in (b"GET", b"HEAD", b"DELETE") else actions.UNKNOWN
             self.serves_open_work = self.listens and bool(header(headers, b"last-event-id"))
             return body
         asked = _json_request(_mcp_asked, body, headers)
         method, params = asked.get("method"), asked.get("params") or {}
+        self.action = actions.of_mcp(self.target.route, method, params.get("name"))
+        self.tools, self.updates = [self.action.tool], params.get("taskId") if method == "tasks/update" else None
         if method is None or asked.get("id") is None:
             self.serves_open_work = method in (None, "notifications/cancelled", "notifications/progress")
             self.cancels = params.get("requestId") if method == "notifications/cancelled" else None
@@ -370,6 +390,7 @@ class Mcp(Call):
             return
         self.answered.append(message.get("id"))
         self.finished, self.error = True, message.get("error")
+        self.tools = tools_in(message.get("result")) or self.tools
         if (task := task_in(message.get("result"))) and not self.serves_open_work:
             self.work_id, self.work_ended = task.id[:1000], _is_ending(task.status)
 
@@ -384,6 +405,7 @@ class Target:
     api: type[Call]
     work: bytes = b""  # The path under which the provider keeps the work that it starts.
     model: str = ""
+    action: Action = actions.UNKNOWN  # As far as the method and the path tell.
 
 
 # The requests that change something, and that the gateway can follow or cut. Paths lack their version.
@@ -430,8 +452,10 @@ def find_target(route: Route, method: bytes, rest: bytes) -> Target:
         rest = rest.removeprefix(version[0])  # Both the route and the agent's base URL end in /v1.
     whole = rest == b"" or (rest == b"/" and route.kind == "mcp")
     path = base if whole else base.rstrip(b"/") + rest
-    if route.kind in ("http", "mcp"):
-        return Target(route, method, path, Mcp if route.kind == "mcp" else Call, work=path)
+    if route.kind == "mcp":
+        return Target(route, method, path, Mcp, work=path)
+    if route.kind == "http":
+        return Target(route, method, path, Call, work=path, action=actions.of_http(method))
     return _model_target(route, method, path, plain_path(rest))
 
 
@@ -444,9 +468,14 @@ def _model_target(route: Route, method: bytes, path: bytes, rest: str) -> Target
             if known := re.fullmatch(pattern, name) or re.fullmatch(pattern, rest):
                 model = (known.groupdict().get("model") or "")[: usage.LONGEST_MODEL]
                 work = path.rpartition(b"/models/")[0] + b"/batches" if model else path.rstrip(b"/")
-                return Target(route, method, path, api, work, model)
+                # What a batch asks of the model is in a file, or too large to look through.
+                action = actions.MODEL_CALL_WITH_TOOLS if api is Batch else actions.MODEL_CALL
+                action = actions.of_provider_request(method, name) if api is Call else action
+                return Target(route, method, path, api, work, model, action)
     reads_or_deletes = method in (b"GET", b"HEAD", b"DELETE") and not _ADMINISTRATION.match(name.lower())
-    if reads_or_deletes or any(fnmatchcase(each, pattern) for pattern in route.allowed for each in (name, whole)):
+    if reads_or_deletes:
+        return Target(route, method, path, Call, action=actions.of_provider_request(method, name))
+    if any(fnmatchcase(each, pattern) for pattern in route.allowed for each in (name, whole)):
         return Target(route, method, path, Call)
     raise Refusal(
         403,

@@ -75,8 +75,8 @@ class Exchange:
         self._timer = loop.call_at(ends, self._give_up)
 
     def _give_up(self) -> None:
-        agents = self.gateway.agents
-        self.refuse(unknown_key() if self.agent is agents.strangers and agents.in_contact() else self.agent.delay())
+        unknown = self.agent is self.gateway.agents.strangers and self.gateway.agents.in_contact()
+        self.refuse(unknown_key() if unknown else self.agent.delay(self.call.action))
 
     def refuse(self, refusal: Refusal) -> None:
         self.agent.refused += 1
@@ -232,6 +232,7 @@ class Exchange:
         if self._streaming and not call.finished and not call.outlives_connection:
             raise provider_failed("The provider's stream ended before its answer was complete.")
         self._write(last=True)
+        self.agent.note_tools(call.tools)
         if client := self.client:
             self.client = None
             client.answered()

@@ -20,6 +20,7 @@ from fleetcontrol.gateway.settings import Settings
 from fleetcontrol.guard.admission import Admission, Status
 from fleetcontrol.guard.connection import THREAD_PREFIX, Backoff, CallFailed, Connection
 from fleetcontrol.guard.feed import Answer, Row, Unreadable, lease_clock, read_feed
+from fleetcontrol.guard.narrowing import UNDERSTANDS
 from fleetcontrol.guard.session import LONGEST_DELAY, Enrolment, Poller
 from fleetcontrol.guard.settings import LONGEST_WORKER_ID
 from fleetcontrol.guard.state_folder import SavedState, StateFolder, StopLog, new_instance
@@ -44,6 +45,7 @@ class _Connection(Connection):
         nonce, sent_at = secrets.token_hex(12), lease_clock()
         # By the epoch, a server learns that its database has gone back in time.
         query = {"wait": wait, "nonce": nonce, "after": self._version, "epoch": max(after, self._link.highest_epoch)}
+        query |= UNDERSTANDS
         try:
             body, headers = self._call("GET", "/gateway/feed", row.token, query=query, seconds=seconds)
             answer = read_feed(body, echoed=headers.get("Fleetcontrol-Nonce") == nonce, scope=row.scope)
@@ -171,7 +173,7 @@ class Link:
         for start in range(0, len(changed) or 1, MOST_IN_A_CALL):
             batch, self._seq = changed[start : start + MOST_IN_A_CALL], max(self._seq, row.seq) + 1
             body = {"instance": self._instance, "seq": self._seq, "enforced_epoch": own[1], "believes_stopped": own[2]}
-            body |= {"routes": self._routes, "agents": [report._asdict() for report in batch]}
+            body |= {"routes": self._routes, "agents": [self._news_in(report) for report in batch]}
             # A call that fails may still have been stored.
             self._told_own = (row, -1, False)
             for report in batch:
@@ -179,6 +181,11 @@ class Link:
             await self._loop.run_in_executor(self._caller, self._acks.report, row, body)
             self._told |= {report.id: report for report in batch}
         self._told_own = own
+
+    def _news_in(self, report: Report) -> dict[str, Any]:
+        """The server keeps the tools that it was told of, and a busy agent is reported every second."""
+        told = self._told.get(report.id)
+        return report._asdict() | {"tools": report.tools[len(told.tools) if told else 0 :]}
 
 
 def _read_agents(entries: object) -> tuple[list[Listed], bool]:

@@ -32,7 +32,7 @@ class _Collector:
 
     def collect(self) -> Iterator[Metric]:
         gateway, agents = self._gateway, self._gateway.agents
-        reports = [agent.report() for agent in (*agents.all(), agents.strangers)]
+        reports = [agent.report(everything=True) for agent in (*agents.all(), agents.strangers)]
 
         def total(field: str) -> int:
             return sum(getattr(report, field) for report in reports)

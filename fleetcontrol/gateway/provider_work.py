@@ -7,17 +7,17 @@ import secrets
 import time
 from base64 import b64encode
 from contextlib import suppress
-from math import inf
 
 import msgspec
 from msgspec.json import encode
 
 from fleetcontrol.gateway import apis, events, log
+from fleetcontrol.gateway.actions import UNKNOWN, Action
 from fleetcontrol.gateway.agents import Agent, Agents, Count, too_many
 from fleetcontrol.gateway.refusals import Refusal
 from fleetcontrol.gateway.settings import Route
 from fleetcontrol.gateway.upstream import Pool
-from fleetcontrol.guard.feed import RecordState, View
+from fleetcontrol.guard.feed import Pause, RecordState, View
 from fleetcontrol.guard.state_folder import StateFolder
 
 FILE, FORMAT, LARGEST_FILE = "gateway.json", 1, 200_000_000
@@ -59,6 +59,7 @@ class Record(msgspec.Struct):
     request_id: int | str | None = None  # Of an MCP call that goes on with no connection.
     cancelled: bool = False
     since: float = msgspec.field(default_factory=time.time)
+    action: Action = UNKNOWN
 
     @property
     def session(self) -> bytes:
@@ -70,6 +71,7 @@ class _Stored(msgspec.Struct):
     server: str
     work: list[Record]
     views: dict[int, tuple[RecordState, Count, Count]]
+    pauses: dict[int, list[Count]] = {}  # The epochs of each agent's pauses of some actions.
 
 
 class Work:
@@ -175,12 +177,12 @@ class Work:
 
     def _is_running(self) -> bool:
         """Only then is work given up for lost: time alone must not make a halted agent read as held."""
-        return self._agent.revoked or (self._agent.view.heard and self._agent.view.state == "run")
+        return self._agent.revoked or (self._agent.view.heard and not self._agent.view.halts(*self.record.action))
 
     async def _rest(self, seconds: float) -> None:
         """Cut short by a cancellation, and by a halt, in which someone is waiting for the end."""
         rested = 0.0
-        while rested < seconds and not self._woken.is_set() and not (rested and self._agent.runs_until == -inf):
+        while rested < seconds and not self._woken.is_set() and not (rested and self._agent.in_halt):
             step = min(seconds - rested, LONGEST_DELAY_IN_A_HALT)
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._woken.wait(), step)
@@ -250,7 +252,8 @@ class Follower:
                 "work that agents left at providers. Look for that there, then remove the file."
             )
         for number, (state, epoch, state_epoch) in stored.views.items() if stored.server == self._server else ():
-            self._agents.with_id(number).view = View(state, epoch=epoch, state_epoch=state_epoch)
+            pauses = tuple(map(Pause, stored.pauses.get(number, ())))
+            self._agents.with_id(number).view = View(state, epoch=epoch, state_epoch=state_epoch, pauses=pauses)
         for record in stored.work:
             Work(self, self._agents.with_id(record.agent), record).follow()
 
@@ -301,7 +304,8 @@ class Follower:
                 if not each.revoked
             }
             records = [*(work.record for agent in agents for work in agent.work), *self._open_calls.values()]
-            text = encode(_Stored(FORMAT, self._server, records, views)).decode()
+            pauses = {each.id: [pause.epoch for pause in each.view.pauses] for each in agents if each.view.pauses}
+            text = encode(_Stored(FORMAT, self._server, records, views, pauses)).decode()
             if text != self._saved and await asyncio.to_thread(self._folder.write_state, text, FILE):
                 self._saved = text
             return text == self._saved
@@ -311,6 +315,7 @@ def _record(agent: Agent, call: apis.Call, headers: bytes, request_id: int | str
     target, kept = call.target, b"".join(_KEPT_HEADERS.findall(headers)[:10]).decode()
     route, api = target.route, type(call).__name__
     record = Record(agent.id, route.name, str(route.url), api, target.work.decode(), kept, request_id=request_id)
+    record.action = call.action
     if isinstance(call, apis.ModelCall):
         record.model, record.prompt_tokens = call.model, call.prompt_tokens
     elif isinstance(call, apis.Mcp):

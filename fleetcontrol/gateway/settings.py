@@ -32,6 +32,7 @@ class Route:
     key: str = field(repr=False)
     header: str
     allowed: tuple[str, ...]
+    read_only: frozenset[str] = frozenset()  # The tools of an MCP server that have no side effect, in lower case.
 
     @cached_property
     def headers(self) -> bytes:
@@ -75,7 +76,7 @@ def read_settings() -> Settings:
     routes = {route_name(name): _route(name) for name in _names("ROUTE")}
     if not routes:
         raise ValueError("The gateway needs a route, such as FLEETCONTROL_ROUTE_OPENAI=openai+https://api.openai.com.")
-    for part in ("KEY", "HEADER", "ALLOW"):
+    for part in ("KEY", "HEADER", "ALLOW", "READ_ONLY"):
         if stray := sorted(set(_names(part)) - set(_names("ROUTE"))):
             raise ValueError(f"FLEETCONTROL_{part}_{stray[0]} is set, but FLEETCONTROL_ROUTE_{stray[0]} is not.")
     return Settings(
@@ -114,7 +115,12 @@ def _route(name: str) -> Route:
     if not re.fullmatch(r"[A-Za-z0-9_-]+", header := setting(f"HEADER_{name}") or KEY_HEADERS[kind]):
         raise ValueError(f"FLEETCONTROL_HEADER_{name} must be the name of a header, such as api-key.")
     allowed = tuple(f"/{path.strip('/')}" for path in setting(f"ALLOW_{name}").replace(",", " ").split())
-    return Route(route_name(name), kind, _url(variable, address.strip()), key, header, allowed)
+    read_only = frozenset(map(worker.unquoted, setting(f"READ_ONLY_{name}").casefold().replace(",", " ").split()))
+    if read_only and kind != "mcp":
+        raise ValueError(
+            f"FLEETCONTROL_READ_ONLY_{name} lists an MCP server's tools, and that route is of kind {kind}."
+        )
+    return Route(route_name(name), kind, _url(variable, address.strip()), key, header, allowed, read_only)
 
 
 def _url(variable: str, typed: str) -> httpx.URL:

@@ -48,7 +48,7 @@ def routes(shared_provider, mcp_server):
 
 @pytest.fixture(scope="package")
 def gateway(control, routes):
-    with Gateway(control, SCOPE, routes, allow_openai="/v1/fine_tuning/*") as running:
+    with Gateway(control, SCOPE, routes, allow_openai="/v1/fine_tuning/*", read_only_tools="Echo, other") as running:
         yield running
         assert "Traceback" not in running.log
 
