@@ -344,3 +344,26 @@ async def test_the_epoch_that_a_client_passes_on_makes_the_server_read_its_feed_
     guard.resume()
     async with connected(executor := Endless(), remote) as plain, GuardedClient(guard, plain) as client:
         assert (state(await send(client)), executor.runs) == ("rejected", 0)
+
+
+async def test_a_narrow_pause_holds_delegation_and_waits_for_a_guarded_agent_that_it_may_not_reach(guard):
+    executor = Endless()
+    async with (
+        connected(executor, FakeGuard(), all_effects_guarded=True) as plain,
+        GuardedClient(guard, plain) as client,
+    ):
+        first = asyncio.ensure_future(send(client))
+        await until(lambda: executor.waiting)
+        guard.pause(side_effects=True)
+        second = asyncio.ensure_future(send(client))
+        await asyncio.sleep(QUIET_SECONDS)
+        assert (guard.believes_stopped, executor.runs) == (False, 1)
+        guard.stop()
+        await asyncio.gather(first, second, return_exceptions=True)
+
+
+@pytest.mark.parametrize(("guarded", "ending"), [(True, "completed"), (False, "rejected")])
+async def test_read_only_rejects_a_task_unless_its_effects_are_all_guarded(guard, guarded, ending):
+    guard.pause(side_effects=True)
+    async with connected(Executor(lambda *_: asyncio.sleep(0)), guard, all_effects_guarded=guarded) as client:
+        assert state(await send(client)) == ending

@@ -191,3 +191,13 @@ def test_the_end_of_one_agents_call_does_not_end_a_subagents_with_the_same_id(ca
 def test_every_error_blocks_unless_that_would_keep_claude_code_going(call, event, env, status):
     ended = call(event, **env)
     assert (ended.returncode, ended.stderr[:28]) == (status, "The fleetcontrol hook failed")
+
+
+def test_read_only_lets_it_read_and_think_and_holds_its_shell(claude, feed, tmp_path):
+    feed.narrow_to({"side_effects": True})
+    (tmp_path / "notes").write_text("some notes")
+    run = claude({"name": "Read", "input": {"file_path": str(tmp_path / "notes")}}, bash("touch late"))
+    eventually(lambda: feed.rows and feed.rows[0].acks and "Bash" in feed.rows[0].acks[-1]["tools"], timeout=60)
+    assert (run.asked, feed.rows[0].claim, (tmp_path / "late").exists()) == (2, (1, True), False)
+    feed.narrow_to()
+    assert (run.process.wait(60), (tmp_path / "late").exists()) == (0, True)

@@ -208,3 +208,18 @@ def test_the_example_reaches_its_gateway_with_the_token(sites, feed):
     command = [sys.executable, ROOT / "docs/examples/httpx_client.py", sites[0].url]
     assert subprocess.check_output(command, env=env) == b"200\n"
     assert sites[0].tokens == [feed.rows[0].token]
+
+
+@pytest.mark.parametrize("only", [{"side_effects": True}, {"tools": ["mail"]}, {"kinds": ["delete"]}], ids=str)
+def test_a_narrow_pause_holds_a_request_unless_it_is_known_to_be_something_else(guard, only):
+    def status(**known):
+        answering = httpx.MockTransport(lambda request: httpx.Response(200))
+        with httpx.Client(transport=GuardedTransport(guard, transport=answering, **known)) as client:
+            return client.get("http://127.0.0.1/").status_code
+
+    guard.pause(**only)
+    with pytest.raises(Paused):
+        status()
+    assert status(kind="spend", tool="", effect=False) == 200
+    with guard.action("write", tool="search", effect=False):
+        assert status() == 200

@@ -128,3 +128,13 @@ def test_the_example_does_its_work_or_in_a_halt_exits_75(feed):
     assert run() == (0, 2)
     feed.publish("pause")
     assert run() == (75, 0)
+
+
+def test_a_narrow_pause_halts_a_whole_job_unless_all_its_effects_are_guarded(job, feed):
+    feed.narrow_to({"kinds": ["send"]})
+    with pytest.raises(Paused), job():
+        pytest.fail("It ran.")
+    with job(all_effects_guarded=True, labels="v=1") as guard, guard.action("write"), pytest.raises(Paused):
+        guard.check("send")
+    assert ["tools" in row.acks[-1] for row in feed.rows] == [False, True]
+    assert feed.seen("workers")[-1].body["labels"] == {"v": "1"}

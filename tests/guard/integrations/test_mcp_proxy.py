@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import psutil
@@ -252,3 +253,30 @@ def test_the_proxy_names_what_is_missing(feed):
     assert [ending.returncode for ending in endings] == [2, 1, 1]
     assert "FLEETCONTROL_TOKEN" in endings[1].stderr
     assert "Cannot start 'absent'" in endings[2].stderr
+
+
+def test_read_only_lets_a_listed_tool_go_on_until_the_server_must_be_frozen_for_another(start, feed):
+    proxy = start("--grace", "0", "--read-only", "search")
+    proxy.exchange(request(1, "tools/list"), {"tools": [{"name": "mail"}, {"name": "unused"}]})
+    assert "got" in proxy.ask(call(2, "mail"))
+    feed.narrow_to({"side_effects": True})
+    eventually(lambda: (row := feed.rows[0]).claim == (1, False) and "unused" in row.acks[-1]["tools"])
+    assert proxy.ask(call(3, "mail"))["result"]["isError"]
+    proxy.exchange(call(4, "search"), {"content": []})
+
+    proxy.tell({"method": "notifications/cancelled", "params": {"requestId": 2}})
+    eventually(lambda: feed.rows[0].claim == (1, True))
+    if "got" in (answer := proxy.ask(call(5, "search"))):  # The server had time to echo the cancellation.
+        answer = proxy.hear()
+    assert (answer["result"]["isError"], proxy.statuses()) == (True, FROZEN)
+    feed.narrow_to()
+    eventually(lambda: psutil.STATUS_STOPPED not in proxy.statuses())
+
+
+def test_a_server_with_a_guard_of_its_own_starts_once_delegation_is_allowed(start, feed):
+    feed.narrow_to({"kinds": ["delegate"]})
+    with ThreadPoolExecutor(1) as pool:
+        starting = pool.submit(start, "--child", "tools")
+        eventually(lambda: feed.rows and feed.rows[0].acks and "delegate" in feed.rows[0].acks[-1]["kinds"])
+        feed.narrow_to()
+        assert starting.result().env["FLEETCONTROL_WORKER_ID"] == "tools"
