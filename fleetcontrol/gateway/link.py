@@ -18,7 +18,7 @@ from fleetcontrol.gateway.agents import Agents, Listed, Report
 from fleetcontrol.gateway.provider_work import Follower
 from fleetcontrol.gateway.settings import Settings
 from fleetcontrol.guard.admission import Admission, Status
-from fleetcontrol.guard.connection import THREAD_PREFIX, Backoff, CallFailed, Connection
+from fleetcontrol.guard.connection import THREAD_PREFIX, Backoff, CallFailed, Connection, Rider
 from fleetcontrol.guard.feed import Answer, Row, Unreadable, lease_clock, read_feed
 from fleetcontrol.guard.narrowing import UNDERSTANDS
 from fleetcontrol.guard.session import LONGEST_DELAY, Enrolment, Poller
@@ -41,7 +41,7 @@ class _Connection(Connection):
         super().__init__(url)
         self._link, self._version = link, ""
 
-    def feed(self, row: Row, *, after: int, wait: int, seconds: float) -> Answer:
+    def feed(self, row: Row, *, after: int, wait: int, seconds: float, rider: Rider | None = None) -> Answer:
         nonce, sent_at = secrets.token_hex(12), lease_clock()
         # By the epoch, a server learns that its database has gone back in time.
         query = {"wait": wait, "nonce": nonce, "after": self._version, "epoch": max(after, self._link.highest_epoch)}

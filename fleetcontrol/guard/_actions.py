@@ -11,6 +11,7 @@ from fleetcontrol.guard._errors import Halted, Stopped
 from fleetcontrol.guard._handoffs import ACTION_CONTEXT, ActionContext, enclosing, follow_event_loops
 from fleetcontrol.guard._waiting import Delays, block, suspend, until_admitted
 from fleetcontrol.guard.admission import Admission, Label, describe
+from fleetcontrol.guard.counting import fingerprint
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -26,10 +27,18 @@ MOST_EFFECTS = 100
 class Action:
     """What `guard.action` returns: a context manager and decorator, which threads and tasks can share."""
 
-    __slots__ = ("_admission", "_label", "_open", "_progress", "_wait")
+    __slots__ = ("_admission", "_arguments", "_label", "_open", "_progress", "_wait")
 
-    def __init__(self, admission: Admission, label: Label, wait: bool, progress: "Progress | None" = None) -> None:
+    def __init__(
+        self,
+        admission: Admission,
+        label: Label,
+        wait: bool,
+        progress: "Progress | None" = None,
+        arguments: object = None,
+    ) -> None:
         self._admission = admission
+        self._arguments = "" if arguments is None else fingerprint(arguments)
         self._label = label
         self._wait = wait
         self._progress = progress
@@ -38,6 +47,7 @@ class Action:
     def __enter__(self) -> None:
         if delays := self._enter():
             block(self._admission, delays)
+        self._admission.count(self._label, self._arguments)
         self._open[ActionContext(self, self._admission, self._label)] = None
 
     def __exit__(self, error_type: object, error: object, traceback: object) -> None:
@@ -46,6 +56,7 @@ class Action:
     async def __aenter__(self) -> None:
         if delays := self._enter():
             await suspend(self._admission, delays)
+        self._admission.count(self._label, self._arguments)
         self._open[ActionContext(self, self._admission, self._label)] = None
 
     async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
@@ -81,10 +92,16 @@ class Action:
             inside.leave()
         self._admission.leave(self._label, completed)
 
+    def _given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Action":
+        """One call of a decorated tool, so that a repeat of it can be told."""
+        return (
+            Action(self._admission, self._label, self._wait, self._progress, [args, kwargs]) if self._label[2] else self
+        )
+
     def _around(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            with self:
+            with self._given(args, kwargs):
                 result = function(*args, **kwargs)
                 if inspect.isgenerator(result) or inspect.isasyncgen(result):
                     raise TypeError(NO_GENERATORS)
@@ -96,7 +113,7 @@ class Action:
     def _around_async(self, function: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(function)
         async def guarded(*args: Any, **kwargs: Any) -> Any:
-            async with self:
+            async with self._given(args, kwargs):
                 return await function(*args, **kwargs)
 
         return guarded
@@ -118,6 +135,7 @@ class Progress:
     def __init__(self, admission: Admission, label: Label, *, opaque: bool) -> None:
         self.admission = admission
         self.label = label
+        self.arguments = ""  # Their hash, if it is a tool call.
         self.outer: Progress | None = None
         self.finished = False  # It ended by itself, and not by a stop or a cancel.
         self.completed = False
@@ -126,7 +144,7 @@ class Progress:
         self._interruption: Halted | None = None
         self._earlier_stop = admission.last_stop
         self._effects: Counter[str] = Counter()
-        self._retained = self._running = False
+        self._retained = self._running = self._counted = False
 
     def begin(self, outer: "Progress | None") -> None:
         self.outer, self._earlier_stop, self._running = outer, self.admission.last_stop, True
@@ -175,6 +193,12 @@ class Progress:
                 listed = text in each._effects or len(each._effects) < MOST_EFFECTS
                 each._effects[text if listed else "other effects"] += 1
 
+    def count(self) -> None:
+        """Count its own start as an action, once however often it waits and goes on."""
+        if not self._counted:
+            self._counted = True
+            self.admission.count(self.label, self.arguments)
+
     def retain(self) -> None:
         with self.admission.lock:
             if self._running and not self._retained:
@@ -190,6 +214,8 @@ class Progress:
                 return False
             for each in self._chain():
                 each.retain()
+            if label is self.label:
+                self.count()
             if effect:
                 self.note_effect(describe(label))
             return True

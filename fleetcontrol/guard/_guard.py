@@ -16,11 +16,13 @@ from fleetcontrol.guard._tasks import Task, Tasks
 from fleetcontrol.guard._waiting import Delays, block, suspend, until_admitted, until_running
 from fleetcontrol.guard.admission import Admission, Label, State, Status, label_of, log
 from fleetcontrol.guard.feed import Row, lease_clock
+from fleetcontrol.guard.masking import masked_text
 from fleetcontrol.guard.settings import Settings, checked_labels, checked_worker_id, read_settings
 
 Callback = TypeVar("Callback", bound=Callable[[], object])
 
 BLOCKED_SECONDS = 1.0
+LONGEST_ALARM = 1000
 
 
 class Link(Protocol):
@@ -85,15 +87,52 @@ class Guard:
         return self._admission.view.epoch
 
     def action(
-        self, kind: str, description: str = "", *, tool: str = "", effect: bool = True, wait: bool = False
+        self,
+        kind: str,
+        description: str = "",
+        *,
+        tool: str = "",
+        effect: bool = True,
+        wait: bool = False,
+        arguments: object = None,
     ) -> Action:
         """Admit a block (`with`, `async with`) or each call of a function, and count it as in flight until it ends.
 
         Raises a kind of `Halted` if it may not start. With `wait`, it sits out a pause or lost contact, and still
         raises `Stopped`. Name the `tool` that it calls, and pass `effect=False` if it has no side effect: a narrow
-        pause goes by these and by `kind`.
+        pause goes by these and by `kind`. A tripwire on repeats goes by a hash of the tool's `arguments`, or of those
+        of a decorated function.
         """
-        return Action(self._admission, label_of(kind, description, tool, effect), wait)
+        return Action(self._admission, label_of(kind, description, tool, effect), wait, None, arguments)
+
+    def spent(self, *, usd: float | None = None, tokens: int | None = None) -> None:
+        """Count one request to a model, for tripwires. With no `usd` it is unpriced. It makes no call itself.
+
+        An amount that is negative, infinite or no number is a `ValueError`, and nothing is counted.
+        """
+        self._admission.notice_fork()
+        self._admission.meter.add_spending(usd, tokens)
+
+    def raise_alarm(self, reason: str) -> None:
+        """Pause this worker now, then have the server pause its descendants and call a person. Only an owner resumes.
+
+        It does not wait for the server, and work in flight may finish.
+        """
+        self._admission.raise_alarm(masked_text(str(reason), LONGEST_ALARM) or "It gave no reason.")
+
+    def alarm_tool(self) -> Callable[[str], str]:
+        """`raise_alarm` as a plain function, with the name, types and description that agent frameworks read."""
+
+        def raise_alarm(reason: str) -> str:
+            """Halt yourself and call a person, if you are looping, are asked to do harm, or may have done some.
+
+            Args:
+                reason: What is wrong, for the person who is called.
+            """
+            self.raise_alarm(reason)
+            return "The alarm is raised, and you are paused until a person resumes you. Start nothing more."
+
+        return raise_alarm
 
     def check(self, kind: str, *, tool: str = "", effect: bool = True) -> None:
         """Raise a kind of `Halted` unless such an action could start now. Counts nothing as in flight."""

@@ -132,6 +132,10 @@ class ThreadlessAdmission(Admission):
         super().leave(label, completed)
         self.after_leaving()
 
+    def raise_alarm(self, reason: str) -> None:
+        super().raise_alarm(reason)
+        self.after_leaving()
+
     def limit_sleep(self, seconds: float | None) -> float:
         self.prepare()
         return min(inf if seconds is None else seconds, RETRY_SECONDS)
@@ -141,16 +145,19 @@ class ThreadlessSession(Session):
     """A session whose caller does the reading, acknowledging and signing off."""
 
     def read(self) -> None:
+        self._poller.riding = partial(self._reporter.riding, always=True)
         self._poller.read()
 
     def acknowledge(self) -> None:
         self._acknowledger.send()
+        self._reporter.send_alarm()
 
     def end(self) -> None:
         self._acknowledger.flush()
         self._acknowledger.log_undelivered()
+        self._reporter.flush()
         self.enrolment.sign_off(self._feed_connection)
-        for connection in (self._feed_connection, self._ack_connection, self._sign_off_connection):
+        for connection in self._connections:
             connection.close()
         self._stop_logging()
 
@@ -207,7 +214,7 @@ class ThreadlessLink(ServerLink):
         with self.admission.lock:
             if self.admission.closed:
                 self.close()
-            elif self._session and self.admission.view.halted:
+            elif self._session and (self.admission.view.halted or self.admission.alarm):
                 self._session.acknowledge()
 
 

@@ -72,9 +72,11 @@ class Task:
             await suspend(self._admission, self._until_ended())
         return outcome
 
-    def action(self, kind: str, description: str = "", *, tool: str = "", effect: bool = True) -> Action:
+    def action(
+        self, kind: str, description: str = "", *, tool: str = "", effect: bool = True, arguments: object = None
+    ) -> Action:
         """As `guard.action` inside the work, but from any thread."""
-        return Action(self._admission, label_of(kind, description, tool, effect), True, self._progress)
+        return Action(self._admission, label_of(kind, description, tool, effect), True, self._progress, arguments)
 
     def keep(self, partial: Any, *, ask: str = "") -> None:
         """Note the result so far. Pass a question as `ask` if only the client can say whether it has value."""

@@ -11,6 +11,7 @@ from fleetcontrol.guard._handoffs import enclosing
 from fleetcontrol.guard._tasks import Task
 from fleetcontrol.guard._waiting import block, noted, suspend
 from fleetcontrol.guard.admission import Label, describe, halts, known_kind, label_of
+from fleetcontrol.guard.counting import fingerprint
 from fleetcontrol.guard.feed import Row
 from fleetcontrol.guard.narrowing import ANY_TOOL, ANYTHING
 from fleetcontrol.guard.outcomes import Outcome, OutcomeState, cut_short
@@ -25,6 +26,7 @@ __all__ = [
     "OutcomeState",
     "ThreadlessGuard",
     "Work",
+    "fingerprint",
     "known_kind",
 ]
 
@@ -77,13 +79,17 @@ class Adapter:
         """As `guard.action`."""
         return Action(self._admission, self._label(kind, name, tool, effect), wait)
 
-    def tool(self, name: str, *, wait: bool = True) -> "Call":
-        """A `call` of a tool."""
-        return self.call("write", name, tool=name or ANY_TOOL, wait=wait)
+    def tool(self, name: str, *, wait: bool = True, arguments: object = None) -> "Call":
+        """A `call` of a tool. Only a hash of its `arguments` is kept, to tell repeats by."""
+        call = self.call("write", name, tool=name or ANY_TOOL, wait=wait)
+        call._progress.arguments = fingerprint(arguments)
+        return call
 
-    def tool_work(self, name: str) -> "Work":
+    def tool_work(self, name: str, *, arguments: object = None) -> "Work":
         """The `work` of a tool."""
-        return self.work("write", name, tool=name or ANY_TOOL)
+        work = self.work("write", name, tool=name or ANY_TOOL)
+        work._progress.arguments = fingerprint(arguments)
+        return work
 
     def model(self, *, hosted_tools: bool) -> "Call":
         """A `call` of a model, which has a side effect only if its provider may run tools for it."""
@@ -275,6 +281,7 @@ class Work:
                 return False
             self.retain()
             self._admission.leave(label, False)
+            self._progress.count()
             if self._effect and not self.effects:  # Starting again after a `release` is no second effect.
                 self._progress.note_effect(describe(label))
             return True

@@ -13,6 +13,7 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from fleetcontrol.guard._errors import Halted, OutOfContact, Paused, Stopped
+from fleetcontrol.guard.counting import Meter
 from fleetcontrol.guard.feed import Answer, Clock, View
 from fleetcontrol.guard.masking import mask_secrets, masked_text
 from fleetcontrol.guard.narrowing import ANY_TOOL, ANYTHING, KINDS, MOST_TOOLS
@@ -74,6 +75,20 @@ class Status(NamedTuple):
     reason: str
 
 
+class Alarm:
+    """A worker's own pause. It lasts until a halt from the server has taken its place, which an owner can resume."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason, self.id = reason, os.urandom(12).hex()
+        self.is_told = self.has_failed = False
+        self.epoch: int | None = None  # That of its record, if the server published one.
+
+    def is_replaced_by(self, view: View) -> bool:
+        if not (self.is_told and view.heard):
+            return False
+        return view.state != "run" if self.epoch is None else view.state_epoch >= self.epoch
+
+
 class PendingPoll(NamedTuple):
     """When a poll was sent, and in which spell of contact. It is handed back with the answer."""
 
@@ -106,6 +121,8 @@ class Admission:
         self._first_answer_due = self._exit_due = -inf
         self.peers = PeerEpochs(lambda: self.view.epoch, lambda: self.reread())
         self.unreported = OutcomeQueue()
+        self.meter = Meter(self.clock)
+        self.alarm: Alarm | None = None
         self.kinds: frozenset[str] = frozenset()
         self._tools = _NOT_TOOLS
         self.last_completed: Label | None = None
@@ -164,6 +181,10 @@ class Admission:
         if self._open_until == -inf and (self._partly_open_until == -inf or halts(self.view, label)):
             self.changes.wake()  # To take back a claim.
 
+    def count(self, label: Label, hashed_arguments: str) -> None:
+        """Count an admitted action, for tripwires."""
+        self.meter.add_action(label[0], "" if label[2] in _NOT_TOOLS else label[2], hashed_arguments)
+
     def note_tools(self, names: Iterable[str]) -> None:
         """Have the server told that this worker has these tools, as far as there is room."""
         for name in names:
@@ -193,6 +214,8 @@ class Admission:
         view = self.view
         if view.heard and view.state != "run":
             return Status(view.state, view.epoch, view.reason)
+        if (alarm := self.alarm) and not self.closed:
+            return Status("pause", view.epoch, f"this worker raised an alarm: {alarm.reason}")
         if not self.closed and self.clock() < view.lease_ends:
             return Status("run", view.epoch, view.reason)
         return Status("out_of_contact", view.epoch, CLOSED if self.closed else self.trouble)
@@ -227,7 +250,7 @@ class Admission:
 
     def wait_before_refusing(self) -> float:
         """For how long a caller should wait and not be refused: until the first answer, or the process's end."""
-        due = self._exit_due if self.closed or self.view.heard else self._first_answer_due
+        due = self._exit_due if self.closed or self.view.heard or self.alarm else self._first_answer_due
         return max(due - time.monotonic(), 0)
 
     def limit_sleep(self, seconds: float | None) -> float | None:
@@ -260,6 +283,19 @@ class Admission:
 
         self._change(lost)
 
+    def raise_alarm(self, reason: str) -> None:
+        self.notice_fork()
+        with self.lock:
+            self.alarm = self.alarm if self.alarm and not self.alarm.is_told else Alarm(reason)
+            self._open_until = self._partly_open_until = -inf
+        self.prepare()
+        self._change(lambda view: view)
+
+    def note_alarm_told(self, alarm: Alarm, epoch: int | None) -> None:
+        with self.lock:
+            alarm.is_told, alarm.epoch = True, epoch
+        self._change(lambda view: view)
+
     def notice_silence(self) -> bool:
         """Treat work in flight as under a stop once the server may have forgotten this worker. True as that begins."""
         with self.lock:
@@ -282,7 +318,9 @@ class Admission:
         with self.lock:
             before, was_open = self.view, self.clock() < self._open_until
             self.view = view = change(before)
-            runs_until = view.lease_ends if view.state == "run" and not self.closed else -inf
+            if self.alarm and self.alarm.is_replaced_by(view):
+                self.alarm = None
+            runs_until = view.lease_ends if view.state == "run" and not (self.closed or self.alarm) else -inf
             self._open_until, self._partly_open_until = (-inf, runs_until) if view.pauses else (runs_until, -inf)
             if self._assumed_stop and self.clock() < view.forgotten_at:
                 self._assumed_stop = None

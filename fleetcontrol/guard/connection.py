@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 
 import httpx
 
+from fleetcontrol.guard.counting import RECEIPT_HEADER, REPORT_HEADER
 from fleetcontrol.guard.feed import Answer, Row, Unreadable, read_feed, read_row
 from fleetcontrol.guard.masking import clean_text
 from fleetcontrol.guard.narrowing import UNDERSTANDS
@@ -45,6 +46,13 @@ class CallFailed(Exception):
         self.retry_after = retry_after
 
 
+class Rider:
+    """A report of use that a poll carries. The answer has its receipt if it had been stored by then."""
+
+    def __init__(self, report: str) -> None:
+        self.report, self.receipt = report, ""
+
+
 class Connection:
     """A connection to the server, for one thread at a time. Any thread may cut it."""
 
@@ -69,10 +77,13 @@ class Connection:
         except Unreadable as error:
             raise CallFailed(str(error)) from None
 
-    def feed(self, row: Row, *, after: int, wait: int, seconds: float) -> Answer:
+    def feed(self, row: Row, *, after: int, wait: int, seconds: float, rider: Rider | None = None) -> Answer:
         nonce = secrets.token_hex(12)
         query = {"after": after, "wait": wait, "nonce": nonce, **(UNDERSTANDS if self.tells_actions_apart else {})}
-        body, headers = self._call("GET", "/feed", row.token, query=query, seconds=seconds)
+        carried = {REPORT_HEADER: rider.report} if rider else {}
+        body, headers = self._call("GET", "/feed", row.token, query=query, seconds=seconds, headers=carried)
+        if rider:
+            rider.receipt = headers.get(RECEIPT_HEADER, "")
         echoed = headers.get("Fleetcontrol-Nonce") == nonce
         try:
             return read_feed(body, echoed=echoed, scope=row.scope, tells_actions_apart=self.tells_actions_apart)
@@ -81,6 +92,9 @@ class Connection:
 
     def acknowledge(self, row: Row, ack: dict[str, Any]) -> None:
         self._call("POST", "/acks", row.token, body={"worker_id": row.worker_id, **ack})
+
+    def post(self, row: Row, path: str, body: object, seconds: float) -> dict[str, Any]:
+        return self._call("POST", path, row.token, body=body, seconds=seconds)[0]
 
     def sign_off(self, row: Row, seconds: float = SIGN_OFF_SECONDS) -> None:
         self._call("DELETE", "/workers/me", row.token, seconds=seconds)
@@ -113,7 +127,15 @@ class Connection:
         self._client.close()
 
     def _call(
-        self, method: str, path: str, token: str, *, query: Any = None, body: Any = None, seconds: float = CALL_SECONDS
+        self,
+        method: str,
+        path: str,
+        token: str,
+        *,
+        query: Any = None,
+        body: Any = None,
+        seconds: float = CALL_SECONDS,
+        headers: Any = (),
     ) -> tuple[dict[str, Any], httpx.Headers]:
         self.stay_if_abandoned()
         self._deadline = time.monotonic() + seconds
@@ -123,7 +145,7 @@ class Connection:
                 path,
                 params=query,
                 content=None if body is None else json.dumps(body),
-                headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+                headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json", **dict(headers)},
                 timeout=httpx.Timeout(seconds, connect=min(seconds, 5)),
                 extensions={"trace": self._note_socket},
             ) as response:

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from math import inf
 from typing import Any, NamedTuple
 
@@ -21,11 +21,13 @@ from fleetcontrol.guard.connection import (
     Backoff,
     CallFailed,
     Connection,
+    Rider,
 )
 from fleetcontrol.guard.feed import Answer, Row, View
 from fleetcontrol.guard.masking import masked_text
 from fleetcontrol.guard.narrowing import LONGEST_TOOL, MOST_TOOLS
 from fleetcontrol.guard.outcomes import Batch
+from fleetcontrol.guard.reporting import Reporter
 from fleetcontrol.guard.settings import SUPERVISOR_VARIABLE, Settings, default_worker_id
 from fleetcontrol.guard.state_folder import Identity, SavedState, StateFolder, StopLog, new_instance
 
@@ -50,13 +52,13 @@ LONGEST_DELAY_IF_REFUSED = 30.0
 
 
 class Session:
-    """One process's time on the roster, kept by three threads: for the feed, for acknowledgements and for the lease."""
+    """One process's time on the roster, kept by a thread each for the feed, acknowledgements, reports and the lease."""
 
     def __init__(self, settings: Settings, admission: Admission, parent_token: str = "") -> None:
         self._admission = admission
-        self._feed_connection, self._ack_connection, self._sign_off_connection = (
-            Connection(settings.url, tells_actions_apart=settings.tells_actions_apart) for _ in range(3)
-        )
+        apart = settings.tells_actions_apart
+        self._connections = connections = [Connection(settings.url, tells_actions_apart=apart) for _ in range(4)]
+        self._feed_connection, self._ack_connection, self._report_connection, self._sign_off_connection = connections
         self._folder = StateFolder(settings.state_dir) if settings.state_dir else None
         self.saved = SavedState(settings, self._folder)
         if parent_token:
@@ -67,6 +69,8 @@ class Session:
         self._stop_logging = admission.changes.listen(stop_log.note_status)
         self.enrolment = Enrolment(settings, admission, self.saved, stop_log)
         self._poller = Poller(admission, self.enrolment, self.saved, self._feed_connection)
+        self._reporter = Reporter(admission, lambda: self.enrolment.row, self._report_connection)
+        self._poller.riding = self._reporter.riding
         self._acknowledger = Acknowledger(admission, self.enrolment, stop_log, self._ack_connection, self.lose)
         self._finished = threading.Event()
         self.ended = threading.Event()
@@ -74,8 +78,9 @@ class Session:
     def start(self, on_end: Callable[[], None]) -> None:
         feed = _start_thread("feed", self._poller.run, self._finished)
         acks = _start_thread("acks", self._acknowledger.run, self._finished)
+        reports = _start_thread("reports", self._reporter.run, self._finished)
         # This thread also signs off, because no new one can be started once the interpreter is exiting.
-        _start_thread("lease", self._run_until_closed, feed, acks, on_end)
+        _start_thread("lease", self._run_until_closed, feed, acks, reports, on_end)
 
     def lose(self, row: Row, refusal: CallFailed) -> None:
         """Give up a row after a 401 on another connection than the feed's, and cut the poll to enrol again at once."""
@@ -89,26 +94,30 @@ class Session:
     def abandon(self) -> None:
         """Give up the session in a forked child, where the row, the sockets and the folder are the parent's."""
         self._stop_logging()
-        for connection in (self._feed_connection, self._ack_connection, self._sign_off_connection):
+        for connection in self._connections:
             connection.abandon()
         if self._folder:
             self._folder.abandon()
 
-    def _run_until_closed(self, feed: threading.Thread, acks: threading.Thread, on_end: Callable[[], None]) -> None:
+    def _run_until_closed(
+        self, feed: threading.Thread, acks: threading.Thread, reports: threading.Thread, on_end: Callable[[], None]
+    ) -> None:
         self._watch_lease()
         self._feed_connection.stay_if_abandoned()
         try:
             block(self._admission, until_tasks_end(self._admission, LAST_TASK_SECONDS))
             self._finished.set()
             self._admission.changes.wake()
+            deadline = time.monotonic() + (FLUSH_SECONDS if self._admission.alarm else LAST_ACK_SECONDS)
             acks.join(FLUSH_SECONDS if self._admission.unreported else LAST_ACK_SECONDS)
+            reports.join(max(deadline - time.monotonic(), 0))
             self._acknowledger.log_undelivered()
             self.enrolment.sign_off(self._sign_off_connection)
         finally:
             # Closed before its thread has woken, the socket's number could be reused, and the thread wait on that.
             self._feed_connection.cut()
             feed.join(LAST_POLL_SECONDS)
-            for connection in (self._feed_connection, self._ack_connection, self._sign_off_connection):
+            for connection in self._connections:
                 connection.close()
             if self._folder:
                 self._folder.release()
@@ -126,6 +135,7 @@ class Session:
                 self.notice_silence()
                 self._feed_connection.cut_if_late()
                 self._ack_connection.cut_if_late()
+                self._report_connection.cut_if_late()
                 wakeup.wait(left if 0 < left < TICK_SECONDS else TICK_SECONDS)
         admission.changes.announce()
 
@@ -243,6 +253,7 @@ class Poller:
         self._backoff = Backoff()
         self._lease_seconds = LEASE_UNTIL_TOLD
         self._failing = False
+        self.riding: Callable[[int], AbstractContextManager[Rider | None]] = lambda _: nullcontext()
 
     def run(self, finished: threading.Event) -> None:
         delay = 0.0
@@ -260,20 +271,21 @@ class Poller:
         poll = self._admission.begin_poll()
         if (row := self._enrolment.row) is None:
             raise CallFailed("this worker is not on the roster")
-        answer = self._fetch(row, wait)
-        fault = self._admission.view.why_untrusted(answer)
-        self._admission.receive(answer, poll)
+        with self.riding(wait) as rider:
+            answer = self._fetch(row, wait, rider)
+            fault = self._admission.view.why_untrusted(answer)
+            self._admission.receive(answer, poll)
         self._saved.save(self._admission.view)
         if fault:
             raise CallFailed(fault)
         self._lease_seconds = answer.lease_seconds
         self._admission.trouble = SILENCE
 
-    def _fetch(self, row: Row, wait: int) -> Answer:
+    def _fetch(self, row: Row, wait: int, rider: Rider | None) -> Answer:
         # Short enough to try a new connection within the lease when the old one has silently died.
         seconds = wait + min(max(self._lease_seconds / 6, 2), 10)
         try:
-            return self._connection.feed(row, after=self._admission.view.epoch, wait=wait, seconds=seconds)
+            return self._connection.feed(row, after=self._admission.view.epoch, wait=wait, seconds=seconds, rider=rider)
         except CallFailed as failure:
             if failure.status == 401:
                 self._enrolment.lose(row, failure)

@@ -24,6 +24,7 @@ class FakeGuard(Guard):
         follow_handoffs()
         self._admission = self._recording = _RecordingAdmission()
         self._link = _NoServer(self._admission)
+        self._alarms: list[str] = []
         self._published = Answer("run", 0, lease_seconds=1, live=True)
         self.regain_contact()
 
@@ -36,6 +37,16 @@ class FakeGuard(Guard):
     def outcomes(self) -> list[Outcome]:
         """The outcomes that the worker would report, in order."""
         return list(self._recording.unreported.added)
+
+    @property
+    def alarms(self) -> list[str]:
+        """The reason of each alarm that was raised. Each is a plain pause, which `resume` ends."""
+        return list(self._alarms)
+
+    def raise_alarm(self, reason: str) -> None:
+        self._alarms.append(reason)
+        if self._published.state == "run":
+            self.pause(f"this worker raised an alarm: {reason}")
 
     @property
     def believes_stopped(self) -> bool:

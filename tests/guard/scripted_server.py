@@ -122,6 +122,8 @@ class ScriptedServer:
         if request.route == "me":
             row.standing = "signed off"
             return Reply(204)
+        if request.route == "usage":
+            return Reply(201, {"stored": True, "within_seconds": 2, "sooner_at": {}})
         if request.body["enforced_epoch"] > self.epoch:
             return Reply(409, {"detail": "That epoch was never published."})
         row.acks.append(request.body)

@@ -29,6 +29,7 @@ from fleetcontrol.guard.integrations._mcp_messages import (
     protocol_meta,
     refusal,
     task_in,
+    tool_arguments,
     tool_name,
     tools_in,
 )
@@ -317,7 +318,8 @@ class Proxy:
             self._serve()
             return None
         try:
-            (work := self._adapter.tool_work(tool_name(request.params))).start()
+            work = self._adapter.tool_work(tool_name(request.params), arguments=tool_arguments(request.params))
+            work.start()
         except Halted as halt:
             return halt
         self._serve()

@@ -32,6 +32,13 @@ def tool_name(params: object) -> str:
     return str(params.get("name", "")) if isinstance(params, Mapping) else ""
 
 
+def tool_arguments(params: object) -> object:
+    """None for a call that only goes on with an earlier one, which is no repeat of it."""
+    if not isinstance(params, Mapping) or "requestState" in params or "inputResponses" in params:
+        return None
+    return params.get("arguments") or {}
+
+
 def tools_in(result: object) -> list[str]:
     """The names in an answer to `tools/list`."""
     match result:

@@ -34,11 +34,11 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
 
     def wrap_tool_call(self, request: Any, handler: Any) -> Any:
         with _past_retries():
-            return self._adapter.tool(request.tool_call["name"]).result(lambda: handler(self._checked(request)))
+            return self._tool(request).result(lambda: handler(self._checked(request)))
 
     async def awrap_tool_call(self, request: Any, handler: Any) -> Any:
         with _past_retries():
-            call = self._adapter.tool(request.tool_call["name"])
+            call = self._tool(request)
             return await call.result_async(lambda: handler(self._checked(request)))
 
     def node(self, function: Node) -> Node:
@@ -59,6 +59,9 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
 
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         return cast("Node", guarded_async if is_async else guarded)
+
+    def _tool(self, request: Any) -> Call:
+        return self._adapter.tool(request.tool_call["name"], arguments=request.tool_call["args"])
 
     def _model(self, request: Any) -> Call:
         self._adapter.note_tools(getattr(tool, "name", None) for tool in request.tools)

@@ -23,6 +23,7 @@ from fleetcontrol.guard.integrations._mcp_messages import (
     protocol_meta,
     refusal,
     task_in,
+    tool_arguments,
     tool_name,
     tools_in,
 )
@@ -48,7 +49,7 @@ class _Middleware:
         return await (self._call(params, send, ask) if method == "tools/call" else self._update(params, send))
 
     async def _call(self, params: Mapping[str, Any], send: _Send, ask: _Ask) -> Any:
-        call = self._adapter.tool(tool_name(params), wait=self._waits)
+        call = self._adapter.tool(tool_name(params), wait=self._waits, arguments=tool_arguments(params))
 
         async def work() -> Any:
             if task := task_in(result := await send()):

@@ -107,7 +107,12 @@ def _gate_model(model: object) -> None:
 
 def _gate_tool(tool: FunctionTool) -> None:
     name = tool.name
-    _gate(tool, "on_invoke_tool", lambda adapter, call, *_: adapter.tool(name).result_async(call))
+
+    def around(adapter: Adapter, call: Callable[[], Awaitable[Any]], args: Any, kwargs: Any) -> Awaitable[Any]:
+        # After the context come the model's arguments, as text.
+        return adapter.tool(name, arguments=next(iter(args[1:]), None)).result_async(call)
+
+    _gate(tool, "on_invoke_tool", around)
 
 
 def _gate_handoff(handoff: Any) -> None:

@@ -32,7 +32,7 @@ class GuardCapability(AbstractCapability[Any]):
         return await call.result_async(lambda: handler(request_context))
 
     async def wrap_tool_execute(self, ctx: Any, *, call: Any, tool_def: Any, args: Any, handler: Any) -> Any:
-        return await self._adapter.tool(call.tool_name).result_async(lambda: handler(args))
+        return await self._adapter.tool(call.tool_name, arguments=call.args or {}).result_async(lambda: handler(args))
 
     async def wrap_output_process(self, ctx: Any, *, output_context: Any, output: Any, handler: Any) -> Any:
         if not output_context.has_function:

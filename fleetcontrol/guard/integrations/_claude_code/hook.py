@@ -10,6 +10,8 @@ import time
 from argparse import ArgumentParser
 from typing import Any, NoReturn
 
+from fleetcontrol.guard.adapter import fingerprint
+
 BLOCK = 2  # Any other failure lets the tool run.
 GATES = ("UserPromptSubmit", "PreToolUse", "PostToolBatch")
 REPORTS = ("PostToolUse", "PostToolUseFailure", "Stop")
@@ -87,7 +89,8 @@ def _essentials(event: dict[str, Any]) -> dict[str, Any]:
     agent = event.get("agent_id", "")  # Behind some gateways, a call's id is unique only within one conversation.
     if name == "PreToolUse":
         starts_processes = "command" in event.get("tool_input", ())
-        return {"start": f"{agent}/{event['tool_use_id']}", "tool": str(event["tool_name"]), "shell": starts_processes}
+        call = {"tool": str(event["tool_name"]), "arguments": fingerprint(event.get("tool_input"))}
+        return {"start": f"{agent}/{event['tool_use_id']}", "shell": starts_processes, **call}
     if name == "Stop":
         return {"all_ended": event.get("background_tasks") == []}
     calls = {"UserPromptSubmit": [], "PostToolBatch": event.get("tool_calls", [])}.get(name, [event])

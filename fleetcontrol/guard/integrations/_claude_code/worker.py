@@ -40,9 +40,9 @@ class Tools:
         self._calls: dict[str, _Call] = {}
         self._below: set[psutil.Process] = set()
 
-    def start(self, call_id: str, tool: str, *, shell: bool) -> bool:
+    def start(self, call_id: str, tool: str, *, shell: bool, arguments: str | None) -> bool:
         try:
-            (work := self._adapter.tool_work(tool)).start()
+            (work := self._adapter.tool_work(tool, arguments=arguments)).start()
         except Halted:
             return False
         if again := self._calls.get(call_id):  # The hook is installed twice, or the model reuses ids.
@@ -149,7 +149,9 @@ class Worker:
 
     def _admit(self, request: dict[str, Any]) -> bool:
         if "start" in request and request["tool"] not in DELEGATING:
-            return self._tools.start(request["start"], request["tool"], shell=request["shell"])
+            return self._tools.start(
+                request["start"], request["tool"], shell=request["shell"], arguments=request.get("arguments") or None
+            )
         return not ("start" in request or request.get("spend")) or self._adapter.admits(**_action(request))
 
 

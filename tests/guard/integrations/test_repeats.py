@@ -1,0 +1,47 @@
+"""Each framework's adapter gives the guard a tool's arguments, so that a loop is told from progress."""
+
+import pytest
+
+from tests.guard.integrations.scripted import langchain_model, openai_model
+
+STEPS = ["first", "second"]
+
+
+def step(name: str) -> str:
+    """Take one step."""
+    return f"did {name}"
+
+
+def with_langchain(guard):
+    from langchain.agents import create_agent
+
+    from fleetcontrol.guard.integrations.langchain import GuardMiddleware
+
+    create_agent(langchain_model(STEPS), [step], middleware=[GuardMiddleware(guard)]).invoke({"messages": "Go."})
+
+
+def with_openai_agents(guard):
+    from agents import Agent, function_tool
+
+    from fleetcontrol.guard.integrations.openai_agents import GuardedRunner
+
+    GuardedRunner(guard).run_sync(Agent("stepper", model=openai_model(STEPS), tools=[function_tool(step)]), "Go.")
+
+
+def with_pydantic_ai(guard):
+    from pydantic_ai import Agent
+
+    from fleetcontrol.guard.integrations.pydantic_ai import GuardCapability
+    from tests.guard.integrations.scripted import pydantic_model
+
+    Agent(pydantic_model(STEPS), tools=[step], capabilities=[GuardCapability(guard)]).run_sync("Go.")
+
+
+@pytest.mark.parametrize("run", [with_langchain, with_openai_agents, with_pydantic_ai])
+def test_a_tool_call_with_the_same_arguments_is_a_repeat(guard, run):
+    run(guard)
+    run(guard)
+    counts = {
+        name.partition("#")[0]: high - low for name, (low, high) in guard._admission.meter.report()["counts"].items()
+    }
+    assert counts == {"actions:spend": 6, "actions:write": 4, "calls": 4, "repeats:step": 2}
