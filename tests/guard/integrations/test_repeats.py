@@ -3,6 +3,7 @@
 import pytest
 
 from tests.guard.integrations.scripted import langchain_model, openai_model
+from tests.guard.test_counting import counted
 
 STEPS = ["first", "second"]
 
@@ -41,7 +42,5 @@ def with_pydantic_ai(guard):
 def test_a_tool_call_with_the_same_arguments_is_a_repeat(guard, run):
     run(guard)
     run(guard)
-    counts = {
-        name.partition("#")[0]: high - low for name, (low, high) in guard._admission.meter.report()["counts"].items()
-    }
+    counts = counted(guard._admission.meter.report())
     assert counts == {"actions:spend": 6, "actions:write": 4, "calls": 4, "repeats:step": 2}
