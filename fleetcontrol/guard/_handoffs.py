@@ -71,12 +71,13 @@ class Handoff:
     """Work that was handed over: in flight for each guard whose action did so, or that of the job it `follows`."""
 
     def __init__(self, note: str = "", follows: "Handoff | None" = None) -> None:
-        around = [(inside.admission, inside.label) for inside in reversed(list(enclosing()))]
         self._ended = False
         self._labels: dict[Admission, list[Label]] = {}
         # A narrow pause may name any of the actions around it. Of those that are alike, the innermost describes it.
-        unlike = {(admission, label[0], *label[2:]): label[1] for admission, label in around}
-        for (admission, kind, tool, effect), text in unlike.items():
+        unlike: dict[tuple[Admission, str, str, bool], str] = {}
+        for inside in enclosing():
+            unlike.setdefault((inside.admission, inside.label[0], *inside.label[2:]), inside.label[1])
+        for (admission, kind, tool, effect), text in reversed(unlike.items()):
             self._labels.setdefault(admission, []).append((kind, f"{text} {note}".strip(), tool, effect))
         self._labels |= follows._labels if follows else {}
         self._retained: set[Admission] = set()
