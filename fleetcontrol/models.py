@@ -2,7 +2,7 @@
 
 from fleetcontrol.audit.models import Entry, Head
 from fleetcontrol.drills.models import Drill, DrillSchedule, Readiness, Spare
-from fleetcontrol.epochs.models import Ahead, Counter, InForce, Record, Schedule, Unannounced
+from fleetcontrol.epochs.models import Ahead, Counter, InForce, Record, Resume, Schedule, Unannounced
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.federation.models import Identity, Topic, Upstream
 from fleetcontrol.fencing.models import Assignment, Credential, Fence, Target
@@ -43,6 +43,7 @@ __all__ = [
     "Probe",
     "Readiness",
     "Record",
+    "Resume",
     "Schedule",
     "Scope",
     "Spare",

@@ -8,6 +8,7 @@ from django.utils import timezone
 
 from fleetcontrol.audit import clock
 from fleetcontrol.epochs.models import LOCAL
+from fleetcontrol.epochs.only import Only
 from fleetcontrol.epochs.schedules import add_schedule
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.federation.upstreams import add_upstream
@@ -34,6 +35,7 @@ from fleetcontrol.verdicts.vouching import attest, note_shown
 from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.agents import add_agent
 from fleetcontrol.workers.enrolment import Application, join
+from fleetcontrol.workers.feed import Feeds
 from fleetcontrol.workers.gateways import AgentReport, GatewayFeed, GatewayReport, Route, note_read, store_report
 from tests.jobs import run_on_this_thread, run_until_done
 
@@ -64,10 +66,12 @@ class Fleet:
             self._join_tokens[scope] = add_scope_token(actor=self.owner, kind="join", scope=scope)
         return self._join_tokens[scope]
 
-    def enrol(self, worker_id="worker", scope="fleet", *, instance="", token=None):
+    def enrol(self, worker_id="worker", scope="fleet", *, instance="", token=None, labels=None):
         """The worker's row, with its token as `secret`."""
         token, secret = token or self.join_token(scope)
-        enrolled = join(actor=Actor.of_token(token), application=Application(secret, worker_id, scope, instance))
+        enrolled = join(
+            actor=Actor.of_token(token), application=Application(secret, worker_id, scope, instance, labels=labels)
+        )
         enrolled.worker.secret = enrolled.secret
         return enrolled.worker
 
@@ -100,11 +104,11 @@ class Fleet:
     def standing(self, scope="fleet"):
         return standing_of(Scope.objects.get(name=scope))
 
-    def publish(self, state, scope="fleet", **options):
+    def publish(self, state, scope="fleet", only=None, **options):
         """As an owner who has seen the record in force."""
-        current = self.standing(scope).own_record(LOCAL)
+        current = self.standing(scope).own_record(LOCAL, only := Only.parse(only))
         defaults = {"actor": self.owner, "reason": "a test", "seen_epoch": current and current.stop_epoch}
-        return publish(scope=scope, state=state, **defaults | options)
+        return publish(scope=scope, state=state, only=only, **defaults | options)
 
     def pause(self, scope="fleet", **options):
         return self.publish("pause", scope, **options)
@@ -115,9 +119,12 @@ class Fleet:
     def resume(self, scope="fleet", **options):
         return self.publish("run", scope, **options)
 
+    def feed(self, worker, **options):
+        return Feeds(standing_of(worker.scope)).of(self.row(worker), **options)
+
     def ack(self, worker, epoch=None, *, stopped=True, **fields):
         """By default, of the epoch in the worker's feed."""
-        epoch = standing_of(worker.scope).stop_epoch if epoch is None else epoch
+        epoch = self.feed(worker).stop_epoch if epoch is None else epoch
         if refusal := store_acks([(worker.pk, Claim(worker.worker_id, epoch, stopped, **fields))])[0]:
             raise refusal
 

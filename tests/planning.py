@@ -6,7 +6,7 @@ import re
 _QUICK = re.compile(
     r"tests/(audit|demo|epochs|escalation|scopes|sweep|workers)/|tests/api/test_conventions|tests/front/test_pools"
     r"|tests/board/test_(decisions|scope)|tests/fencing/test_(fences|policy|returning)|tests/reports/test_incident"
-    r"|tests/guard/test_(action|handoffs|promises)|tests/verdicts/test_(evidence|verdicts)"
+    r"|tests/guard/test_(action|handoffs|promises)|tests/verdicts/test_(evidence|verdicts|narrow_halts|resumes)"
 )
 _DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "either"}
 # These take long, and what they prove does not depend on the database. docs/contributing.md lists them.

@@ -19,7 +19,7 @@ BREAKAGES = [
     ("check_first", "guard/feed.py", "earlier.state_epoch)", "earlier.state_epoch, lease_ends=inf)"),
     ("lease", "guard/feed.py", "sent_at + answer.lease_seconds", "inf"),
     ("no_accidental_resume", "verdicts/decisions.py", "!= current.stop_epoch", "is None"),
-    ("silence_is_not_stoppage", "epochs/publishing.py", "standing.halt or Halt(", "Halt("),
+    ("silence_is_not_stoppage", "epochs/publishing.py", "[standing.halt] if standing.halt else []", "[]"),
     (
         "claims_stay_claims",
         "verdicts/verdict.py",
@@ -30,6 +30,7 @@ BREAKAGES = [
     ("fenced_means_read_back", "fencing/sync.py", "target__read_back_at=None", "target__applied_at=None"),
     ("audited", "audit/writing.py", "stack.enter_context(transaction.atomic())", "pass"),
     ("stop_always_works", "epochs/publishing.py", "    record.save(", _WAIT_ON_REDIS + "    record.save("),
+    ("reaches_whom_it_names", "epochs/only.py", "(*worker.forebears, (worker", "(*(), (worker"),
     ("held_means_closed", "gateway/agents.py", "open=len(work) + sum(", "open=0 * sum("),
     ("keys_stay_home", "gateway/exchange.py", "data = route.masked(", "data = bytes("),
 ]

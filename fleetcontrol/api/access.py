@@ -6,7 +6,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from fleetcontrol.api.endpoint import Endpoint, Paging, ScopePaging, page_of
-from fleetcontrol.api.fields import Choice, Number, Optional, Shape, Strict, Time
+from fleetcontrol.api.fields import Choice, Labels, Number, Optional, Shape, Strict, Time
 from fleetcontrol.scopes import models
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.grants import grant_role, revoke_grant, visible_grants
@@ -114,9 +114,7 @@ class TokenFields(Strict):
         allow_null=True,
         help_text="For an agent key: the gateway's routes that it may use. By default, all.",
     )
-    labels = serializers.DictField(
-        child=serializers.CharField(), default=None, allow_null=True, help_text="For an agent key."
-    )
+    labels = Labels(help_text="For a join token or an agent key. They win over those that its workers give.")
 
 
 class NewToken(TokenFields):
@@ -154,19 +152,19 @@ class TokensView(Endpoint):
     def post(self, request: Request) -> Response:
         """An admin, for a scope's token or an agent key. Anyone, for a token of kind `user`, which acts as them."""
         body = self.body(NewToken)
-        of_an_agent = {name: body.pop(name) for name in ("worker_id", "routes", "labels")}
+        of_an_agent = {name: body.pop(name) for name in ("worker_id", "routes")}
         if body["kind"] == models.TokenKind.AGENT:
             if body["gated"]:
                 raise Invalid("Only a join token can be gated.", field="gated")
-            named = {name: body[name] for name in ("scope", "name", "expires_at")}
+            named = {name: body[name] for name in ("scope", "name", "expires_at", "labels")}
             row, key = add_agent(actor=self.actor, **named, **of_an_agent)
             return Response({**Token(row.join_token).data, "token": key, "worker": row.pk}, 201)
         for name in filter(of_an_agent.get, of_an_agent):
             raise Invalid("Only an agent key takes this.", field=name)
         if body["kind"] != models.TokenKind.USER:
             token, secret = add_scope_token(actor=self.actor, **body)
-        elif body["scope"] or body["gated"]:
-            raise Invalid("A user's token has all that user's roles.", field="scope" if body["scope"] else "gated")
+        elif given := next(filter(body.get, ("scope", "gated", "labels")), None):
+            raise Invalid("A user's token has all that user's roles.", field=given)
         else:
             assert self.actor.user
             token, secret = add_user_token(

@@ -5,6 +5,7 @@ import re
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -22,14 +23,17 @@ from fleetcontrol.api.workers import WorkerEndpoint
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import ROUTINE
 from fleetcontrol.audit.listeners import listening
+from fleetcontrol.audit.writing import snapshot
 from fleetcontrol.epochs.counter import note_ahead
 from fleetcontrol.epochs.models import State
+from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.guard.narrowing import UNDERSTANDS
 from fleetcontrol.sweep.health import require_storage
 from fleetcontrol.validation.refusals import Invalid, Unavailable
 from fleetcontrol.workers.acks import Claim, store_acks
-from fleetcontrol.workers.feed import NONCE, REREAD_SECONDS, Feed, note_contact
+from fleetcontrol.workers.feed import NONCE, REREAD_SECONDS, Feed, Feeds, note_contact
 from fleetcontrol.workers.gateways import GatewayFeed, GatewayReport, note_read, store_report
-from fleetcontrol.workers.roster import must_enrol_again, standing_for
+from fleetcontrol.workers.roster import must_enrol_again
 
 F = TypeVar("F", Feed, GatewayFeed)
 S = TypeVar("S", bound=msgspec.Struct)
@@ -39,6 +43,13 @@ class FeedQuery(Shape):
     after = Number(default=None, help_text="The highest epoch that the worker knows.")
     wait = serializers.FloatField(min_value=0, default=0, help_text="Seconds to wait for news; more than 30 is 30.")
     nonce = serializers.RegexField(NONCE, default="", help_text="Echoed in the header Fleetcontrol-Nonce.")
+    understands = serializers.CharField(
+        default="",
+        help_text="`actions`, from a worker that obeys a pause of some actions. Any other is served a plain pause.",
+    )
+
+    def validate_understands(self, word: str) -> bool:
+        return word == UNDERSTANDS["understands"]
 
     def validate_wait(self, wait: float) -> float:
         if wait != wait:
@@ -52,7 +63,7 @@ class FeedAnswer(Shape):
     state = Choice(State.values)
     lease_seconds = serializers.IntegerField()
     forget_after_seconds = serializers.IntegerField(help_text="Out of contact for this long, act as under a stop.")
-    records = Record(many=True, help_text="Those in force on the chain.")
+    records = Record(many=True, help_text="Those in force on the chain that reach this worker.")
 
 
 def body_to_serve(feed: Feed) -> bytes:
@@ -67,13 +78,13 @@ class FeedView(WorkerEndpoint):
     def get(self, request: Request) -> HttpResponse:
         """A worker. The whole present state, held while `after` equals its epoch, for at most a third of the lease."""
         query, row, arrived = self.query(FeedQuery), self.worker, time.monotonic()
-        feed = self._read()
-        self._note_contact(feed)
+        read = partial(self._read, understands=query["understands"])
+        self._note_contact(read())
         # It may have been forgotten just before that.
-        feed = self._read_afresh()
+        feed = read()
         if feed.is_behind(query["after"]):
             note_ahead(actor=row.actor, worker=row.pk, worker_id=row.worker_id, scope=row.scope, epoch=query["after"])
-        first_lease, feed = feed.lease_seconds, _held(feed, self._read_afresh, query, arrived)
+        first_lease, feed = feed.lease_seconds, _held(feed, read, query, arrived)
         if feed.lease_seconds > first_lease:
             self._note_contact(feed)
         return _answer(body_to_serve(feed), query["nonce"])
@@ -85,14 +96,12 @@ class FeedView(WorkerEndpoint):
             if not feed.halts:
                 raise
 
-    def _read_afresh(self) -> Feed:
-        self.worker.refresh_from_db(fields=["signed_off_at", "left_at"])
-        return self._read()
-
-    def _read(self) -> Feed:
-        if not self.worker.may_call:
-            raise must_enrol_again()
-        return Feed.of(standing_for(self.worker))
+    def _read(self, *, understands: bool) -> Feed:
+        with snapshot():
+            self.worker.refresh_from_db(fields=["signed_off_at", "left_at", "labels", "least_epoch"])
+            if not self.worker.may_call:
+                raise must_enrol_again()
+            return Feeds(standing_of(self.worker.scope)).of(self.worker, understands=understands)
 
 
 class Stored(Shape):
@@ -129,7 +138,8 @@ class GatewayFeedView(WorkerEndpoint):
     def get(self, request: Request) -> HttpResponse:
         """A gateway. Its own feed and its agents' states, held while `after` equals its version."""
         query, row, arrived = self.query(GatewayFeedQuery), self.worker, time.monotonic()
-        note_read(row, feed := self._read(), query["after"])
+        read = partial(self._read, understands=query["understands"])
+        note_read(row, feed := read(), query["after"])
         if query["epoch"] > feed.highest_epoch:
             note_ahead(
                 actor=row.actor,
@@ -139,7 +149,7 @@ class GatewayFeedView(WorkerEndpoint):
                 epoch=query["epoch"],
                 reaches_below=True,
             )
-        feed = _held(feed, self._read, query, arrived)
+        feed = _held(feed, read, query, arrived)
         try:
             note_contact([row.pk], clock.now(), feed.lease_seconds)
             require_storage()
@@ -149,11 +159,11 @@ class GatewayFeedView(WorkerEndpoint):
             # With no nonce echoed, the answer can tighten and renews no lease.
             return _answer(feed.body(), nonce="")
         # Read again, since that write may have waited behind a stop.
-        return _answer(self._read().body(), query["nonce"])
+        return _answer(read().body(), query["nonce"])
 
-    def _read(self) -> GatewayFeed:
+    def _read(self, *, understands: bool) -> GatewayFeed:
         self.worker.refresh_from_db(fields=["signed_off_at", "left_at", "gate_closed_at"])
-        return GatewayFeed.of(self.worker)
+        return GatewayFeed.of(self.worker, understands=understands)
 
 
 class GatewayAcksView(WorkerEndpoint):

@@ -4,11 +4,13 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from fleetcontrol.api.parsing import printable_name
 from fleetcontrol.audit.chain import rfc3339
 from fleetcontrol.epochs.models import MAX_EPOCH
+from fleetcontrol.epochs.only import Only
 from fleetcontrol.validation.text import clean
 
 
@@ -76,6 +78,26 @@ class Time(_MayBeBlank, serializers.DateTimeField):
 
     def to_representation(self, value: datetime) -> str:
         return rfc3339(value)
+
+
+class Labels(serializers.DictField):
+    def __init__(self, **options: Any) -> None:
+        super().__init__(child=serializers.CharField(), default=None, allow_null=True, **options)
+
+
+@extend_schema_field({"type": "object", "nullable": True, "additionalProperties": True})
+class OnlyField(serializers.Field[Only, Any, Any, Any]):
+    def __init__(self) -> None:
+        about = (
+            "Reach only part of the scope, by `workers`, `labels`, `kinds`, `tools` or `side_effects`. All must fit."
+        )
+        super().__init__(required=False, allow_null=True, help_text=about)
+
+    def run_validation(self, data: Any = serializers.empty) -> Only:
+        return Only.parse(None if data is serializers.empty else data)
+
+    def to_representation(self, value: Any) -> Any:
+        return value
 
 
 class Shape(serializers.Serializer[Any]):

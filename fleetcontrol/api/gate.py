@@ -59,6 +59,11 @@ class ObservedEvent(Shape):
     action = Prose(allow_blank=True, help_text="Cut to 500 characters.")
     worker_id = Optional()
     ref = Optional(help_text="A credential's reference, as it was attached.")
+    kind = Optional(help_text="Under a pause of some actions, it is evidence only if these three say that it is one.")
+    tool = Optional()
+    effect = serializers.BooleanField(
+        default=None, allow_null=True, help_text="By default, of a send, write or delete."
+    )
 
 
 class Events(Shape):

@@ -10,8 +10,9 @@ from rest_framework.response import Response
 
 from fleetcontrol.api.endpoint import Endpoint, Limit, Paging, page_of
 from fleetcontrol.api.epochs import Record
-from fleetcontrol.api.fields import Choice, Number, Reason, Shape, Time
+from fleetcontrol.api.fields import Choice, Labels, Number, Reason, Shape, Time
 from fleetcontrol.epochs.models import State
+from fleetcontrol.epochs.standing import state_under
 from fleetcontrol.scopes.models import TokenKind
 from fleetcontrol.verdicts.gate import with_refusals
 from fleetcontrol.verdicts.swarms import swarms_of, workers_at
@@ -19,6 +20,7 @@ from fleetcontrol.verdicts.tally import Caveats, roster_under, tallies
 from fleetcontrol.verdicts.verdict import having, judged, verdict_of, worst_first
 from fleetcontrol.verdicts.vouching import attest, note_shown, retire, take_back, withdraw
 from fleetcontrol.workers import models
+from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.roster import Roster, find_worker
 from fleetcontrol.workers.verdict_names import Verdict
 
@@ -52,6 +54,7 @@ class Worker(Shape):
     refused = serializers.IntegerField(default=0, help_text="Its calls that the gate refused in this halt.")
     last_seen = Time(allow_null=True)
     ack = Ack(allow_null=True, help_text="The one that stands: a claim, never proof.")
+    labels = Labels()
     parent_id = serializers.IntegerField(allow_null=True)
     below = serializers.IntegerField(default=0, help_text="Its descendants on the roster, at any depth.")
     unaccounted_below = serializers.IntegerField(default=0, help_text="Of those. Its own claim covers none of them.")
@@ -86,6 +89,7 @@ def show_worker(row: models.Worker, status: int = 200) -> Response:
 class ReconciliationQuery(Limit):
     scope = serializers.CharField()
     verdict = Choice(Verdict.values, required=False, help_text="Narrows the list, not the counts.")
+    epoch = Number(required=False, help_text="Count and list only the workers that this record, in force, reaches.")
     offset = Number(default=0)
 
 
@@ -106,8 +110,12 @@ class Reconciliation(Shape):
     scope = serializers.CharField()
     state = Choice(State.values)
     stop_epoch = serializers.IntegerField()
-    records = Record(many=True, help_text="Those in force on its chain.")
+    records = Record(many=True, help_text="Those in force on its chain, narrow ones too.")
     records_below = Record(many=True, help_text="The pauses and stops in force on scopes below it.")
+    fitting_nobody = serializers.ListField(
+        child=serializers.IntegerField(),
+        help_text="The epochs of narrow halts that reach no worker, or name a tool that none has. No all-clear.",
+    )
     expected = serializers.IntegerField(help_text="Workers that are not `running`. Zero is not an all-clear.")
     unaccounted = serializers.IntegerField()
     counts = serializers.DictField(child=serializers.IntegerField(), help_text="By verdict.")
@@ -129,7 +137,12 @@ class ReconciliationView(Endpoint):
         authority, query = self.authority(), self.query(ReconciliationQuery)
         scope = authority.find(query["scope"])
         roster = roster_under(scope.name)
-        standing, tally = roster.standings[scope.pk], tallies(roster)[scope.pk]
+        standing, in_force, misfits = roster.standings[scope.pk], roster.in_force(), fitting_nobody(roster)
+        on_its_chain = sorted((*standing.records, *standing.narrow), key=lambda record: record.stop_epoch)
+        show = showing(roster)
+        if "epoch" in query:
+            roster = roster.part(lambda each: any(record.stop_epoch == query["epoch"] for record in each.records))
+        tally = tallies(roster)[scope.pk]
         workers = judged(roster).filter(having(Verdict(query["verdict"]))) if "verdict" in query else judged(roster)
         caveats = Caveats(roster, tally)
         end = query["offset"] + query["limit"]
@@ -138,10 +151,11 @@ class ReconciliationView(Endpoint):
         return Response(
             {
                 "scope": scope.name,
-                "state": standing.state,
+                "state": state_under(standing.whole_records),
                 "stop_epoch": standing.stop_epoch,
-                "records": [record.as_published() for record in standing.records],
-                "records_below": [each.as_published() for each in roster.in_force() if each not in standing.records],
+                "records": [record.as_published() for record in on_its_chain],
+                "records_below": [each.as_published() for each in in_force if each not in on_its_chain],
+                "fitting_nobody": [record.stop_epoch for record in misfits],
                 "expected": tally.expected,
                 "unaccounted": tally.unaccounted,
                 "counts": tally.by_name(),
@@ -152,7 +166,7 @@ class ReconciliationView(Endpoint):
                 "held_does_not_cover": caveats.held_does_not_cover,
                 "silent_gateways": Named(caveats.silent_gateways, many=True).data,
                 "agents_with_no_gateway": caveats.agents_with_no_gateway,
-                "results": list(map(showing(roster), rows[: query["limit"]])),
+                "results": list(map(show, rows[: query["limit"]])),
                 "next": self.link("offset", end) if len(rows) > query["limit"] else None,
             }
         )

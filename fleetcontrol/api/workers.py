@@ -7,7 +7,7 @@ from rest_framework.response import Response
 
 from fleetcontrol.api.authentication import WORKER
 from fleetcontrol.api.endpoint import Endpoint, ScopePaging, page_of
-from fleetcontrol.api.fields import Optional, Shape
+from fleetcontrol.api.fields import Labels, Optional, Shape
 from fleetcontrol.api.roster import Worker, showing
 from fleetcontrol.federation.lineage import refuse_loop
 from fleetcontrol.scopes.models import TokenKind
@@ -37,6 +37,7 @@ class NewWorker(Shape):
         help_text="With a rotated join token: that of the row to take up, whose process has ended."
     )
     follower = Optional(help_text="Sent by an installation: its scope's mark. 409 if following would be a loop.")
+    labels = Labels(help_text="For narrow halts to name it by. At most 20, of 100 characters. Its token's own win.")
 
 
 class Enrolment(Shape):
@@ -45,11 +46,19 @@ class Enrolment(Shape):
     scope = serializers.CharField()
     token = serializers.CharField(help_text="The worker's own. Use it for every other call.")
     seq = serializers.IntegerField(help_text="The highest that this row has acknowledged with. Count on from it.")
+    labels = Labels(help_text="With its token's.")
 
 
 def show_enrolment(enrolled: Enrolled) -> dict[str, object]:
     row, token = enrolled.worker, enrolled.secret
-    return {"id": row.pk, "worker_id": row.worker_id, "scope": row.scope.name, "token": token, "seq": row.highest_seq}
+    return {
+        "id": row.pk,
+        "worker_id": row.worker_id,
+        "scope": row.scope.name,
+        "token": token,
+        "seq": row.highest_seq,
+        "labels": row.labels,
+    }
 
 
 class WorkersView(Endpoint):
@@ -81,7 +90,9 @@ class WorkersView(Endpoint):
         elif application.instance:
             raise Forbidden("A person's token is no worker's. Give the worker a join token.", field="instance")
         else:
-            enrolled = declare(actor=self.actor, worker_id=body["worker_id"], scope=body["scope"])
+            enrolled = declare(
+                actor=self.actor, worker_id=body["worker_id"], scope=body["scope"], labels=body["labels"]
+            )
         return Response(show_enrolment(enrolled), 201)
 
 

@@ -10,7 +10,7 @@ class Stale(Enum):
 
     NOTHING = auto()
     FEEDS = auto()
-    # Whether the workers that the entry is about may call, and whether the gate is closed to them.
+    # The rows of the workers that the entry is about: whether they may call, their gate, their labels and epoch.
     WORKERS = auto()
     # Which agent keys the gateways take.
     KEYS = auto()
@@ -31,6 +31,11 @@ class Action(StrEnum):
     SCHEDULE_PUBLISHED = "schedule.published"
     SCHEDULE_SKIPPED = "schedule.skipped"
     SCHEDULE_CANCELLED = "schedule.cancelled"
+    RESUME_REQUESTED = "resume.requested"
+    RESUME_APPROVED = "resume.approved"
+    RESUME_OVERRIDDEN = "resume.overridden", Stale.NOTHING, logging.WARNING
+    RESUME_DONE = "resume.done"
+    RESUME_CALLED_OFF = "resume.called_off"
 
     SCOPE_ADDED = "scope.added", Stale.FEEDS
     SCOPE_CHANGED = "scope.changed", Stale.FEEDS
@@ -59,6 +64,7 @@ class Action(StrEnum):
     WORKER_SIGNED_OFF = "worker.signed_off", Stale.WORKERS, logging.DEBUG
     WORKER_FORGOTTEN = "worker.forgotten", Stale.WORKERS, logging.DEBUG
     WORKER_RETIRED = "worker.retired", Stale.WORKERS
+    WORKER_RESUMED = "worker.resumed", Stale.WORKERS, logging.DEBUG
     WORKER_ATTESTED = "worker.attested"
     WORKER_UNATTESTED = "worker.unattested"
     WORKER_UNLINKED = "worker.unlinked"

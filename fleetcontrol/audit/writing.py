@@ -55,6 +55,22 @@ def write(*, bulk: bool = False) -> Iterator[None]:
         require_unbroken_transaction()
 
 
+@contextmanager
+def snapshot() -> Iterator[None]:
+    """For reads that must agree with each other: all see the database as the first did. It holds up no write."""
+    if connection.in_atomic_block:
+        yield
+        return
+    # Django's own transactions would take SQLite's write lock.
+    with connection.cursor() as cursor:
+        cursor.execute("BEGIN" if connection.vendor == "sqlite" else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+        try:
+            yield
+        finally:
+            with suppress(Error):
+                cursor.execute("ROLLBACK")
+
+
 def require_unbroken_transaction() -> None:
     """Raise if a database error that was caught on the way has ended the whole transaction."""
     # Django would call the next query a programming error, or with none roll back and return as if it had committed.

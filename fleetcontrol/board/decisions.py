@@ -21,7 +21,7 @@ from fleetcontrol.board.forms import VERBATIM, Form, ProseField, number_field, r
 from fleetcontrol.board.pages import form_page
 from fleetcontrol.epochs import publishing
 from fleetcontrol.epochs.counter import last_epoch, move_counter, workers_ahead
-from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, InForce, Record, State
+from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, InForce, Record, Resume, State
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -123,7 +123,7 @@ def publish(request: HttpRequest, authority: Authority) -> HttpResponse:
             return redirect("board:scope", scope.name)
     roster = roster_under(scope.name)
     standing = roster.standings[scope.pk]
-    lifted = standing.own_record(LOCAL) if publishing.loosens(standing, state) else None
+    lifted = own if Record(state=state).loosens(own := standing.own_record(LOCAL)) else None
     if lifted and not authority.may(Act.DECIDE, scope.name):
         raise Conflict(f"'{scope.name}' is already stopped, which is stricter than a pause. Only an owner can ease it.")
     return form.page(
@@ -147,7 +147,9 @@ def pause_everything(request: HttpRequest, authority: Authority) -> HttpResponse
     if form.is_valid():
         with form.catching_refusals():
             with write():
-                stopped = [s.scope.name for s in standings_of(tops).values() if publishing.loosens(s, State.PAUSE)]
+                stopped = [
+                    s.scope.name for s in standings_of(tops).values() if publishing.at_least_a_pause(s) == State.STOP
+                ]
                 pausing = [top for top in tops if top not in stopped]
                 records = [_publish_once(authority.actor, form, scope=top, state="pause") for top in pausing]
             announce(request, *records)
@@ -179,5 +181,7 @@ def _publish_once(actor: Actor, form: DecisionForm, **what: Any) -> Record:
         while True:
             key = digest([key, decision])
             record = decisions.publish(actor=actor, idempotency_key=key, **decision)
+            if isinstance(record, Resume):
+                raise Conflict("This takes a second owner.")
             if InForce.objects.filter(record=record).exists():
                 return record

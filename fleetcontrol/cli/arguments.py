@@ -1,7 +1,10 @@
 """Types for command-line arguments."""
 
 import math
-from argparse import ArgumentTypeError
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from typing import Any
+
+from fleetcontrol.guard.settings import checked_labels
 
 
 def positive(typed: str) -> int:
@@ -20,3 +23,19 @@ def seconds(typed: str) -> float:
     if not 0 <= (number := float(typed)) < math.inf:
         raise ArgumentTypeError("use a number of seconds, from 0 up")
     return number
+
+
+def add_labels(parser: ArgumentParser, meaning: str) -> None:
+    """`--label KEY=VALUE`, any number of times, gathered in `labels`."""
+    parser.add_argument("--label", dest="labels", action=_Label, default={}, metavar="KEY=VALUE", help=meaning)
+
+
+class _Label(Action):
+    def __call__(self, parser: ArgumentParser, namespace: Namespace, typed: Any, option: str | None = None) -> None:
+        try:
+            given = checked_labels(typed, "it")
+        except ValueError as error:
+            parser.error(f"{option}: {error}")
+        if any(namespace.labels.get(key, value) != value for key, value in given.items()):
+            parser.error(f"{option}: a label has one value, and all that are given must fit.")
+        namespace.labels = namespace.labels | given

@@ -45,7 +45,7 @@ from fleetcontrol.scopes.tokens import add_scope_token, live_tokens, revoke_toke
 from fleetcontrol.scopes.tree import add_scope
 from fleetcontrol.sweep.health import sweep_health
 from fleetcontrol.validation.refusals import Conflict, Refusal
-from fleetcontrol.verdicts.decisions import enact
+from fleetcontrol.verdicts.endings import enact
 from fleetcontrol.verdicts.verdict import judge, verdict_of
 from fleetcontrol.verdicts.vouching import retire
 from fleetcontrol.workers.enrolment import Application, Enrolled, join

@@ -1,13 +1,14 @@
 """Telling channels of each pause, stop and resume."""
 
 import logging
+from collections.abc import Iterator
 from contextlib import suppress
 
 from django.db import Error, transaction
 
 from fleetcontrol.audit.writing import require_unbroken_transaction, write
-from fleetcontrol.epochs.models import Record, State, Unannounced
-from fleetcontrol.epochs.standing import Standing, standings_of
+from fleetcontrol.epochs.models import Record, State, Unannounced, strictness
+from fleetcontrol.epochs.standing import Standing, standings_of, state_under
 from fleetcontrol.notifications.messages import Message, board_link, inert, post, when
 from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.notifications.recipients import Directory
@@ -22,6 +23,8 @@ def announce(record: Record) -> None:
     """Record the messages, in the write that publishes. No fault in here keeps the record from going out."""
     if record.drill and not is_rehearsal(record.scope.name):
         return  # A roll call changes nothing.
+    if record.is_a_middle_step:
+        return
     try:
         with transaction.atomic():
             _post(record)
@@ -46,10 +49,27 @@ def announce_again() -> None:
         raise ExceptionGroup("Some records could not be announced.", faults)
 
 
+def headline(record: Record) -> str:
+    """Who did what. A narrow record never reads as being about the whole scope."""
+    extent = f" ({inert(record.extent, 200)})" if record.is_narrow else ""
+    approved = f" and {inert(record.approved_by)}" if record.approved_by else ""
+    return f"{record.scope.name}{extent} was {DONE[record.state]} by {inert(record.stop_owner)}{approved}"
+
+
+def what_stays(record: Record, standing: Standing) -> Iterator[str]:
+    """Lines about the halts on the scope's chain that this record leaves in force."""
+    if standing.ruling and strictness(standing.state) > strictness(record.state):
+        yield f"{standing.scope.name} stays {DONE[standing.state]}, under epoch {standing.ruling.stop_epoch}."
+    elif not record.halts and standing.narrow:
+        epochs = ", ".join(str(each.stop_epoch) for each in standing.narrow[-10:])
+        more = " and more" if len(standing.narrow) > 10 else ""
+        yield f"Parts of {standing.scope.name} stay halted, under these epochs: {epochs}{more}."
+
+
 def decision(record: Record) -> str:
     """Who did what and why, as a line of a message."""
     return (
-        f"{record.scope.name} was {DONE[record.state]} by {inert(record.stop_owner)} at {when(record.effective_at)} "
+        f"{headline(record)} at {when(record.effective_at)} "
         f"(epoch {record.stop_epoch}). Reason: {inert(record.reason, 300)}"
     )
 
@@ -67,14 +87,17 @@ def _message(record: Record, standing: Standing) -> Message:
     lines = [decision(record)]
     if record.halts:
         lines.append(f"Workers must answer by {when(record.ack_required_by)}.")
-    if record not in standing.records:
-        now = "running" if standing.state == State.RUN else DONE[standing.state]
+    later = Record.objects.filter(**record.line, pk__gt=record.pk)
+    if record.is_narrow and (newest := later.last()):
+        lines.append(f"This message is late. Since then, {decision(newest)}")
+    elif not record.is_narrow and record not in standing.records:
+        now = "running" if (state := state_under(standing.whole_records)) == State.RUN else DONE[state]
         lines.append(f"This message is late. {standing.scope.name} is now {now}, at epoch {standing.stop_epoch}.")
-    elif standing.ruling and standing.state != record.state:
-        lines.append(f"{standing.scope.name} stays {DONE[standing.state]}, under epoch {standing.ruling.stop_epoch}.")
+    else:
+        lines += what_stays(record, standing)
     return Message(
         event=MessageType.EPOCH_PUBLISHED,
-        title=f"{record.scope.name} was {DONE[record.state]} by {inert(record.stop_owner)}",
+        title=headline(record),
         lines=lines,
         link=board_link("board:scope", standing.scope.name),
         data={"record": record.as_published()},

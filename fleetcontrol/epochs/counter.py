@@ -5,8 +5,8 @@ from django.db.models import Max, QuerySet
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
-from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, Ahead, Counter, Record, State
-from fleetcontrol.epochs.publishing import draft, loosens, put_in_force, sign
+from fleetcontrol.epochs.models import MAX_EPOCH, Ahead, Counter, Record
+from fleetcontrol.epochs.publishing import at_least_a_pause, draft, put_in_force, sign
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -57,8 +57,7 @@ def move_counter(*, actor: Actor, reason: str, past: int | None = None) -> Recor
         if past > MAX_MOVE:
             raise Invalid(f"No real epoch is as high as {past}. Retire the worker that claims it.", field="past")
         # A pause would loosen a stop on the root, which an admin may not do.
-        state = State.STOP if loosens(standing, State.PAUSE, LOCAL) else State.PAUSE
-        record = draft(state=state.value, reason=reason)
+        record = draft(state=at_least_a_pause(standing), reason=reason)
         before = last_epoch()
         Counter.objects.update(value=max(before, past))
         Ahead.objects.filter(epoch__lte=max(before, past)).delete()

@@ -19,16 +19,16 @@ def visible_records(authority: Authority, scope: str = "") -> QuerySet[Record]:
     return Record.objects.filter(bearing_on(authority, scope)).select_related("scope").order_by("stop_epoch")
 
 
-def bearing_on(authority: Authority, scope: str = "") -> Q:
+def bearing_on(authority: Authority, scope: str = "", column: str = "scope__name") -> Q:
     """A filter for decisions on its scopes and above them. With `scope`, only on that scope's chain and below it."""
     authority.require_somewhere(Act.READ)
-    seen = authority.within(Act.READ, "scope__name") | Q(scope__name__in=authority.above())
+    seen = authority.within(Act.READ, column) | Q(**{f"{column}__in": authority.above()})
     if not scope.strip():
         return seen
     name = parse_name(scope)
     if name not in authority.above():
         name = authority.find(name, retired_too=True).name
-    return seen & (at_or_below(name, "scope__name") | Q(scope__name__in=chain(name)))
+    return seen & (at_or_below(name, column) | Q(**{f"{column}__in": chain(name)}))
 
 
 def find_record(authority: Authority, epoch: int) -> Record:
@@ -38,11 +38,11 @@ def find_record(authority: Authority, epoch: int) -> Record:
 
 
 def was_overruled(actor: Actor, record: Record) -> bool:
-    """Whether someone else published over one of the actor's records, since its scope last ran and up to this one.
+    """Whether someone else published over one of the actor's records, since its line last ran and up to this one.
 
     The actor's own user counts as someone else where that came another way than this token, as on the board.
     """
-    same_line = Record.objects.filter(scope=record.scope_id, source=record.source, pk__lte=record.pk)
+    same_line = Record.objects.filter(**record.line, pk__lte=record.pk)
     last_run = same_line.filter(state=State.RUN).aggregate(epoch=Max("pk", default=0))["epoch"]
     subjects = same_line.filter(pk__gt=last_run).values(name=Concat(Value("epoch:"), Cast("pk", CharField())))
     entries = Entry.objects.filter(action=Action.EPOCH_PUBLISHED, subject__in=subjects).order_by("pk")

@@ -1,18 +1,23 @@
-"""Records, the counter that numbers them, which are in force, and schedules."""
+"""Records, the counter that numbers them, which are in force, schedules and careful resumes."""
 
 from datetime import datetime, timedelta
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from django.db import models
 
 from fleetcontrol.audit.chain import rfc3339
 from fleetcontrol.audit.models import History
-from fleetcontrol.scopes.models import Grant, Scope
+from fleetcontrol.epochs.only import Member, Only, percentile
+from fleetcontrol.scopes.models import Grant, Scope, User
 from fleetcontrol.scopes.names import chain
 
 LOCAL = "local"
+# Records supersede each other only if they agree in these, and so are on one line.
+LINE = ("scope", "source", "only_key")
 # The largest whole number that every language's JSON reader keeps exactly.
 MAX_EPOCH = 2**53 - 1
+_IF_SET = ("only", "spare_percent", "approved_by", "drill")
 
 
 class State(models.TextChoices):
@@ -41,13 +46,19 @@ class Record(History):
     state = models.CharField(max_length=5, choices=State)
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="records")
     source = models.CharField(max_length=200, default=LOCAL)
+    only = models.JSONField(null=True)
+    only_key = models.CharField(max_length=64, blank=True, default="")
+    spare_percent = models.PositiveSmallIntegerField(default=0)
     issued_at = models.DateTimeField()
     effective_at = models.DateTimeField(db_index=True)
     ack_required_by = models.DateTimeField()
     escalate_at = models.DateTimeField()
     # By name, the seconds to each deadline that scopes below had set for themselves. Null if it was given its own.
     scope_deadlines = models.JSONField(null=True)
+    # The highest scopes, at or below its own, that took two owners to resume at any record of this halt.
+    two_owners = models.JSONField(null=True)
     stop_owner = models.TextField()
+    approved_by = models.TextField(blank=True, default="")
     authority_ref = models.TextField()
     reason = models.TextField()
     decision_ref = models.TextField(blank=True)
@@ -56,7 +67,8 @@ class Record(History):
     supersedes = models.OneToOneField("self", models.PROTECT, null=True, related_name="superseded_by")
     masked = models.BooleanField(default=False)
     drill = models.BooleanField(default=False)
-    # The halt that the scope's chain was in once this was published, by its first record.
+    # By its first record, the halt that the scope's chain was in once this was published. For a narrow record, it is
+    # the one that all the workers which it reaches were in.
     halt_epoch = models.BigIntegerField(null=True)
     halt_started_at = models.DateTimeField(null=True)
     idempotency_key = models.CharField(max_length=64, null=True, unique=True)  # noqa: DJ001
@@ -64,6 +76,8 @@ class Record(History):
 
     # What whoever has just published it must be told of their text.
     warnings: tuple[str, ...] = ()
+    # Of a gradual resume. Channels are told only of its first and its last.
+    is_a_middle_step = False
 
     class Meta:
         # Finds the records of a scope's present halt without reading those of its past ones.
@@ -72,6 +86,37 @@ class Record(History):
     @property
     def halts(self) -> bool:
         return self.state != State.RUN
+
+    @cached_property
+    def named(self) -> Only:
+        return Only.stored(self.only)
+
+    @property
+    def line(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in LINE}
+
+    @property
+    def is_narrow(self) -> bool:
+        return bool(self.only or self.spare_percent)
+
+    def reaches(self, worker: Member) -> bool:
+        """Whether it binds this worker of its scope."""
+        is_spared = self.spare_percent and (worker.is_gateway or percentile(worker.worker_id) < self.spare_percent)
+        return not is_spared and self.named.names(worker)
+
+    def loosens(self, current: "Record | None") -> bool:
+        """Whether it would let more go on than the record that it supersedes."""
+        return current is not None and self._tightness < current._tightness
+
+    @property
+    def _tightness(self) -> tuple[int, int]:
+        return strictness(self.state), -self.spare_percent
+
+    @property
+    def extent(self) -> str:
+        """In words, the part of its scope that it is about. Empty for all of it."""
+        spared = f"sparing {self.spare_percent}% of workers" if self.spare_percent else ""
+        return ", ".join(filter(None, (f"only {self.named}" if self.only else "", spared)))
 
     @property
     def revocation_ref(self) -> str:
@@ -101,19 +146,23 @@ class Record(History):
             "revocation_ref": self.revocation_ref,
             "decision_ref": self.decision_ref,
             "source": self.source,
-            **({"drill": True} if self.drill else {}),
+            **{name: value for name in _IF_SET if (value := getattr(self, name))},
         }
 
 
 class InForce(models.Model):
-    """Points at the newest record of each scope and source, so that finding it does not slow as history grows."""
+    """Points at the newest record of each line, so that finding it does not slow as history grows.
+
+    A line with an `only` has none once it is resumed, since there is no limit to how many of those there can be.
+    """
 
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="+")
     source = models.CharField(max_length=200)
+    only_key = models.CharField(max_length=64, blank=True, default="")
     record = models.OneToOneField(Record, models.PROTECT, related_name="in_force")
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["scope", "source"], name="one_record_in_force")]
+        constraints = [models.UniqueConstraint(fields=LINE, name="one_record_on_a_line")]
 
 
 class Unannounced(models.Model):
@@ -145,6 +194,7 @@ class Schedule(models.Model):
 
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="schedules")
     state = models.CharField(max_length=5, choices=State)
+    only = models.JSONField(null=True)
     reason = models.TextField()
     decision_ref = models.TextField(blank=True)
     masked = models.BooleanField(default=False)
@@ -166,5 +216,72 @@ class Schedule(models.Model):
     warnings: tuple[str, ...] = ()
 
     @property
+    def named(self) -> Only:
+        return Only.stored(self.only)
+
+    @property
     def deadlines(self) -> dict[str, int | None]:
         return {"ack_within_seconds": self.ack_within_seconds, "escalate_after_seconds": self.escalate_after_seconds}
+
+
+class Resume(models.Model):
+    """A loosening that is not published at once: it waits for a second owner, or goes in steps, or both."""
+
+    class Status(models.TextChoices):
+        REQUESTED = "requested", "waiting for a second owner"
+        UNDER_WAY = "under_way", "under way"
+        DONE = "done", "done"
+        CALLED_OFF = "called_off", "called off"
+
+    # The record that its owner saw, which gives it its scope and its `only`.
+    lifts = models.ForeignKey(Record, models.PROTECT, related_name="+")
+    state = models.CharField(max_length=5, choices=State)
+    spare_percent = models.PositiveSmallIntegerField(default=0)
+    over_seconds = models.PositiveIntegerField(default=0)
+    reason = models.TextField()
+    decision_ref = models.TextField(blank=True)
+    masked = models.BooleanField(default=False)
+    deadlines = models.JSONField(default=dict)
+    owner = models.ForeignKey(User, models.PROTECT, related_name="+")
+    requested_at = models.DateTimeField()
+    # A user's name, or the command line's.
+    approved_by = models.TextField(blank=True)
+    idempotency_key = models.CharField(max_length=64, null=True, unique=True)  # noqa: DJ001
+    request_digest = models.CharField(max_length=64, blank=True)
+
+    status = models.CharField(max_length=10, choices=Status)
+    # When a request lapses, or the next step comes. Null once it is over.
+    due_at = models.DateTimeField(null=True, db_index=True)
+    steps_left = models.PositiveSmallIntegerField(default=0)
+    # The last record that it published.
+    record = models.ForeignKey(Record, models.PROTECT, null=True, related_name="+")
+    # No record up to this one calls it off.
+    checked_epoch = models.BigIntegerField()
+    # Why it was called off.
+    note = models.TextField(blank=True)
+
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def scope(self) -> Scope:
+        return self.lifts.scope
+
+    @property
+    def subject(self) -> str:
+        return f"resume:{self.pk}"
+
+    @property
+    def steps(self) -> int:
+        """How many records it takes. They come a second apart at least."""
+        return 1 + min(self.over_seconds, 9)
+
+    @property
+    def step_length(self) -> timedelta:
+        return timedelta(seconds=self.over_seconds / max(self.steps - 1, 1))
+
+    @property
+    def ends_at(self) -> datetime | None:
+        """When its last step is due, while it is under way."""
+        if self.status != self.Status.UNDER_WAY or self.due_at is None:
+            return None
+        return self.due_at + (self.steps_left - 1) * self.step_length

@@ -1,4 +1,4 @@
-"""Drafting a record and putting it in force. One that may end a halt goes through `verdicts.decisions`."""
+"""Drafting a record and putting it in force. One that may end a halt goes through `verdicts.endings`."""
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
@@ -9,22 +9,32 @@ from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.epochs.announcing import announce
-from fleetcontrol.epochs.models import LOCAL, Ahead, Counter, InForce, Record, Schedule, strictness
-from fleetcontrol.epochs.standing import Halt, Standing
+from fleetcontrol.epochs.models import LOCAL, Ahead, Counter, InForce, Record, Schedule, State
+from fleetcontrol.epochs.only import WHOLE, Only
+from fleetcontrol.epochs.standing import Halt, Spell, Standing, standing_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.scopes.names import at_or_below, chain
+from fleetcontrol.scopes.names import at_or_below, chain, covers
 from fleetcontrol.scopes.policy import Policy, policy_of
-from fleetcontrol.validation.refusals import Conflict
+from fleetcontrol.validation.refusals import Conflict, Invalid
 from fleetcontrol.validation.text import MAX_NAME, MAX_REASON, checked, clean, mask_secrets
 
 MASKED_WARNING = "Text that looked like a key or token was masked. If it was one, replace it: it has been typed here."
 
 
-def draft(*, state: str, reason: str, decision_ref: str = "", source: str = LOCAL) -> Record:
+def draft(
+    *, state: str, reason: str, decision_ref: str = "", source: str = LOCAL, only: Only = WHOLE, spare_percent: int = 0
+) -> Record:
     """An unsaved record with its text cleaned and masked. A halt's is cut to its limit, since a halt must go out."""
-    record, cuts = Record(state=state, source=source), []
+    if state == State.STOP and not only.actions.are_all:
+        raise Invalid(
+            "Only a pause can name kinds, tools or side effects. A stop ends all of a worker's work.", field="only"
+        )
+    if spare_percent and (state != State.PAUSE or not 0 < spare_percent < 100):
+        raise Invalid("Only a pause can spare workers, and from 1 to 99 percent of them.", field="spare_percent")
+    record = Record(state=state, source=source, only=only.as_json(), only_key=only.key, spare_percent=spare_percent)
+    cuts = []
     for field, typed, limit in (("reason", reason, MAX_REASON), ("decision_ref", decision_ref, MAX_NAME)):
         text = clean(typed)
         checked(text[:limit] if record.halts else text, field=field, limit=limit, required=field == "reason")
@@ -43,6 +53,27 @@ def sign(decision: Record | Schedule, authority: Authority, act: Act, scope: str
     decision.authority_ref = decision.grant.authority_ref if decision.grant else authority.actor.name
 
 
+def at_least_a_pause(standing: Standing) -> str:
+    """The state that halts the whole scope, and loosens nothing."""
+    own = standing.own_record(LOCAL)
+    return own.state if own and own.halts else State.PAUSE.value
+
+
+def tighten(
+    record: Record,
+    *,
+    actor: Actor,
+    scope: Scope,
+    deadlines: Mapping[str, int | None] | None = None,
+    issued_at: datetime | None = None,
+) -> Record | None:
+    """How whatever is not a person publishes a signed draft, inside a `write()`. None if that would loosen anything."""
+    standing = standing_of(scope)
+    if not record.halts or record.loosens(standing.own_record(record.source, record.named)):
+        return None
+    return put_in_force(record, actor=actor, standing=standing, deadlines=deadlines, issued_at=issued_at)
+
+
 def put_in_force(
     record: Record,
     *,
@@ -59,8 +90,11 @@ def put_in_force(
     policy = (policy or standing.policy).overridden(deadlines or {})
     if record.halts and not any((deadlines or {}).values()):
         record.scope_deadlines = _deadlines_below(standing)
-    if not record.halts:
-        _check_nobody_is_ahead(standing.scope.name)
+    record.supersedes = standing.own_record(record.source, record.named)
+    if not record.halts or record.spare_percent > (record.supersedes.spare_percent if record.supersedes else 100):
+        check_nobody_is_ahead(standing.scope.name)
+    if record.halts:
+        record.two_owners = _two_owners_in_this_halt(standing, record.supersedes) or None
     Counter.objects.update(value=F("value") + 1)
     now = clock.now()
     record.stop_epoch = Counter.objects.get().value
@@ -68,12 +102,13 @@ def put_in_force(
     record.issued_at, record.effective_at = issued_at or now, now
     record.ack_required_by = now + timedelta(seconds=policy.ack_within_seconds)
     record.escalate_at = now + timedelta(seconds=policy.escalate_after_seconds)
-    record.supersedes = standing.own_record(record.source)
-    if record.halts or standing.halts_without(record.supersedes):
-        halt = standing.halt or Halt(record.stop_epoch, now)
+    if halt := _halt_after(record, standing):
         record.halt_epoch, record.halt_started_at = halt.epoch, halt.started_at
     record.save(force_insert=True)
-    InForce.objects.update_or_create(scope=record.scope, source=record.source, defaults={"record": record})
+    if record.only and not record.halts:
+        InForce.objects.filter(**record.line).delete()
+    else:
+        InForce.objects.update_or_create(**record.line, defaults={"record": record})
     actor.audit(
         Action.EPOCH_PUBLISHED,
         record.scope.name,
@@ -83,15 +118,37 @@ def put_in_force(
         supersedes=record.supersedes_id,
         halt_epoch=record.halt_epoch,
         # Not the names themselves, since those with a role in any scope below can read this entry.
-        **({"scope_deadlines": digest(record.scope_deadlines)} if record.scope_deadlines else {}),
+        **{name: digest(value) for name in ("scope_deadlines", "two_owners") if (value := getattr(record, name))},
     )
     announce(record)
     return record
 
 
-def loosens(standing: Standing, state: str, source: str = LOCAL) -> bool:
-    current = standing.own_record(source)
-    return current is not None and strictness(state) < strictness(current.state)
+def _halt_after(record: Record, standing: Standing) -> Halt | None:
+    before = record.supersedes
+    if not record.halts:
+        return standing.halt if standing.halts_without(before) and not record.only else None
+    halts = [standing.halt] if standing.halt else []
+    # Without an `only`, what is noted must hold for the whole scope whenever that is halted.
+    reaches_no_more = before and before.halts and record.is_narrow and record.spare_percent >= before.spare_percent
+    if before and reaches_no_more and (record.only or not halts):
+        halts.append(Spell(before).start)
+    return min(halts, default=Halt(record.stop_epoch, record.effective_at))
+
+
+def taking_two_owners(standing: Standing) -> set[str]:
+    """The scope itself and those below it that are set to take two owners to resume."""
+    below = Scope.objects.filter(at_or_below(standing.scope.name), retired_at=None, owners_to_resume=2)
+    return {*below.values_list("name", flat=True), *[standing.scope.name] * (standing.policy.owners_to_resume == 2)}
+
+
+def _two_owners_in_this_halt(standing: Standing, superseded: Record | None) -> list[str]:
+    """Taken over from the halts that it joins, or one owner could hand a halt on to a record that they can lift."""
+    top, names = standing.scope.name, taking_two_owners(standing)
+    for record in (*standing.whole_records, *filter(None, [superseded])):
+        for name in record.two_owners or ():
+            names |= {top} if covers(name, top) else {name} if covers(top, name) else set()
+    return sorted(names)
 
 
 def _deadlines_below(standing: Standing) -> dict[str, list[int]]:
@@ -104,7 +161,7 @@ def _deadlines_below(standing: Standing) -> dict[str, list[int]]:
     return {name: [each.ack_within_seconds, each.escalate_after_seconds] for name, each in policies.items()}
 
 
-def _check_nobody_is_ahead(name: str) -> None:
+def check_nobody_is_ahead(name: str) -> None:
     concerned = at_or_below(name, "scope__name") | Q(reaches_below=True, scope__name__in=chain(name))
     if ahead := Ahead.objects.filter(concerned).order_by("-epoch").first():
         raise Conflict(

@@ -10,9 +10,9 @@ from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.history import bearing_on
-from fleetcontrol.epochs.models import Record, Schedule, State
-from fleetcontrol.epochs.publishing import draft, loosens, put_in_force, sign
-from fleetcontrol.epochs.standing import standing_of
+from fleetcontrol.epochs.models import Schedule, State
+from fleetcontrol.epochs.only import WHOLE, Only
+from fleetcontrol.epochs.publishing import draft, sign, tighten
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.policy import check_settings
@@ -38,6 +38,7 @@ def add_schedule(
     state: str,
     reason: str,
     effective_at: datetime,
+    only: Only = WHOLE,
     decision_ref: str = "",
     ack_within_seconds: int | None = None,
     escalate_after_seconds: int | None = None,
@@ -49,8 +50,8 @@ def add_schedule(
         found = authority.find(scope, Act.DECIDE)
         if state not in (State.PAUSE, State.STOP):
             raise Invalid("Only a pause or a stop can be scheduled. A resume needs an owner present.", field="state")
-        text = draft(state=state, reason=reason, decision_ref=decision_ref)
-        order = Schedule(scope=found, state=state, effective_at=effective_at, issued_at=timezone.now())
+        text = draft(state=state, reason=reason, decision_ref=decision_ref, only=only)
+        order = Schedule(scope=found, state=state, only=text.only, effective_at=effective_at, issued_at=timezone.now())
         order.reason, order.decision_ref, order.masked = text.reason, text.decision_ref, text.masked
         order.warnings = text.warnings
         order.ack_within_seconds, order.escalate_after_seconds = ack_within_seconds, escalate_after_seconds
@@ -84,16 +85,16 @@ def publish_schedules() -> None:
 
 
 def _publish(order: Schedule) -> None:
-    standing = standing_of(order.scope)
     if order.scope.retired_at:
         return _end(SYSTEM, order, Schedule.Status.SKIPPED, "The scope had been retired.")
-    if loosens(standing, order.state):
-        return _end(SYSTEM, order, Schedule.Status.SKIPPED, "The scope was stopped, and a pause would loosen that.")
-    record = Record(state=order.state, reason=order.reason, decision_ref=order.decision_ref, masked=order.masked)
+    record = draft(state=order.state, reason=order.reason, decision_ref=order.decision_ref, only=order.named)
     record.stop_owner, record.authority_ref, record.grant = order.stop_owner, order.authority_ref, order.grant
-    order.record = put_in_force(
-        record, actor=SYSTEM, standing=standing, deadlines=order.deadlines, issued_at=order.issued_at
+    record.masked = order.masked
+    order.record = tighten(
+        record, actor=SYSTEM, scope=order.scope, deadlines=order.deadlines, issued_at=order.issued_at
     )
+    if order.record is None:
+        return _end(SYSTEM, order, Schedule.Status.SKIPPED, "The scope was stopped, and a pause would loosen that.")
     return _end(SYSTEM, order, Schedule.Status.PUBLISHED)
 
 
@@ -107,7 +108,12 @@ def _end(actor: Actor, order: Schedule, status: Schedule.Status, note: str = "")
 
 def _terms(order: Schedule) -> dict[str, Any]:
     text = {"state": order.state, "reason": order.reason, "decision_ref": order.decision_ref}
-    return {**text, "effective_at": order.effective_at, **order.deadlines}
+    return {
+        **text,
+        "effective_at": order.effective_at,
+        **order.deadlines,
+        **({"only": order.only} if order.only else {}),
+    }
 
 
 def _ordered_before(order: Schedule, key: str) -> Schedule | None:

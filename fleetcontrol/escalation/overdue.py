@@ -21,7 +21,7 @@ from fleetcontrol.notifications.recipients import Directory, Recipient
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import covers
-from fleetcontrol.verdicts.decisions import Ending
+from fleetcontrol.verdicts.endings import Ending
 from fleetcontrol.verdicts.tally import Tally
 from fleetcontrol.workers.verdict_names import Verdict
 

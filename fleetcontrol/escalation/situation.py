@@ -20,7 +20,7 @@ from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 @dataclass
 class Part:
-    """The workers directly in one halted scope."""
+    """The halted workers of one scope that have the same standing."""
 
     standing: Standing
     tally: Tally = field(default_factory=Tally)
@@ -85,7 +85,7 @@ def situations(also: Iterable[int] = (), roster: Roster | None = None) -> dict[i
     """The situation of each halt on the roster, by default everyone's, and `also` of these, which may have ended."""
     roster = roster or halted_roster()
     everywhere = defaultdict(list)
-    for part in _count(roster) if roster.standings else ():
+    for part in _count(roster) if roster else ():
         if part.standing.halt:
             everywhere[part.standing.halt.epoch].append(part)
     return {epoch: Situation(epoch, roster, everywhere) for epoch in sorted({*everywhere, *also})}
@@ -97,10 +97,10 @@ def situation_now(halt_epoch: int, scope: Scope) -> Situation:
 
 
 def _count(roster: Roster) -> Iterable[Part]:
-    parts = {pk: Part(standing) for pk, standing in roster.standings.items()}
+    parts = {id(standing): Part(standing) for standing in roster.each()}
     rows = judged(roster).annotate(past=Case(When(roster.missed("escalate_at"), then=True), default=False))
     for standing, rank, past, late, count in roster.count(rows, "rank", "past", "late"):
-        part, verdict = parts[standing.scope.pk], BY_RANK[rank]
+        part, verdict = parts[id(standing)], BY_RANK[rank]
         part.tally.counts[verdict] += count
         part.alarming += count * (verdict == Verdict.CONTRADICTED or (past and verdict in UNACCOUNTED))
         part.late += count * late

@@ -9,7 +9,7 @@ from django.db.models import Q
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.audit.writing import write
-from fleetcontrol.epochs.announcing import DONE
+from fleetcontrol.epochs.announcing import DONE, what_stays
 from fleetcontrol.epochs.models import LOCAL, Record
 from fleetcontrol.epochs.standing import Standing, standings_under
 from fleetcontrol.federation.models import Topic
@@ -18,7 +18,7 @@ from fleetcontrol.notifications.messages import Message, inert, post, when
 from fleetcontrol.notifications.models import Channel, MessageType
 from fleetcontrol.notifications.recipients import Recipient, live_channels
 from fleetcontrol.scopes.names import at_or_below, chain, covers
-from fleetcontrol.verdicts.decisions import endings
+from fleetcontrol.verdicts.endings import endings
 from fleetcontrol.verdicts.tally import Tally, roster_under, tallies
 from fleetcontrol.verdicts.verdict import unaccounted
 from fleetcontrol.workers.models import Ack, Worker
@@ -54,10 +54,8 @@ class Posts:
 
     def record(self, record: Record, after: Standing) -> Post:
         by = f" by {inert(record.stop_owner)}" if self.address.names else ""
-        lines = [
-            f"{record.scope.name} was {DONE[record.state]}{by} at {when(record.effective_at)} "
-            f"(epoch {record.stop_epoch})."
-        ]
+        what = f"Part of {record.scope.name}" if record.is_narrow else record.scope.name
+        lines = [f"{what} was {DONE[record.state]}{by} at {when(record.effective_at)} (epoch {record.stop_epoch})."]
         if record.source != LOCAL:
             lines.append("The record comes from a link to another installation.")
         if self.address.text:
@@ -65,8 +63,7 @@ class Posts:
             lines += [f"Decision: {inert(record.decision_ref)}"] if record.decision_ref else []
         if record.halts:
             lines.append(f"Workers must answer by {when(record.ack_required_by)}.")
-        if after.ruling and after.state != record.state:
-            lines.append(f"{after.scope.name} stays {DONE[after.state]}, under epoch {after.ruling.stop_epoch}.")
+        lines += what_stays(record, after)
         return Post(MessageType.EPOCH_PUBLISHED, f"epoch:{record.stop_epoch}", [*lines, _NO_AUTHORITY])
 
     def present_counts(self, halt: int, roster: Roster, tally: Tally, said: list[bool]) -> Post:
@@ -76,7 +73,7 @@ class Posts:
             *self._counts(
                 tally, unaccounted(roster).order_by("rank", "pk").values_list("pk", flat=True)[:_MOST_LISTED]
             ),
-            *self._tasks(halt, None, roster.standings),
+            *self._tasks(halt, None, {each.scope.pk for each in roster.each()}),
         ]
         return Post(MessageType.HALT_COUNTED, f"counts:{halt}:{len(said)}", [*lines, _NO_AUTHORITY])
 
@@ -147,7 +144,7 @@ def _of_records(topic: Topic, posts: Posts) -> Iterator[Post]:
         topic.posted_epoch = record.stop_epoch
         view = record.scope.name if covers(posts.scope, record.scope.name) else posts.scope
         yield posts.record(record, next(iter(standings_under(view, as_of=record.stop_epoch).values())))
-        if not record.halts:
+        if not record.halts or record.spare_percent:
             yield from _of_endings(record, posts)
 
 
@@ -163,7 +160,7 @@ def _of_endings(resume: Record, posts: Posts) -> Iterator[Post]:
 def _of_halts(topic: Topic, posts: Posts) -> Iterator[Post]:
     """A stop may never be resumed, so counts also go out once they settle, and again if that proves wrong."""
     whole = roster_under(posts.scope)
-    records = (record for standing in whole.standings.values() for record in standing.records)
+    records = (record for standing in whole.standings.values() for record in (*standing.records, *standing.narrow))
     if any(record.stop_epoch > topic.posted_epoch and not record.drill for record in records):
         return  # Its records go first.
     earlier, topic.posted_counts = topic.posted_counts, {}

@@ -22,7 +22,7 @@ from fleetcontrol.guard.masking import clean_text
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.policy import Policy
 from fleetcontrol.validation.text import MAX_NAME, MAX_REASON
-from fleetcontrol.verdicts.decisions import enact
+from fleetcontrol.verdicts.endings import enact
 
 _TOO_LATE = "the feed's answer took longer than a lease"
 

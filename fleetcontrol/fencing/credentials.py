@@ -122,7 +122,7 @@ def _bystanders(target: Target) -> set[Worker]:
     holders = Worker.objects.filter(holding, left_epoch=None).select_related("scope")
     scopes = {*holders.values_list("scope__name", flat=True), *credentials.values_list("scope__name", flat=True)}
     stopped = Roster(standings_of(scopes) if scopes else {}, clock.now()).part(lambda each: each.state == State.STOP)
-    if not (target.wanted or any(each.policy.fencing == Fencing.AUTO for each in stopped.standings.values())):
+    if not (target.wanted or any(each.policy.fencing == Fencing.AUTO for each in stopped.each())):
         return set()
     fenced = Exists(live_fences().filter(worker=OuterRef("pk")))
     return set(holders.filter(~fenced).exclude(stopped.everyone()))

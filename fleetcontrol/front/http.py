@@ -23,7 +23,10 @@ Send = Callable[[Message], Awaitable[None]]
 _ALWAYS = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
 Route = tuple[str, str]
 GATE = ("any method", "any path below the gate")
-_PLAIN = re.compile(rb"(?:(?:after=(\d{1,15})|wait=(\d{1,9}(?:\.\d{1,20})?)|nonce=([\w-]{1,200}))(?:&|\Z)){0,3}")
+_PLAIN = re.compile(
+    rb"(?:(?:after=(\d{1,15})|wait=(\d{1,9}(?:\.\d{1,20})?)"
+    rb"|nonce=([\w-]{1,200})|(understands=actions))(?:&|\Z)){0,4}"
+)
 
 
 @dataclass(slots=True)
@@ -85,15 +88,16 @@ class Poll(NamedTuple):
     after: int | None
     wait: float
     nonce: bytes
+    understands: bool
 
 
 def read_poll(call: Call) -> Poll | None:
     if plain := _PLAIN.fullmatch(call.scope["query_string"]):
-        after, wait, nonce = plain.groups(b"")
-        return Poll(int(after) if after else None, float(wait or 0), nonce)
+        after, wait, nonce, understands = plain.groups(b"")
+        return Poll(int(after) if after else None, float(wait or 0), nonce, bool(understands))
     if (query := read_query(call, FeedQuery)) is None:
         return None
-    return Poll(query["after"], query["wait"], query["nonce"].encode())
+    return Poll(query["after"], query["wait"], query["nonce"].encode(), query["understands"])
 
 
 def read_query(call: Call, shape: type[Shape]) -> dict[str, Any] | None:

@@ -31,7 +31,7 @@ from fleetcontrol.workers.enrolment import Application, Enrolled, join_all
 from fleetcontrol.workers.gateways import GatewayFeed, note_read
 from fleetcontrol.workers.models import Worker
 
-_bodies = msgspec.json.Decoder(dict[str, str | None])
+_bodies = msgspec.json.Decoder(dict[str, str | dict[str, str] | None])
 # Cleaning the text of a larger acknowledgement would hold up the event loop.
 _USUAL_BYTES = 16 * 1024
 # More would wait for longer than a guard does, and be served when it had already asked again.
@@ -64,9 +64,9 @@ def _answer(outcome: Enrolled | Refusal) -> Answer | None:
     return Answer(201, msgspec.json.encode(show_enrolment(outcome))) if isinstance(outcome, Enrolled) else None
 
 
-def _gateway_hold(pk: int, after: str, wait: float) -> float:
+def _gateway_hold(pk: int, after: str, wait: float, understands: bool) -> float:
     gateway = Worker.objects.select_related("scope").get(pk=pk)
-    feed = GatewayFeed.of(gateway)
+    feed = GatewayFeed.of(gateway, understands=understands)
     note_read(gateway, feed, after)
     return feed.hold_seconds(after, wait)
 
@@ -95,22 +95,22 @@ class Routes:
         arrived, secret = time.monotonic(), call.secret
         if (query := read_poll(call)) is None:
             return None
-        after, wait, nonce = query
+        after, wait, nonce, understands = query
 
-        found = await self.view.lookup(secret, fresh=False)
+        found = await self.view.lookup(secret, fresh=False, understands=understands)
         is_back = found is not None and not found[1].halts and not self.contacts.saw_lately(found[0].pk)
         # Stored before it is told to run, or the sweep could forget it just as its lease begins.
         if found and is_back and (refusal := await self.returns.submit((found[0].pk, found[1].lease_seconds))):
             return Answer.refusing(refusal)
         if found and (is_back or not found[1].hold_seconds(after, wait)):
             # Another process may just have published. A worker that starts after that must not be told to run.
-            found = await self.view.lookup(secret, fresh=True)
+            found = await self.view.lookup(secret, fresh=True, understands=understands)
         if found is None or found[1].is_behind(after):
             return None
         self.contacts.saw(found[0].pk, first_lease := found[1].lease_seconds)
         while (left := arrived + found[1].hold_seconds(after, wait) - time.monotonic()) > 0.001:
             await self.view.changed(found[0], left)
-            if (found := await self.view.lookup(secret, fresh=False)) is None:
+            if (found := await self.view.lookup(secret, fresh=False, understands=understands)) is None:
                 return None
         if found[1].lease_seconds > first_lease:
             self.contacts.saw(found[0].pk, found[1].lease_seconds)
@@ -122,7 +122,9 @@ class Routes:
         while query and query["wait"] and (found := await self.view.lookup(call.secret, fresh=False)):
             change = self.view.next_change
             try:
-                seconds = await self._gateways.run(_gateway_hold, found[0].pk, query["after"], query["wait"])
+                seconds = await self._gateways.run(
+                    _gateway_hold, found[0].pk, query["after"], query["wait"], query["understands"]
+                )
                 await asyncio.wait_for(change.wait(), arrived + seconds - time.monotonic())
             except (TimeoutError, Refusal, Error):
                 break

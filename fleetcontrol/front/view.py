@@ -8,7 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from django.db import Error
 
@@ -16,11 +16,12 @@ from fleetcontrol.api.errors import database_unavailable
 from fleetcontrol.audit.actions import ROUTINE, Action, Stale
 from fleetcontrol.audit.listeners import listening
 from fleetcontrol.audit.models import Entry, Head
+from fleetcontrol.audit.writing import snapshot
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.front.batches import DatabaseThread
 from fleetcontrol.front.scheduling import Scheduler, Timers, settle
 from fleetcontrol.scopes.tokens import hash_secret
-from fleetcontrol.workers.feed import REREAD_SECONDS, TRUSTED_SECONDS, Feed
+from fleetcontrol.workers.feed import REREAD_SECONDS, TRUSTED_SECONDS, Feed, Feeds
 from fleetcontrol.workers.models import MAY_CALL, Worker
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,11 @@ class Known(NamedTuple):
     pk: int
     scope: str
     gate_closed: bool
+    worker_id: str
+    labels: dict[str, str]
+    forebears: list[Any]
+    is_gateway: bool
+    least_epoch: int
 
 
 @dataclass
@@ -47,24 +53,32 @@ class News:
     workers_are_stale: bool = False
     stale_workers: set[int] = field(default_factory=set)
     workers: dict[str, Known] = field(default_factory=dict)
-    feeds: dict[str, Feed] = field(default_factory=dict)
+    feeds: dict[str, Feeds] = field(default_factory=dict)
 
 
 def read_news(since: Position, secrets: Collection[str], scopes: Collection[str]) -> News:
-    """Read what has changed, and these secrets' workers. The chain is read first, so no commit is missed."""
-    news = _changes(since)
-    if by_hash := {hash_secret(secret): secret for secret in secrets}:
-        rows = Worker.objects.filter(MAY_CALL, secret_hash__in=by_hash)
-        for secret_hash, pk, scope, closed_at in rows.values_list("secret_hash", "pk", "scope__name", "gate_closed_at"):
-            news.workers[by_hash[secret_hash]] = Known(pk, scope, closed_at is not None)
-    wanted = {known.scope for known in news.workers.values()}
-    if wanted := wanted.union(scopes) if news.feeds_are_stale else wanted.difference(scopes):
-        news.feeds = {standing.scope.name: Feed.of(standing) for standing in standings_of(wanted).values()}
+    """Read what has changed, and these secrets' workers. A worker's epoch must agree with its scope's records."""
+    if not secrets and _position() == since:
+        return News(since)
+    with snapshot():
+        news = _changes(since)
+        if by_hash := {hash_secret(secret): secret for secret in secrets}:
+            rows = Worker.objects.filter(MAY_CALL, secret_hash__in=by_hash)
+            columns = ("secret_hash", "pk", "scope__name", "gate_closed_at", *Known._fields[3:])
+            for secret_hash, pk, scope, closed_at, *traits in rows.values_list(*columns):
+                news.workers[by_hash[secret_hash]] = Known(pk, scope, closed_at is not None, *traits)
+        wanted = {known.scope for known in news.workers.values()}
+        if wanted := wanted.union(scopes) if news.feeds_are_stale else wanted.difference(scopes):
+            news.feeds = {standing.scope.name: Feeds(standing) for standing in standings_of(wanted).values()}
     return news
 
 
+def _position() -> Position:
+    return Head.objects.values_list("entry", "hash").get()
+
+
 def _changes(since: Position) -> News:
-    news = News(Head.objects.values_list("entry", "hash").get())
+    news = News(_position())
     if news.position == since:
         return news
     # A new process, or a database that has been swapped for another.
@@ -91,29 +105,32 @@ class View:
         self._position: Position = (-1, "")
         self._workers: dict[str, Known] = {}
         self._secrets: dict[int, str] = {}
-        self._feeds: dict[str, Feed] = {}
+        self._feeds: dict[str, Feeds] = {}
         self._confirmed_at = self._committed_at = float("-inf")
         # Set, and replaced, by each read that finds something which a gateway's feed may show.
         self.next_change = asyncio.Event()
         self._due, self._timers = asyncio.Event(), Timers()
         self._asking: dict[asyncio.Future[bool], str] = {}
-        self._parked: defaultdict[str, dict[asyncio.Future[bool], int]] = defaultdict(dict)
+        self._parked: defaultdict[str, dict[asyncio.Future[bool], Known]] = defaultdict(dict)
 
-    async def lookup(self, secret: str, *, fresh: bool) -> tuple[Known, Feed] | None:
+    async def lookup(self, secret: str, *, fresh: bool, understands: bool = False) -> tuple[Known, Feed] | None:
         """A worker and its feed, as of now if `fresh` and otherwise of the last second. None if it may not call."""
         trusted = self._confirmed_at > max(time.monotonic() - TRUSTED_SECONDS, self._committed_at)
         if fresh or not trusted or secret not in self._workers:
             confirmed = await self._confirm(secret)
             # A halt that it knows of can only tighten, so it is served even then.
-            if not (confirmed or (secret in self._workers and self._feeds[self._workers[secret].scope].halts)):
+            if not (confirmed or ((found := self._found(secret, understands)) and found[1].halts)):
                 raise database_unavailable()
+        return self._found(secret, understands)
+
+    def _found(self, secret: str, understands: bool) -> tuple[Known, Feed] | None:
         known = self._workers.get(secret)
-        return (known, self._feeds[known.scope]) if known else None
+        return (known, self._feeds[known.scope].of(known, understands=understands)) if known else None
 
     async def changed(self, worker: Known, seconds: float) -> None:
         """Wait until the worker's feed changes, or for so long."""
         future, parked = asyncio.get_running_loop().create_future(), self._parked[worker.scope]
-        parked[future] = worker.pk
+        parked[future] = worker
         due = self._timers.call(give_up := partial(settle, future, False), after=seconds)
         await future
         due.discard(give_up)
@@ -185,9 +202,10 @@ class View:
                 del self._feeds[scope]
         self._workers |= news.workers
         self._secrets |= {known.pk: secret for secret, known in news.workers.items()}
-        for scope, feed in news.feeds.items():
-            if feed != self._feeds.get(scope):
-                self._feeds[scope] = feed
+        for scope, feeds in news.feeds.items():
+            earlier, self._feeds[scope] = self._feeds.get(scope), feeds
+            # In a swapped database, the same epochs may be other records.
+            if earlier and (has_news := feeds.changed_since(None if news.workers_are_stale else earlier)):
                 # In the order of their rows, so that each batch of their answers changes few of the database's pages.
-                parked = self._parked.pop(scope, {})
-                self._scheduler.tell(sorted(parked, key=parked.__getitem__))
+                parked = sorted(self._parked[scope].items(), key=lambda each: each[1].pk)
+                self._scheduler.tell([future for future, worker in parked if has_news(worker)])

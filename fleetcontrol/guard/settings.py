@@ -80,9 +80,8 @@ def checked_worker_id(worker_id: str) -> str:
     return worker_id
 
 
-def checked_labels(given: object) -> dict[str, str]:
-    """Labels from a mapping, or from text: `version=1.4.2,model=small`, or a JSON object."""
-    problem = "FLEETCONTROL_LABELS (or labels=)"
+def checked_labels(given: object, problem: str = "FLEETCONTROL_LABELS (or labels=)") -> dict[str, str]:
+    """Labels from a mapping, or from text: `version=1.4.2,model=small`, or a JSON object. `problem` names the input."""
     labels: dict[str, str] = {}
     for key, value in _pairs(given, problem):
         if not isinstance(key, str) or type(value) not in {str, int}:

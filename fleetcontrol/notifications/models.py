@@ -38,6 +38,9 @@ class MessageType(StrEnum):
     """What a message reports. Webhooks get the value as `type`, and it is stored, so never change one."""
 
     EPOCH_PUBLISHED = "epoch.published"
+    RESUME_REQUESTED = "resume.requested"
+    RESUME_OVERRIDDEN = "resume.overridden"
+    RESUME_CALLED_OFF = "resume.called_off"
     WORKERS_OVERDUE = "workers.overdue"
     WORKERS_LATE = "workers.late"
     WORKERS_ACCOUNTED_FOR = "workers.accounted_for"

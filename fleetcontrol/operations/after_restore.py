@@ -1,11 +1,13 @@
 """Making a restored database safe to serve: it keeps what tightens from the one replaced, and assumes the worst."""
 
+import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from django.conf import settings
 from django.contrib.sessions.models import Session
@@ -14,7 +16,8 @@ from django.db import DEFAULT_DB_ALIAS, connection, connections
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.counter import last_epoch, move_counter
-from fleetcontrol.epochs.models import LOCAL, Record, Unannounced, strictness
+from fleetcontrol.epochs.models import LOCAL, Record, Unannounced
+from fleetcontrol.epochs.only import Only
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.fencing.models import Target
 from fleetcontrol.fencing.sync import sync_fences
@@ -46,8 +49,8 @@ class Replaced:
     last_epoch: int = 0
     # The hash of its first entry, which tells one installation from another.
     origin: str = ""
-    # The epoch, scope, state and reason of each local halt in force.
-    halts: list[tuple[int, str, str, str]] = field(default_factory=list)
+    # Each local halt in force, as it was published.
+    halts: list[dict[str, Any]] = field(default_factory=list)
     # By a token's id and when it was made, its secret's hash, which is empty if it was revoked.
     tokens: dict[tuple[int, datetime], str] = field(default_factory=dict)
     # The user, role and scope of each grant that was revoked and not given again.
@@ -62,11 +65,14 @@ def keep() -> Replaced:
             kept_at=path,
             last_epoch=kept.execute("SELECT max(value) FROM fleetcontrol_counter").fetchone()[0] or 0,
             origin=kept.execute("SELECT hash FROM fleetcontrol_entry ORDER BY id").fetchone()[0],
-            halts=kept.execute(
-                "SELECT stop_epoch, name, state, reason FROM fleetcontrol_inforce f "
-                "JOIN fleetcontrol_record ON stop_epoch = record_id JOIN fleetcontrol_scope s ON s.id = f.scope_id "
-                "WHERE f.source = 'local' AND state <> 'run' AND NOT drill ORDER BY stop_epoch"
-            ).fetchall(),
+            halts=[
+                json.loads(details)["record"]
+                for (details,) in kept.execute(
+                    "SELECT details FROM fleetcontrol_inforce f JOIN fleetcontrol_record ON stop_epoch = record_id "
+                    "JOIN fleetcontrol_entry ON subject = 'epoch:' || stop_epoch AND action = 'epoch.published' "
+                    "WHERE f.source = 'local' AND state <> 'run' AND NOT drill ORDER BY stop_epoch"
+                )
+            ],
             tokens={
                 (pk, datetime.fromisoformat(made).replace(tzinfo=UTC)): "" if revoked_at else secret_hash
                 for pk, made, secret_hash, revoked_at in kept.execute(
@@ -103,13 +109,15 @@ def reapply(replaced: Replaced) -> list[str]:
 
 
 def _halt_again(replaced: Replaced) -> Iterator[str]:
-    for epoch, name, state, reason in replaced.halts:
+    for halt in replaced.halts:
+        name, state, only = halt["scope"], halt["state"], Only.stored(halt.get("only"))
+        what = f"'{name}' (only {only})" if only else f"'{name}'"
         if (scope := live_scopes().filter(name=name).first()) is None:
-            yield f"'{name}' was under a {state}, but is not in the backup. Add it and halt it before you resume."
-        elif not (own := standing_of(scope).own_record(LOCAL)) or strictness(own.state) < strictness(state):
-            again = f"Epoch {epoch}, published again after a restore: {reason}"[:MAX_REASON]
-            publish(actor=COMMAND_LINE, scope=name, state=state, reason=again)
-            yield f"Published the {state} of '{name}' again."
+            yield f"{what} was under a {state}, but is not in the backup. Add it and halt it before you resume."
+        elif not (own := standing_of(scope).own_record(LOCAL, only)) or own.loosens(Record(state=state)):
+            again = f"Epoch {halt['stop_epoch']}, published again after a restore: {halt['reason']}"[:MAX_REASON]
+            publish(actor=COMMAND_LINE, scope=name, state=state, reason=again, only=only)
+            yield f"Published the {state} of {what} again."
 
 
 def _revoke_tokens(replaced: Replaced) -> Iterator[str]:

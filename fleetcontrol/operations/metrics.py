@@ -41,23 +41,23 @@ class Accounting:
 
 def accountings(roster: Roster, unaccounted: set[int]) -> Iterator[Accounting]:
     """`unaccounted` are the scopes with such workers now. A scope with no worker in its latest halt is left out."""
-    halts = _latest_halts(roster)
+    halts, halted = _latest_halts(roster), {each.scope.pk for each in roster.each() if each.halt}
     logged = _logged({halt.epoch for halt in halts.values()})
     for pk, halt in halts.items():
         last_at, still_open = logged.get((pk, halt.epoch), (None, 0))
         if still_open or pk in unaccounted:
             so_far = (roster.now - halt.started_at).total_seconds()
-            yield Accounting(pk, halt.epoch, so_far if roster.standings[pk].halt else inf)
+            yield Accounting(pk, halt.epoch, so_far if pk in halted else inf)
         elif last_at:
             yield Accounting(pk, halt.epoch, (last_at - halt.started_at).total_seconds())
 
 
 def _latest_halts(roster: Roster) -> dict[int, Halt]:
     """A halt that began and ended between two scrapes counts too."""
-    ends = HaltEnd.objects.filter(scope__in=list(roster.standings))
+    ends = HaltEnd.objects.filter(scope__in=list(roster.standings), eased=False)
     past = dict(ends.values_list("scope").annotate(Max("halt_epoch")))
     began = dict(Record.objects.filter(pk__in=set(past.values())).values_list("pk", "effective_at"))
-    present = {pk: standing.halt for pk, standing in roster.standings.items() if standing.halt}
+    present = dict(sorted((each.scope.pk, each.halt) for each in roster.each() if each.halt))
     return {pk: Halt(epoch, began[epoch]) for pk, epoch in past.items()} | present
 
 

@@ -33,7 +33,7 @@ def retire_scope(*, actor: Actor, scope: str) -> None:
         if link := found.upstreams.filter(ended_at=None).first():
             raise Conflict(f"'{found.name}' follows the upstream at {link.host}. End that link first.")
         roster = Roster(standings_under(found.name), clock.now())
-        if roster.standings[found.pk].halt:
+        if (standing := roster.standings[found.pk]).halt or any(each.scope == found for each in standing.narrow):
             raise Conflict(f"'{found.name}' is halted. Retire it after an owner has resumed it.")
         if count := roster.workers().count():
             raise Conflict(f"'{found.name}' still has workers on its roster: {count}. Stop or retire them first.")

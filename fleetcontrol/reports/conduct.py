@@ -1,23 +1,26 @@
 """What each worker said and did in a halt. It is read from history, since the workers' rows have moved on."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import chain
 from typing import Any, NamedTuple
 
-from django.db.models import Count, Max, QuerySet
+from django.db.models import Count, Max, Q, QuerySet
+from msgspec.structs import replace
 
-from fleetcontrol.audit import clock
+from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
-from fleetcontrol.epochs.models import Record
-from fleetcontrol.epochs.standing import standings_under
+from fleetcontrol.epochs.models import Record, State
+from fleetcontrol.epochs.standing import NO_HALT, Standing, standings_under
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import covers
 from fleetcontrol.verdicts.models import Attempts, HaltEnd, VerdictChange
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
-from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, Worker
-from fleetcontrol.workers.roster import NO_HALT, Roster, present_during
+from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Worker
+from fleetcontrol.workers.roster import Roster, Traits, present_during
 from fleetcontrol.workers.verdict_names import Verdict
 
 _SAID = ("row_id", "received_at", "enforced_epoch", "seq", "believes_stopped")
@@ -27,36 +30,121 @@ _LANDMARKS = (Action.WORKER_ENROLLED, Action.WORKER_TOOK_UP, Action.WORKER_SIGNE
 
 @dataclass(frozen=True)
 class Span:
-    """Scopes that were in one halt, and left it by one resume. `last_entry` is that resume's."""
+    """Workers that were in one halt, and left it by one resume. `last_entry` is that resume's."""
 
     halt_epoch: int
     resume: Record | None
     last_entry: int
-    scopes: list[int]
+    scopes: set[int] = field(default_factory=set)
+    # Where narrow records set workers apart: by scope, those of them that this is about.
+    listed: dict[int, set[int]] = field(default_factory=dict)
     # The workers that the resume found to have been late.
-    late: set[int]
+    late: set[int] = field(default_factory=set)
+    # Those that restarted with labels which took them out of the halt.
+    relabelled: set[int] = field(default_factory=set)
 
     def workers(self) -> QuerySet[Worker]:
         present = present_during(self.halt_epoch, self.resume.stop_epoch if self.resume else None)
-        return Worker.objects.filter(present, scope__in=self.scopes)
+        listed = Q(pk__in=bulk.among(chain(self.relabelled, *self.listed.values())))
+        return Worker.objects.filter(present, Q(scope__in=self.scopes - self.listed.keys()) | listed)
 
 
 def spans_of(record: Record, authority: Authority) -> list[Span]:
-    """For the scopes that the record halted and the reader can see. Those that were resumed first come first."""
+    """For the workers that the record halted and the reader can see. Those that were resumed first come first."""
     then = standings_under(record.scope.name, as_of=record.stop_epoch) if record.halts else {}
-    seen = [standing for standing in then.values() if authority.may(Act.READ, standing.scope.name)]
-    now = standings_under(record.scope.name) if seen else {}
-    halts = {standing.scope.pk: standing.halt for standing in seen if standing.halt}
-    stored = HaltEnd.objects.filter(scope__in=halts, halt_epoch__in={halt.epoch for halt in halts.values()})
-    ends = {(end.scope_id, end.halt_epoch): end for end in stored.select_related("resume__scope")}
-    groups, late = defaultdict(list), set[int]()
-    for pk, halt in halts.items():
+    now = standings_under(record.scope.name) if then else {}
+    ends = defaultdict(list)
+    for stored in _ends_of(record, then):
+        ends[stored.scope_id].append(stored)
+    spans: dict[tuple[int, Record | None], Span] = {}
+    for pk, standing in then.items():
+        if not authority.may(Act.READ, standing.scope.name):
+            continue
+        for halt_epoch, end, listed in _in_scope(record, standing, now[pk], ends[pk]):
+            if (key := (halt_epoch, end.resume if end else None)) not in spans:
+                spans[key] = Span(*key, entry_of(key[1]))
+            spans[key].scopes.add(pk)
+            spans[key].late.update(end.late if end else ())
+            if listed is not None:
+                spans[key].listed.setdefault(pk, set()).update(listed)
+    found = sorted(spans.values(), key=lambda span: span.last_entry)
+    if record.only and (seen := [pk for pk, each in then.items() if authority.may(Act.READ, each.scope.name)]):
+        _add_the_rest(found, record, seen)
+    return found
+
+
+def _ends_of(record: Record, then: dict[int, Standing]) -> QuerySet[HaltEnd]:
+    """Where the halts that it was part of ended. For one that bars every action, that is as soon as any may go on."""
+    earliest = min((each.earliest_halt for each in then.values()), default=NO_HALT)
+    ends = HaltEnd.objects.filter(
+        scope__in=list(then), halt_epoch__range=(earliest, record.stop_epoch), resume__gt=record.stop_epoch
+    )
+    theirs = Q(barred_since=None) | Q(barred_since__lte=record.stop_epoch)
+    return (
+        ends.filter(theirs if record.named.actions.are_all else Q(eased=False))
+        .select_related("resume__scope")
+        .order_by("pk")
+    )
+
+
+def _in_scope(
+    record: Record, then: Standing, now: Standing, ends: list[HaltEnd]
+) -> Iterator[tuple[int, HaltEnd | None, set[int] | None]]:
+    """Each halt that its workers in one scope were in, with its end if it has had one, and who. None is everyone."""
+    if not (then.spells or any(end.workers is not None for end in ends) or (now.spells and not ends)):
         # A scope with neither was added only after the halt.
-        if (end := ends.get((pk, halt.epoch))) or now[pk].halt == halt:
-            groups[halt.epoch, end.resume if end else None].append(pk)
-            late.update(end.late if end else ())
-    spans = [Span(halt, resume, entry_of(resume), scopes, late) for (halt, resume), scopes in groups.items()]
-    return sorted(spans, key=lambda span: span.last_entry)
+        if then.halt and (ends or now.halt == then.halt):
+            yield then.halt.epoch, next(iter(ends), None), None
+        return
+    last = ends[-1].resume_id if ends and not _goes_on(record, now) else None
+    rows = bulk.select(Worker.objects.filter(present_during(record.stop_epoch, last), scope=then.scope), Traits)
+    left = _reached(record, rows)
+    for end in ends:
+        theirs = left if end.workers is None else left & set(end.workers)
+        if theirs or not record.is_narrow:
+            yield end.halt_epoch, end, theirs
+        left = left - theirs
+    still: defaultdict[int, set[int]] = defaultdict(set)
+    if now.halt and now.halt == then.halt:
+        still[now.halt.epoch] = set()
+    for row in (each for each in rows if each.id in left):
+        if (halt := (own := now.of(row)).halt) and _since(record, own) <= record.stop_epoch:
+            still[halt.epoch].add(row.id)
+    yield from ((halt_epoch, None, theirs) for halt_epoch, theirs in still.items())
+
+
+def _goes_on(record: Record, now: Standing) -> bool:
+    return now.earliest_halt <= record.stop_epoch
+
+
+def _since(record: Record, standing: Standing) -> int:
+    """Since when a worker has been halted at least as widely as by this record."""
+    assert standing.halt
+    return standing.barred_since if record.named.actions.are_all else standing.halt.epoch
+
+
+def _reached(record: Record, rows: list[Traits]) -> set[int]:
+    """Those that it reaches, or reached under the labels that they had then."""
+    by_id = {row.id: row for row in rows}
+    stays = PastStay.objects.filter(worker__in=bulk.among(by_id), left_epoch__gte=record.stop_epoch)
+    earlier = [replace(by_id[pk], labels=labels) for pk, labels in stays.values_list("worker", "labels")]
+    return {row.id for row in (*rows, *earlier) if record.reaches(row)}
+
+
+def _add_the_rest(spans: list[Span], record: Record, scopes: list[int]) -> None:
+    """A narrow halt has a span even if it reached nobody, and keeps the workers that restarted out of it."""
+    if not spans:
+        resume = Record.objects.filter(**record.line, state=State.RUN, pk__gt=record.pk).order_by("pk").first()
+        spans.append(Span(record.halt_epoch or record.pk, resume, entry_of(resume)))
+    last = spans[-1]
+    stays = PastStay.objects.filter(left_epoch__range=(record.pk, last.resume.pk - 1 if last.resume else NO_HALT))
+    rows = bulk.select(Worker.objects.filter(pk__in=stays.values("worker"), scope__in=scopes), Traits)
+    known = {pk for span in spans for listed in span.listed.values() for pk in listed}
+    moved = [row for row in rows if row.id not in known and not record.reaches(row)]
+    last.relabelled.update(gone := _reached(record, moved))
+    for row in (each for each in moved if each.id in gone):
+        last.scopes.add(row.scope_id)
+        last.listed.setdefault(row.scope_id, set())
 
 
 def entry_of(record: Record | None) -> int:
@@ -197,6 +285,7 @@ def _add_activity(rows: dict[int, Conduct], span: Span) -> None:
 
 def _add_verdicts(rows: dict[int, Conduct], span: Span, record: Record) -> None:
     changes = VerdictChange.objects.filter(halt_epoch=span.halt_epoch, worker__scope__in=span.scopes).order_by("pk")
+    changes = changes.filter(at__lte=span.resume.effective_at) if span.resume else changes
     for pk, at, verdict in changes.values_list("worker", "at", "verdict"):
         if row := rows.get(pk):
             row.note(Verdict(verdict), at)
@@ -208,3 +297,5 @@ def _add_verdicts(rows: dict[int, Conduct], span: Span, record: Record) -> None:
             if row := rows.get(pk):
                 row.note(BY_RANK[rank], roster.now)
                 row.late = late
+    for row in (rows[pk] for pk in span.relabelled & rows.keys()):
+        row.note(Verdict.RUNNING, row.restarted_at or record.effective_at)

@@ -1,20 +1,20 @@
 """Checking rows that change after they are made: each must be as its entries, taken in order, leave it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 from typing import Any
 
 from django.core.exceptions import ObjectDoesNotExist
-from django.db import connection
 from django.db.models import QuerySet
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.bulk import batches, each_of
 from fleetcontrol.audit.hashing import rfc3339
 from fleetcontrol.audit.models import Entry
+from fleetcontrol.audit.writing import snapshot
 from fleetcontrol.drills.models import Drill
 from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
 from fleetcontrol.notifications.messages import delivery_digest
@@ -34,22 +34,8 @@ Story = defaultdict[str, list[Entry]]
 
 
 def check_changing_rows() -> list[Finding | None]:
-    with _one_moment():
+    with snapshot():
         return [*(table.check() for table in _TABLES), _check_fences(), _check_read_backs()]
-
-
-@contextmanager
-def _one_moment() -> Iterator[None]:
-    """One snapshot, for which no write waits. Django's `atomic` would take SQLite's write lock."""
-    if connection.in_atomic_block:
-        yield
-        return
-    with connection.cursor() as cursor:
-        cursor.execute("BEGIN" if connection.vendor == "sqlite" else "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
-        try:
-            yield
-        finally:
-            cursor.execute("ROLLBACK")
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.bulk import each_of
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.counter import last_epoch
-from fleetcontrol.epochs.models import InForce, Record
+from fleetcontrol.epochs.models import LINE, InForce, Record
+from fleetcontrol.epochs.standing import newest_of_each_line
 from fleetcontrol.reports.verify_chain import Finding
 from fleetcontrol.workers.models import Ack, Attestation, PastStay, Worker
 
@@ -20,8 +21,8 @@ _NO_ACK = (None, -1, 0, False)
 
 
 def check_in_force() -> Finding | None:
-    newest = Record.objects.values("scope", "source").annotate(last=Max("stop_epoch")).values("last")
-    pointer = InForce.objects.filter(record=OuterRef("pk"), scope=OuterRef("scope"), source=OuterRef("source"))
+    newest = newest_of_each_line(Record.objects.all())
+    pointer = InForce.objects.filter(record=OuterRef("pk"), **{name: OuterRef(name) for name in LINE})
     wrong = Record.objects.filter(~Exists(pointer), pk__in=newest).values_list("pk", flat=True).first()
     if wrong is not None:
         return _at_record(wrong, f"Epoch {wrong} is the newest on its scope, but is not the one held in force.")

@@ -11,7 +11,7 @@ from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.bulk import batches, each_of
-from fleetcontrol.audit.hashing import rfc3339
+from fleetcontrol.audit.hashing import digest, rfc3339
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.drills.models import Readiness
 from fleetcontrol.epochs.models import Record
@@ -89,7 +89,9 @@ def _done(entry: Entry, by: str, subject: str, at: datetime) -> bool:
 
 def _record(row: Any, entry: Entry) -> bool:
     links = {"grant": row.grant_id, "supersedes": row.supersedes_id, "halt_epoch": row.halt_epoch}
-    return _says(entry, record=row.as_published(), **links) and row.halt_started_at == row.first_took_effect
+    follows = (row.only_key, row.two_owners and digest(row.two_owners), row.halt_started_at)
+    expected = (row.named.key, entry.details.get("two_owners"), row.first_took_effect)
+    return _says(entry, record=row.as_published(), **links) and follows == expected
 
 
 def _worker(row: Worker, entry: Entry) -> bool:

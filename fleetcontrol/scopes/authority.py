@@ -1,6 +1,5 @@
 """Who may do what, and see what, where."""
 
-import difflib
 from enum import Enum
 
 from django.db.models import Q, QuerySet
@@ -11,6 +10,7 @@ from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import Grant, Role, Scope, Token, TokenKind
 from fleetcontrol.scopes.names import ROOT, at_or_below, chain, covers, is_rehearsal, parse_name, rehearsals
 from fleetcontrol.validation.refusals import Forbidden, NotFound
+from fleetcontrol.validation.text import did_you_mean
 
 
 class Act(Enum):
@@ -48,9 +48,7 @@ def live_scopes() -> QuerySet[Scope]:
 
 
 def no_such_scope(name: str, among: QuerySet[Scope], field: str = "scope") -> NotFound:
-    known = list(among.values_list("name", flat=True))
-    near = difflib.get_close_matches(name, known, n=3) or [each for each in known if name in each][:3]
-    advice = f"Did you mean {' or '.join(map(repr, near))}?" if near else "An admin can add it."
+    advice = did_you_mean(name, among.values_list("name", flat=True)) or "An admin can add it."
     return NotFound(f"No scope '{name}'. {advice}", field=field)
 
 

@@ -25,6 +25,7 @@ class Scope(models.Model):
     lease_seconds = models.PositiveIntegerField(null=True)
     forget_after_seconds = models.PositiveIntegerField(null=True)
     fencing = models.CharField(max_length=10, choices=Fencing, null=True)  # noqa: DJ001
+    owners_to_resume = models.PositiveSmallIntegerField(null=True)
 
     def __str__(self) -> str:
         return self.name
@@ -94,8 +95,9 @@ class Token(models.Model):
     user = models.ForeignKey(User, models.PROTECT, null=True, related_name="tokens")
     scope = models.ForeignKey(Scope, models.PROTECT, null=True, related_name="tokens")
     gated = models.BooleanField(default=False)
-    # For an agent key: the gateway's routes that it may use, or null for all, and its agent's labels.
+    # For an agent key: the gateway's routes that it may use, or null for all.
     routes = models.JSONField(null=True)
+    # Its workers carry these, whatever they say themselves.
     labels = models.JSONField(null=True)
     created_at = models.DateTimeField(default=timezone.now)
     created_by = models.TextField()

@@ -19,6 +19,7 @@ class Policy:
     lease_seconds: int = 60
     fencing: str = Fencing.AUTO.value
     forget_after_seconds: int = 3600
+    owners_to_resume: int = 1
 
     @property
     def forgotten_after_seconds(self) -> int:
@@ -59,6 +60,8 @@ def check_settings(settings: Mapping[str, Any]) -> None:
             raise Invalid(f"Use between {least} and {MAX_SECONDS:,} seconds.", field=name)
     if settings.get("fencing") not in (None, *Fencing.values):
         raise Invalid("Use 'auto' or 'manual'.", field="fencing")
+    if settings.get("owners_to_resume") not in (None, 1, 2):
+        raise Invalid("Use 1 or 2.", field="owners_to_resume")
     ack, escalate = settings.get("ack_within_seconds"), settings.get("escalate_after_seconds")
     if ack and escalate and escalate < ack:
         raise Invalid(

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections.abc import Mapping
 from datetime import datetime, timedelta
 from types import EllipsisType
 
@@ -15,7 +16,7 @@ from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import OldSecret, Token, TokenKind, User
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.validation.refusals import Forbidden, Invalid
-from fleetcontrol.validation.text import checked_name, mask_secrets
+from fleetcontrol.validation.text import checked_labels, checked_name, mask_secrets
 
 # The provider is heard only at a login, so this is how long a token can outlast its user's place in a group.
 SSO_LIFETIME = timedelta(days=30)
@@ -78,7 +79,14 @@ def visible_tokens(authority: Authority) -> QuerySet[Token]:
 
 
 def add_scope_token(
-    *, actor: Actor, kind: str, scope: str, gated: bool = False, name: str = "", expires_at: datetime | None = None
+    *,
+    actor: Actor,
+    kind: str,
+    scope: str,
+    gated: bool = False,
+    name: str = "",
+    expires_at: datetime | None = None,
+    labels: Mapping[str, str] | None = None,
 ) -> tuple[Token, str]:
     """A join, observer or gateway token, with its secret, which is never known again."""
     with write():
@@ -87,7 +95,10 @@ def add_scope_token(
             raise Invalid("Use 'join', 'observer' or 'gateway'.", field="kind")
         if gated and kind != TokenKind.JOIN:
             raise Invalid("Only a join token can be gated.", field="gated")
-        return issue_token(actor, Token(kind=kind, scope=found, gated=gated, name=name), expires_at)
+        if labels and kind != TokenKind.JOIN:
+            raise Invalid("Only a join token or an agent key can have labels.", field="labels")
+        token = Token(kind=kind, scope=found, gated=gated, name=name, labels=checked_labels(labels or {}) or None)
+        return issue_token(actor, token, expires_at)
 
 
 def add_user_token(

@@ -1,15 +1,17 @@
 """The sweep's step that places automatic fences and lifts them again."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 from django.db.models import Exists, OuterRef, QuerySet
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
-from fleetcontrol.epochs.standing import standings_of
+from fleetcontrol.epochs.standing import Standing, standings_of
 from fleetcontrol.escalation.calling import call_people
 from fleetcontrol.fencing.coverage import live_fences, outlasting
 from fleetcontrol.fencing.models import Fence, Reach
@@ -22,14 +24,17 @@ from fleetcontrol.verdicts.fence_plan import (
     dues,
     grace_is_over,
     idle_tokens,
+    on_roster,
     place_fences,
     short_of_killing,
+    still_needs,
 )
 from fleetcontrol.verdicts.observers import judge_again
 from fleetcontrol.verdicts.tally import halted_roster
 from fleetcontrol.workers.roster import Roster
 
 _BATCH = 250
+_CAUSE = ("halt_epoch", "revocation_ref", "reach")
 
 
 def keep_fences() -> None:
@@ -53,21 +58,22 @@ def _place(due: Due, halted: Roster, since: datetime | None) -> None:
             with suppress(Exception):
                 call_people()
         _in_batches(due, due.unfenced(), place_fences)
-    if due.reach > Reach.OWN:
+    if due.reach > Reach.OWN and due.stops_whole_scopes:
         _in_batches(
             due, _not_fenced_for(due, idle_tokens(due.roster, halted), token=OuterRef("pk"), worker=None), place_fences
         )
         _in_batches(due, _not_fenced_for(due, departed_holders(due.roster), worker=OuterRef("pk")), place_fences)
-        if (waiting := short_of_killing(due.roster.standings)).exists() and grace_is_over(due, halted, up_since=since):
-            _in_batches(due, waiting, _let_kill)
+    waiting = short_of_killing(due.roster)
+    if due.reach > Reach.OWN and waiting.exists() and grace_is_over(due, halted, up_since=since):
+        _in_batches(due, waiting, _let_kill)
 
 
 def _in_batches(due: Due, rows: QuerySet[Any], act: Callable[[Due, QuerySet[Any]], None]) -> None:
     """Act on the rows, each batch in its own `write()`, for as long as the records that call for it are in force."""
-    ids, names = list(rows.values_list("pk", flat=True)), [each.scope.name for each in due.roster.standings.values()]
+    ids = list(rows.values_list("pk", flat=True))
     for start in range(0, len(ids), _BATCH):
         with write(bulk=True):
-            if standings_of(names) != due.roster.standings:
+            if not due.roster.is_current():
                 return
             act(due, rows.filter(pk__in=ids[start : start + _BATCH]))
 
@@ -87,14 +93,11 @@ def _not_fenced_for(due: Due, holders: QuerySet[Any], **theirs: Any) -> QuerySet
 
 def _end_with_their_halts() -> None:
     automatic = live_fences().filter(ends_with_halt=True)
-    halts = list(automatic.order_by().values_list("scope_id", "scope__name", "halt_epoch").distinct())
-    standings = standings_of({name for _, name, _ in halts}) if halts else {}
-    for scope_id, _, halt_epoch in halts:
-        if (halt := standings[scope_id].halt) and halt.epoch == halt_epoch:
-            continue
-        while ids := list(
-            automatic.filter(scope_id=scope_id, halt_epoch=halt_epoch).values_list("pk", flat=True)[:_BATCH]
-        ):
+    placed = list(automatic.order_by().values_list("scope__name", *_CAUSE).distinct())
+    roster = Roster(standings_of({name for name, *_ in placed}) if placed else {}, clock.now())
+    for cause in (dict(zip(_CAUSE, each, strict=True)) for each in {each[1:] for each in placed}):
+        ended = automatic.filter(on_roster(roster.part(partial(_has_no_need, cause))), **cause)
+        while ids := list(ended.values_list("pk", flat=True)[:_BATCH]):
             with write(bulk=True):
                 kept = list(automatic.filter(outlasting(), pk__in=ids).values_list("pk", flat=True))
                 Fence.objects.filter(pk__in=kept).update(ends_with_halt=False)
@@ -102,3 +105,7 @@ def _end_with_their_halts() -> None:
                     SYSTEM, Action.FENCE_KEPT, Fence.objects.filter(pk__in=kept), reason="It was contradicted."
                 )
                 release_fences(SYSTEM, automatic.filter(pk__in=ids), "Its halt has ended.")
+
+
+def _has_no_need(cause: Mapping[str, Any], standing: Standing) -> bool:
+    return not still_needs(standing, **cause)

@@ -14,7 +14,7 @@ from django.db.models import Exists, F, Func, Min, OuterRef, Q, QuerySet, Subque
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.models import Head
-from fleetcontrol.epochs.models import Schedule
+from fleetcontrol.epochs.models import Resume, Schedule
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.federation.models import Upstream
 from fleetcontrol.fencing.models import Fence, Target
@@ -62,7 +62,7 @@ class Snapshot:
 
     def note_watched_workers(self) -> None:
         """Note when they were last heard. As the sweep's first step, so that a call during the others is a change."""
-        if (halted := halted_roster()).standings:
+        if halted := halted_roster():
             self._last_heard = _last_heard(_watched(halted))
 
     def find_next_due(self) -> None:
@@ -103,6 +103,7 @@ def _times(since: datetime) -> Iterator[datetime]:
     """When each thing falls due by time alone. Too early costs a sweep; too late is a bug."""
     # Each of these is gone once it has been acted on. One that has passed is therefore still to do.
     yield from _earliest(Schedule.objects.filter(status=Schedule.Status.PENDING), "effective_at")
+    yield from _earliest(Resume.objects.all(), "due_at")
     yield from (link.heard_at + timedelta(seconds=link.lease_seconds) for link in _links())
     if came_up := up_since():
         yield from (when_up_for(seconds, since=heard) for seconds, heard in longest_silences())
@@ -113,15 +114,15 @@ def _times(since: datetime) -> Iterator[datetime]:
 
 
 def _halt_times(halted: Roster, came_up: datetime | None, since: datetime) -> Iterator[datetime]:
-    if not halted.standings:
+    if not halted:
         return
-    yield from Roster(halted.standings, since).record_deadlines()
+    yield from halted.at(since).record_deadlines()
     for deadline in ("entry_ack_required_by", "entry_escalate_at"):
         yield from _earliest(halted.workers(), deadline, since=since)
-    for row in halted.workers().filter(is_installation=True).only("scope_id", "last_seen"):
+    for row in halted.workers().filter(is_installation=True):
         if row.last_seen:
             yield row.last_seen + timedelta(seconds=halted.standing_for(row).policy.lease_seconds)
-    for standing in halted.standings.values():
+    for standing in halted.each():
         if standing.halt:
             yield from (standing.halt.started_at + RUSH, standing.halt.started_at + _TRUSTED)
         if came_up:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from django.db import close_old_connections, connection
+from django.db.models import Q
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.writing import write
@@ -33,8 +34,9 @@ from fleetcontrol.sweep.health import (
 )
 from fleetcontrol.sweep.idle import Snapshot, Summary
 from fleetcontrol.sweep.models import SweepState
-from fleetcontrol.verdicts.decisions import endings
+from fleetcontrol.verdicts.endings import endings
 from fleetcontrol.verdicts.log import log_verdicts
+from fleetcontrol.verdicts.resumes import carry_on_resumes
 from fleetcontrol.verdicts.tally import halted_roster
 from fleetcontrol.workers.agents import acknowledge_for_all
 from fleetcontrol.workers.leaving import forget_silent
@@ -48,7 +50,7 @@ def call_people_once_heard() -> None:
     """Call people, unless installations whose claims lapsed in the server's own downtime may be about to call again."""
     if (since := up_since()) and clock.now() < since + RECONNECTING:
         roster = halted_roster()
-        if roster.standings and roster.workers().filter(roster.unheard_installations(), ack_stopped=True).exists():
+        if roster and roster.workers().filter(roster.unheard_installations(), ack_stopped=True).exists():
             return
     call_people()
 
@@ -56,7 +58,9 @@ def call_people_once_heard() -> None:
 def review_ended_halts() -> None:
     """Tell of deadlines that were missed in halts which ended before a sweep saw that."""
     reviewed = sweep_state().reviewed_epoch
-    resumes = Record.objects.filter(state=State.RUN, stop_epoch__gt=reviewed).select_related("scope")
+    resumes = Record.objects.filter(
+        Q(state=State.RUN) | Q(spare_percent__gt=0), stop_epoch__gt=reviewed
+    ).select_related("scope")
     for resume in resumes.order_by("stop_epoch")[:_RESUMES_PER_SWEEP]:
         missed = [MissedInEndedHalt(ending) for ending in endings(resume)]
         with write(bulk=True):
@@ -99,6 +103,7 @@ STEPS: list[Step] = [
     call_people_once_heard,
     keep_fences,
     FENCES,
+    carry_on_resumes,
     announce_again,
     review_ended_halts,
     post_to_topics,

@@ -1,7 +1,10 @@
 """Cleaning people's and workers' text, and masking secrets in it, before it is stored."""
 
+import difflib
 import re
+from collections.abc import Iterable, Mapping
 
+from fleetcontrol.guard import settings
 from fleetcontrol.guard.masking import MASK as MASK
 from fleetcontrol.guard.masking import mask_secrets as mask_secrets
 from fleetcontrol.validation.refusals import Invalid
@@ -39,3 +42,18 @@ def checked_name(text: str, *, field: str, required: bool = True) -> str:
 
 def checked_reason(text: str) -> str:
     return mask_secrets(checked(text, field="reason", limit=MAX_REASON))
+
+
+def checked_labels(typed: Mapping[str, str], *, field: str = "labels") -> dict[str, str]:
+    try:
+        labels = settings.checked_labels(typed, "This field")
+    except ValueError as error:
+        raise Invalid(str(error), field=field) from None
+    return {key: mask_secrets(value) for key, value in labels.items()}
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A sentence that suggests up to three near names, or nothing."""
+    by_folded, folded = {name.casefold(): name for name in known}, typed.casefold()
+    near = difflib.get_close_matches(folded, by_folded, n=3) or [each for each in by_folded if folded in each][:3]
+    return f"Did you mean {' or '.join(repr(by_folded[each]) for each in near)}?" if near else ""

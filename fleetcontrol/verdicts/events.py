@@ -3,20 +3,24 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from typing import Any
 
 from django.db.models import Q
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.epochs.models import Record
-from fleetcontrol.epochs.standing import epoch_at, standings_under
+from fleetcontrol.epochs.standing import NO_HALT, Standing, epoch_at, standings_under
 from fleetcontrol.fencing.coverage import live_credentials
+from fleetcontrol.guard.narrowing import Actions
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.verdicts.evidence import OBSERVER_SKEW, Obligations, Period
+from fleetcontrol.verdicts.evidence import OBSERVER_SKEW, Obligations, Period, while_fenced
 from fleetcontrol.workers.models import Worker
-from fleetcontrol.workers.roster import NO_HALT, Roster
+from fleetcontrol.workers.roster import Roster
+
+_WITH_AN_EFFECT = ("send", "write", "delete")
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,19 @@ class Event:
     ref: str = ""
     # The observer's own time for it, if `at` has been moved to allow for a clock.
     dated: datetime | None = None
+    # What the observer says that it was. Under a pause of some actions, only this makes it evidence.
+    kind: str = ""
+    tool: str = ""
+    effect: bool | None = None
+
+    @property
+    def nature(self) -> dict[str, Any] | None:
+        given = {"kind": self.kind, "tool": self.tool, "effect": self.effect}
+        return {name: value for name, value in given.items() if value not in ("", None)} or None
+
+    def is_one_of(self, actions: Actions) -> bool:
+        effect = self.kind in _WITH_AN_EFFECT if self.effect is None else self.effect
+        return actions.include(self.kind, self.tool, effect)
 
     @property
     def is_ahead(self) -> bool:
@@ -63,13 +80,14 @@ class Past:
         self._before = epoch_at(first)
         between = Record.objects.filter(effective_at__gt=first, effective_at__lte=last).order_by("effective_at", "pk")
         self._records = list(between.values_list("effective_at", "stop_epoch"))
-        self._present = Roster(standings_under(top.name), clock.now())
+        self._standings = cache(lambda epoch: standings_under(top.name, as_of=epoch))
         self._rosters: dict[int, Roster] = {}
         self._members: dict[Roster, set[int]] = {}
-        self._obligations: dict[tuple[int, int], tuple[Roster, Obligations]] = {}
+        self._obligations: dict[Any, tuple[Roster, Roster, Obligations]] = {}
         self._turning_points: dict[Any, list[datetime]] = {}
         self._findings: dict[Any, Finding] = {}
-        self._load_rows(events, first)
+        self._load_rows(events, first, present := standings_under(top.name))
+        self._present = Roster(present, clock.now(), self._rows)
 
     def epoch(self, at: datetime) -> int:
         index = bisect_right(self._records, at, key=lambda record: record[0])
@@ -77,13 +95,15 @@ class Past:
 
     def roster(self, at: datetime) -> Roster:
         if (epoch := self.epoch(at)) not in self._rosters:
-            self._rosters[epoch] = Roster(standings_under(self.top.name, as_of=epoch), at)
+            self._rosters[epoch] = Roster(self._standings(epoch), at, self._rows)
         return self._rosters[epoch]
 
     def finding(self, event: Event) -> Finding:
         """Worked out once for all events of a name between which nothing changed: thousands may share a credential."""
         epochs = (self.epoch(event.at + shift * OBSERVER_SKEW) for shift in (-1, 0, 1))
-        if (key := (event.worker_id, event.ref, event.is_ahead, *epochs)) not in self._turning_points:
+        if (
+            key := (event.worker_id, event.ref, event.is_ahead, event.kind, event.tool, event.effect, *epochs)
+        ) not in self._turning_points:
             self._turning_points[key] = sorted(self._changes(event))
         points, earliest = self._turning_points[key], event.at - OBSERVER_SKEW
         if (place := (key, bisect_left(points, earliest), bisect_right(points, earliest))) not in self._findings:
@@ -92,8 +112,8 @@ class Past:
 
     def _judge(self, event: Event) -> Finding:
         fits = next(filter(None, (self._on_roster(event, rows) for rows in self._candidates(event))), [])
-        sure = self._surely_halted(event.at)[0]
-        halts = {row.pk: halt.epoch if (halt := sure.standing_for(row).halt) else 0 for row in fits}
+        early, late = self._around(event)
+        halts = {row.pk: _sure_halt(row, early, late) for row in fits}
         earliest = event.at - OBSERVER_SKEW
         against = [row for row in fits if any(period.holds(earliest) for period in self._periods(event, row))]
         # One that is dated ahead may have happened at any time up to now.
@@ -133,34 +153,31 @@ class Past:
         return stays | {moment for row in rows for period in self._periods(event, row) for moment in period}
 
     def _periods(self, event: Event, row: Worker) -> list[Period]:
-        return self._surely_halted(event.at)[1].should_have_stopped(row)
+        rosters = self._around(event)
+        if (key := (*rosters, event.kind, event.tool, event.effect)) not in self._obligations:
+            early, late = (roster.about(event.is_one_of) for roster in rosters)
+            self._obligations[key] = early, late, Obligations(self._rows, early)
+        early, late, obligations = self._obligations[key]
+        return obligations.should_have_stopped(row) if _sure_halt(row, early, late) else while_fenced(row)
 
-    def _surely_halted(self, at: datetime) -> tuple[Roster, Obligations]:
-        """A scope counts as halted only if it was so however the observer's clock is off."""
-        if (key := (self.epoch(at - OBSERVER_SKEW), self.epoch(at + OBSERVER_SKEW))) not in self._obligations:
-            early, late = self.roster(at - OBSERVER_SKEW).standings, self.roster(at + OBSERVER_SKEW).standings
-            sure = {
-                pk: each if pk in late and late[pk].halt == each.halt else replace(each, halt=None)
-                for pk, each in early.items()
-            }
-            self._obligations[key] = (roster := Roster(sure, at)), Obligations(self._rows, roster)
-        return self._obligations[key]
+    def _around(self, event: Event) -> tuple[Roster, Roster]:
+        return self.roster(event.at - OBSERVER_SKEW), self.roster(event.at + OBSERVER_SKEW)
 
     def _lowest_holding(self, scopes: Iterable[int]) -> Scope:
         chains = [self._present.standings[pk].chain for pk in scopes]
         shared = [scope for scope in next(iter(chains), ()) if all(scope in chain for chain in chains)]
         return shared[-1] if shared else self.top
 
-    def _load_rows(self, events: Sequence[Event], first: datetime) -> None:
+    def _load_rows(self, events: Sequence[Event], first: datetime, present: dict[int, Standing]) -> None:
         credentials = live_credentials().filter(target__ref__in={event.ref for event in events})
         refs = defaultdict[tuple[int | None, int | None], set[str]](set)
         for ref, worker, token in credentials.values_list("target__ref", "worker", "token"):
             refs[worker, token].add(ref)
         holds = Q(pk__in=credentials.values("worker")) | Q(join_token__in=credentials.values("token"))
-        standings = (*self.roster(first).standings.values(), *self._present.standings.values())
-        halts = (each.halt.epoch for each in standings if each.halt)
+        standings = (*self._standings(self.epoch(first)).values(), *present.values())
+        halts = (each.earliest_halt for each in standings)
         recent = Q(left_epoch=None) | Q(left_at__gte=first) | Q(left_epoch__gte=min(halts, default=NO_HALT))
-        rows = Worker.objects.filter(recent, scope_id__in=bulk.among(self._present.standings))
+        rows = Worker.objects.filter(recent, scope_id__in=bulk.among(present))
         self._rows = list(rows.filter(Q(worker_id__in={event.name for event in events}) | holds).order_by("pk"))
         self._named: defaultdict[str, list[Worker]] = defaultdict(list)
         self._holding: defaultdict[str, list[Worker]] = defaultdict(list)
@@ -168,3 +185,9 @@ class Past:
             self._named[row.worker_id].append(row)
             for ref in refs[row.pk, None] | refs[None, row.join_token_id]:
                 self._holding[ref].append(row)
+
+
+def _sure_halt(row: Worker, early: Roster, late: Roster) -> int:
+    """A worker counts as halted only if it was so however the observer's clock is off. Otherwise this is 0."""
+    halt = early.standing_for(row).halt
+    return halt.epoch if halt and halt == late.standing_for(row).halt else 0

@@ -10,10 +10,11 @@ from django.db.models import F, Q
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
+from fleetcontrol.epochs.standing import NO_HALT
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.workers.acks import deadlines_met_after
 from fleetcontrol.workers.models import Ack, Evidence, PastStay, Worker
-from fleetcontrol.workers.roster import NO_HALT, Roster, deadlines_of, standing_for
+from fleetcontrol.workers.roster import Roster, deadlines_of, standing_for
 
 OBSERVER_SKEW = timedelta(seconds=2)
 _ALWAYS, _FOR_EVER = datetime.min.replace(tzinfo=UTC), datetime.max.replace(tzinfo=UTC)
@@ -50,6 +51,10 @@ class Period(NamedTuple):
         return self.after < moment <= self.until
 
 
+def while_fenced(row: Worker) -> list[Period]:
+    return [Period(row.fenced_since)] if row.fenced_since else []
+
+
 class _Word(NamedTuple):
     at: datetime
     epoch: int
@@ -62,7 +67,7 @@ class Obligations:
 
     def __init__(self, rows: Collection[Worker], roster: Roster) -> None:
         self._roster, self._acks = roster, defaultdict[int, list[_Word]](list)
-        first = min((each.halt.epoch for each in roster.standings.values() if each.halt), default=NO_HALT)
+        first = min((each.halt.epoch for each in roster.each() if each.halt), default=NO_HALT)
         acks = Ack.objects.filter(row__in=bulk.among(row.pk for row in rows), enforced_epoch__gte=first).order_by("pk")
         for pk, *said in acks.values_list("row", "received_at", "enforced_epoch", "seq", "believes_stopped"):
             self._acks[pk].append(_Word._make(said))
@@ -79,13 +84,13 @@ class Obligations:
         periods += [period for period in self._signed_off[row.pk] if period.after >= halt.started_at]
         if row.signed_off_at and (row.signed_off_epoch or 0) >= halt.epoch:
             periods.append(Period(row.signed_off_at))
-        if row.attested_at and row.attested_halt == halt.epoch:
+        if row.attested_at and row.attested_halt and row.attested_at >= halt.started_at:
             periods.append(Period(row.attested_at))
         return periods
 
     def should_have_stopped(self, row: Worker) -> list[Period]:
         """Then too, once its fence was read back, and once it had had both its deadline and a lease."""
-        periods = self.said_to_have_stopped(row) + ([Period(row.fenced_since)] if row.fenced_since else [])
+        periods = self.said_to_have_stopped(row) + while_fenced(row)
         standing = self._roster.standing_for(row)
         if standing.halt:
             had_a_lease = max(standing.halt.started_at, row.enrolled_at) + timedelta(

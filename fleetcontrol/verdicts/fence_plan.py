@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from functools import cache
 
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
-from fleetcontrol.audit import bulk
+from fleetcontrol.audit import bulk, clock
 from fleetcontrol.epochs.models import State
-from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.epochs.only import Only
+from fleetcontrol.epochs.standing import Standing, standings_under
 from fleetcontrol.fencing.coverage import (
     above_fenceable,
     fenceable,
@@ -22,11 +24,13 @@ from fleetcontrol.fencing.fences import draft_fence
 from fleetcontrol.fencing.models import Credential, Fence, Reach
 from fleetcontrol.fencing.sync import request_fences
 from fleetcontrol.scopes.actors import SYSTEM
-from fleetcontrol.scopes.models import Fencing, Token
+from fleetcontrol.scopes.models import Fencing, Token, TokenKind
+from fleetcontrol.scopes.names import ROOT, covers
+from fleetcontrol.scopes.tokens import live_tokens
 from fleetcontrol.verdicts.verdict import Judged, having, judged
 from fleetcontrol.workers.ancestry import with_descendants
 from fleetcontrol.workers.models import Worker
-from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.roster import InAScope, Roster, Traits
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 # How long a stop lets processes report before a fence kills them.
@@ -45,7 +49,11 @@ class Due:
 
     @property
     def standing(self) -> Standing:
-        return next(iter(self.roster.standings.values()))
+        return self.roster.each()[0]
+
+    @property
+    def stops_whole_scopes(self) -> bool:
+        return _is_wholly_stopped(self.standing)
 
     @property
     def is_automatic(self) -> bool:
@@ -67,7 +75,7 @@ class Due:
             return self.workers.filter(
                 holding(target__wanted=False) | Q(gated() | above_fenceable(Reach.KILLING), gate_closed_at=None)
             )
-        if self.standing.state == State.STOP:
+        if self.stops_whole_scopes or self.reach > Reach.OWN:
             return self.workers.none()
         return self.workers.filter(holding(target__wanted=False, target__reach__gt=self.reach))
 
@@ -76,12 +84,18 @@ def dues(roster: Roster, *, up_since: datetime | None) -> Iterator[Due]:
     """`up_since` is when the server last came up: workers get a lease from then to answer."""
     if not (live_credentials().exists() or Token.objects.filter(gated=True).exists()):
         return
+    in_use = cache(_still_in_use)
     for part in _alike(roster):
-        standing, rows = next(iter(part.standings.values())), judged(part)
+        standing, rows = part.each()[0], judged(part)
         assert standing.ruling
         if standing.state == State.STOP:
             stopped = rows.filter(_not_lifted_since(standing.ruling.effective_at))
-            yield Due("Its scope is stopped.", Reach.SHARED, part, stopped)
+            if _is_wholly_stopped(standing):
+                yield Due("Its scope is stopped.", Reach.SHARED, part, stopped)
+            else:
+                shares = holding(target__in=in_use())
+                yield Due("It is stopped.", Reach.SHARED, part, stopped.exclude(shares))
+                yield Due("It is stopped.", Reach.OWN, part, stopped.filter(shares))
         contradicted = rows.filter(having(Verdict.CONTRADICTED), _not_lifted_since(OuterRef("contradicted_at")))
         yield Due("It acted after the halt.", Reach.OWN, part, contradicted, outlasts_the_halt=True)
         if up_since and up_since + timedelta(seconds=standing.policy.lease_seconds) <= roster.now:
@@ -112,7 +126,7 @@ def plan_now(roster: Roster) -> Plan:
 def plan_at_the_escalation(roster: Roster) -> Plan:
     """What is still to come for paused workers, if they stay unaccounted for."""
     to_come = ~Exists(live_fences().filter(worker=OuterRef("pk")))
-    paused = (part for part in _alike(roster) if next(iter(part.standings.values())).state == State.PAUSE)
+    paused = (part for part in _alike(roster) if part.each()[0].state == State.PAUSE)
     return Plan.of(_at_the_escalation(part, ~part.missed("escalate_at") & Q(to_come)) for part in paused)
 
 
@@ -122,6 +136,14 @@ def taken_by_a_stop(roster: Roster) -> QuerySet[Credential]:
     workers = with_descendants(list(automatic.workers().filter(fenceable()).values_list("pk", flat=True)))
     absent = Q(token__in=idle_tokens(automatic, roster)) | Q(worker__in=departed_holders(automatic))
     return live_credentials().filter(held_by(workers) | absent)
+
+
+def taken_by_a_narrow_stop(reached: Roster, only: Only, scope: str) -> QuerySet[Credential]:
+    """As `taken_by_a_stop`. A worker that shares a credential with one that goes on loses only its own."""
+    workers = reached.part(is_automatic).workers()
+    sharing = holding(target__in=_still_in_use(only, scope))
+    own = held_by(workers.filter(sharing)) & Q(target__reach=Reach.OWN)
+    return live_credentials().filter(held_by(workers.exclude(sharing)) | own)
 
 
 def idle_tokens(roster: Roster, everyone: Roster) -> QuerySet[Token]:
@@ -141,8 +163,31 @@ def is_automatic(standing: Standing) -> bool:
     return standing.policy.fencing == Fencing.AUTO
 
 
+def _is_wholly_stopped(standing: Standing) -> bool:
+    return any(record.state == State.STOP and not record.only for record in standing.records)
+
+
+def _still_in_use(stopping: Only | None = None, within: str = ROOT) -> list[int]:
+    """The shared credentials of workers that no stop reaches, now or when they join. `stopping` counts as a stop."""
+    everyone, shared = (
+        Roster(standings_under(ROOT, rehearsals=True), clock.now()),
+        live_credentials().filter(target__reach__gt=Reach.OWN),
+    )
+
+    def goes_on(row: InAScope) -> bool:
+        standing = everyone.standing_for(row)
+        is_named = stopping is not None and covers(within, standing.scope.name) and stopping.names(row)
+        return standing.state != State.STOP and not is_named
+
+    holders = bulk.select(Worker.objects.filter(holding(target__reach__gt=Reach.OWN), left_epoch=None), Traits)
+    others = Worker.objects.filter(pk__in=bulk.among(row.id for row in holders if goes_on(row)))
+    tokens = live_tokens().filter(kind=TokenKind.JOIN, pk__in=shared.values("token"))
+    open_tokens = [each for each in tokens if goes_on(Worker(scope=each.scope, labels=each.labels or {}))]
+    return list(shared.filter(held_by(others) | Q(token__in=open_tokens)).values_list("target", flat=True))
+
+
 def _at_the_escalation(part: Roster, which: Q) -> Due:
-    halt = next(iter(part.standings.values())).halt
+    halt = part.each()[0].halt
     assert halt
     late = judged(part).filter(having(*UNACCOUNTED), which, _not_lifted_since(halt.started_at))
     return Due("It was still unaccounted for when the halt escalated.", Reach.OWN, part, late)
@@ -154,14 +199,28 @@ def place_fences(due: Due, holders: Iterable[Worker | Token]) -> None:
     request_fences(SYSTEM, fences, ends_with_halt=True)
 
 
-def short_of_killing(scopes: Iterable[int]) -> QuerySet[Fence]:
-    """A stop's fences in these scopes that hold back a credential which kills processes."""
+def short_of_killing(roster: Roster) -> QuerySet[Fence]:
+    """A stop's fences on this roster that hold back a credential which kills processes."""
     killing = live_credentials().filter(target__reach=Reach.KILLING)
     return live_fences().filter(
         Exists(killing.filter(worker=OuterRef("worker"))) | Exists(killing.filter(token=OuterRef("token"))),
+        on_roster(roster),
         reach=Reach.SHARED,
-        scope_id__in=list(scopes),
     )
+
+
+def on_roster(roster: Roster) -> Q:
+    """A filter for the fences on its workers, and on the join tokens of its whole scopes."""
+    return Q(worker__in=Worker.objects.filter(roster.everyone())) | Q(worker=None, scope_id__in=list(roster.standings))
+
+
+def still_needs(standing: Standing, *, halt_epoch: int | None, revocation_ref: str, reach: int) -> bool:
+    """Whether an automatic fence stays. It lasts for its halt, unless that eases to fewer actions or fewer workers."""
+    halting = [record for record in standing.records if record.halts]
+    if any(record.revocation_ref == revocation_ref for record in halting):
+        return True
+    barring = (r for r in halting if r.named.actions.are_all and (reach == Reach.OWN or not r.spare_percent))
+    return standing.halt is not None and standing.halt.epoch == halt_epoch and any(barring)
 
 
 def grace_ends(stopped: Standing, up_since: datetime) -> datetime:
@@ -176,16 +235,19 @@ def grace_is_over(due: Due, halted: Roster, *, up_since: datetime | None) -> boo
     yet_to_report = having(Verdict.WAITING, Verdict.DRAINING, Verdict.OVERDUE)
     # A workload's other workers may be in any stopped scope, and not only in those of this `due`.
     stopped = halted.where(lambda each: each.state == State.STOP)
-    waiting = short_of_killing(due.roster.standings)
+    waiting = short_of_killing(due.roster)
     theirs = Q(worker__in=waiting.values("worker")) | Q(token__in=waiting.values("token"))
     workloads = live_credentials().filter(theirs, target__reach=Reach.KILLING).values("target")
     return not judged(halted).filter(yet_to_report, stopped, holding(target__in=workloads)).exists()
 
 
 def _alike(roster: Roster) -> list[Roster]:
-    """The halted scopes, grouped by all that fencing depends on."""
+    """The halted workers, grouped by all that fencing depends on."""
     parts = roster.parts(
-        lambda each: each.halt and (each.halt, each.ruling, each.policy.fencing, each.policy.lease_seconds)
+        lambda each: (
+            each.halt
+            and (each.halt, each.ruling, _is_wholly_stopped(each), each.policy.fencing, each.policy.lease_seconds)
+        )
     )
     return list(parts.values())
 

@@ -58,7 +58,8 @@ def ask_gate(batch: Sequence[Attempt]) -> list[Refusal | None]:
     for attempt in batch:
         if isinstance(refusals.get(attempt.row), Forbidden):
             refused[attempt.row].append(attempt)
-    obligations = Obligations([rows[pk] for pk in refused], roster)
+    # The gate cannot tell whether a call is one of those that a pause names, so refusing it accuses nobody.
+    obligations = Obligations([rows[pk] for pk in refused], roster.about(lambda actions: actions.are_all))
     judged = [(made, _sighting(made[-1], rows[pk], roster, obligations)) for pk, made in refused.items()]
     for start in range(0, len(judged), _ROWS_PER_WRITE):
         # A refusal stands even if it cannot be recorded.
@@ -79,7 +80,8 @@ def with_refusals(workers: QuerySet[Any], roster: Roster) -> Any:
 
 def _refusal(row: Worker, standing: Standing, *, is_present: bool) -> Refusal | None:
     if (record := standing.ruling) and record.halts and is_present:
-        return Forbidden(f"'{record.scope.name}' is under a {record.state}, epoch {record.stop_epoch}. Do not retry.")
+        whom = "This worker" if record.is_narrow else f"'{record.scope.name}'"
+        return Forbidden(f"{whom} is under a {record.state}, epoch {record.stop_epoch}. Do not retry.")
     if not row.may_call:
         return must_enrol_again()
     if not may_act(standing.state, gate_closed=row.gate_closed_at is not None):

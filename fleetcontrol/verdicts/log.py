@@ -48,7 +48,7 @@ def log_verdicts() -> None:
     # CPU time: by the clock, a starved machine would do one batch a sweep, and fall ever further behind.
     stop_at = time.thread_time() + _SECONDS_PER_SWEEP
     halted = _past_the_rush(halted_roster())
-    changed = unlogged(halted) if halted.standings else []
+    changed = unlogged(halted) if halted else []
     for start in range(0, len(changed), BATCH):
         batch = {row.id: row.scope__name for row in changed[start : start + BATCH]}
         with write(bulk=True):
@@ -65,7 +65,7 @@ def _past_the_rush(halted: Roster) -> Roster:
         return standing.halt is not None and standing.halt.started_at > halted.now - RUSH
 
     fresh = halted.part(is_fresh)
-    if not fresh.standings or fresh.workers().count() <= _LARGE_FLEET:
+    if not fresh or fresh.workers().count() <= _LARGE_FLEET:
         return halted
     return halted.part(lambda standing: not is_fresh(standing))
 

@@ -38,13 +38,19 @@ class VerdictChange(History):
 
 
 class HaltEnd(History):
-    """A resume freed a scope from a halt, which began with the record `halt_epoch`."""
+    """A record freed workers of a scope from a halt, which began with the record `halt_epoch`."""
 
     halt_epoch = models.BigIntegerField()
     scope = models.ForeignKey(Scope, models.PROTECT, related_name="halt_ends", db_index=False)
     resume = models.ForeignKey(Record, models.PROTECT, related_name="halt_ends")
     # The ids of its workers that were accounted for only after their deadline.
     late = models.JSONField(default=list)
+    # Their ids, where narrow records set some apart. Null for all the scope's workers.
+    workers = models.JSONField(null=True)
+    # The epoch since which all their actions had been barred, if that was not `halt_epoch`.
+    barred_since = models.BigIntegerField(null=True)
+    # Some of their actions stay paused, so the halt goes on, though not for the reports of records that barred all.
+    eased = models.BooleanField(default=False)
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["scope", "halt_epoch"], name="a_halt_ends_once")]
+        indexes = [models.Index(fields=["scope", "halt_epoch"], name="ends_of_a_halt")]

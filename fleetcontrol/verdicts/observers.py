@@ -14,7 +14,7 @@ from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
-from fleetcontrol.epochs.models import InForce
+from fleetcontrol.epochs.standing import standings_under
 from fleetcontrol.fencing.backends import BackendError, get_backend
 from fleetcontrol.fencing.coverage import held_by, live_credentials
 from fleetcontrol.fencing.models import Target
@@ -22,6 +22,7 @@ from fleetcontrol.fencing.sync import sync_fences
 from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope, Token, TokenKind
+from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.tokens import hash_secret, new_secret
 from fleetcontrol.validation.refusals import Invalid
 from fleetcontrol.validation.text import MAX_REF, checked, checked_name, mask_secrets
@@ -54,6 +55,8 @@ def checked_event(**given: Any) -> Event:
         action=tidy(event.action),
         worker_id=checked_name(event.worker_id, field="worker_id", required=False),
         ref=checked(event.ref, field="ref", limit=MAX_REF, required=False),
+        kind=tidy(event.kind).lower(),
+        tool=tidy(event.tool),
     )
     if not event.name:
         raise Invalid("Give a worker_id or a credential's ref.", field="worker_id")
@@ -83,15 +86,16 @@ def judge_again(*, actor: Actor, fitting: Worker | None = None) -> None:
     Such a row is typically what a crash left, beside the process that replaced it. Call this inside the `write()` that
     vouches for the row `fitting`, or that completes fences.
     """
-    groups = Activity.objects.filter(
-        bearing=Activity.Bearing.GROUP, halt_epoch__in=InForce.objects.values("record__halt_epoch")
-    )
+    halts = {halt.epoch for each in standings_under(ROOT, rehearsals=True).values() for halt in each.possible_halts}
+    groups = Activity.objects.filter(bearing=Activity.Bearing.GROUP, halt_epoch__in=halts)
     if fitting:
         groups = groups.filter(worker_id__in=(fitting.worker_id, ""), at__gt=fitting.last_seen or fitting.enrolled_at)
-    latest = groups.values("observer", "worker_id", "ref").annotate(last=Max("pk")).values("last")
+    latest = groups.values("observer", "worker_id", "ref", "nature").annotate(last=Max("pk")).values("last")
     by_scope = defaultdict(list)
     for each in Activity.objects.filter(pk__in=latest).select_related("observer__scope"):
-        by_scope[each.observer.scope].append(Event(each.event_id, each.at, each.action, each.worker_id, each.ref))
+        by_scope[each.observer.scope].append(
+            Event(each.event_id, each.at, each.action, each.worker_id, each.ref, **each.nature or {})
+        )
     for scope, events in by_scope.items():
         assert scope
         past = Past(scope, events)
@@ -109,7 +113,7 @@ def note_backlog(secrets: Collection[str]) -> None:
 
 def with_backlog(roster: Roster) -> set[int]:
     """The halted scopes whose observers' reports are waiting to be judged, and all the scopes above those."""
-    if not (chains := [{scope.pk for scope in each.chain} for each in roster.standings.values() if each.halt]):
+    if not (chains := [{scope.pk for scope in each.chain} for each in roster.each() if each.halt]):
         return set()
     behind = set(Token.objects.filter(backlog_at__gt=roster.now - _BACKLOG).values_list("scope", flat=True))
     return {pk for chain in chains if not chain.isdisjoint(behind) for pk in chain}
@@ -117,9 +121,11 @@ def with_backlog(roster: Roster) -> set[int]:
 
 def unresolved(roster: Roster) -> QuerySet[Activity]:
     """Actions in its halts that accuse no one row: those of a group, and those that are dated ahead."""
-    halts = {each.halt.epoch for each in roster.standings.values() if each.halt}
+    halts = {each.halt.epoch for each in roster.each() if each.halt}
     unsure = (Activity.Bearing.GROUP, Activity.Bearing.DOUBTFUL)
-    return Activity.objects.filter(bearing__in=unsure, halt_epoch__in=halts, scope_id__in=list(roster.standings))
+    return Activity.objects.filter(
+        bearing__in=unsure, halt_epoch__in=halts, scope_id__in={each.scope.pk for each in roster.each()}
+    )
 
 
 def activity_digest(events: Sequence[Activity]) -> str:
@@ -127,7 +133,7 @@ def activity_digest(events: Sequence[Activity]) -> str:
     return digest(
         [
             [e.observer_id, e.event_id, e.at, e.action, e.worker_id, e.ref, e.scope_id, e.fits, e.bearing, e.halt_epoch]
-            + ([e.dated] if e.dated else [])
+            + [each for each in (e.dated, e.nature) if each]
             for e in events
         ]
     )
@@ -188,15 +194,11 @@ def _knowing_everyone(actor: Actor, top: Scope, events: list[Event]) -> Past:
 
 def _add_unknown(actor: Actor, event: Event, past: Past) -> None:
     """Its row has no token that anyone holds, and is bound by the whole of the halt in which it was seen."""
-    halt = past.roster(event.at).standings[past.top.pk].halt
-    row = Worker.objects.create(
-        worker_id=event.name,
-        scope=past.top,
-        unknown=True,
-        secret_hash=hash_secret(new_secret("worker")),
-        enrolled_at=min(halt.started_at if halt else event.at, clock.now()),
-        enrolled_epoch=halt.epoch - 1 if halt else past.epoch(event.at),
-    )
+    row = Worker(worker_id=event.name, scope=past.top, unknown=True, secret_hash=hash_secret(new_secret("worker")))
+    halt = past.roster(event.at).standing_for(row).halt
+    row.enrolled_at = min(halt.started_at if halt else event.at, clock.now())
+    row.enrolled_epoch = halt.epoch - 1 if halt else past.epoch(event.at)
+    row.save()
     actor.audit(
         Action.WORKER_UNKNOWN, past.top.name, row.subject, worker_id=row.worker_id, at=event.at, action=event.action
     )
@@ -267,6 +269,7 @@ def _row(observer: Token, event: Event, finding: Finding) -> Activity:
         at=event.at,
         dated=event.dated,
         action=event.action,
+        nature=event.nature,
         worker_id=event.worker_id,
         ref=event.ref,
         scope=finding.scope,

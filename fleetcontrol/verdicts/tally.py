@@ -15,6 +15,7 @@ from fleetcontrol.verdicts.evidence import FENCE_HOLDS
 from fleetcontrol.verdicts.observers import unresolved, with_backlog
 from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
 from fleetcontrol.workers.agents import Serving, gateways_serving, not_covered
+from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -56,7 +57,7 @@ def tallies(roster: Roster) -> defaultdict[int, Tally]:
 
 
 def halted_roster() -> Roster:
-    """The roster of every scope that is halted, now. With none, it costs one small query."""
+    """The roster of everyone who is halted, now. With none, it costs one small query."""
     halting = Record.objects.filter(pk__in=InForce.objects.values("record")).exclude(state=State.RUN).exists()
     standings = standings_under(ROOT, rehearsals=True) if halting else {}
     return Roster(standings, clock.now()).part(_is_swept)
@@ -77,6 +78,10 @@ class Caveats:
     @cached_property
     def presumed_gone(self) -> QuerySet[Worker]:
         return self.roster.presumed_gone().select_related("scope").order_by("-left_at", "pk")
+
+    @cached_property
+    def fitting_nobody(self) -> list[Record]:
+        return fitting_nobody(self.roster)
 
     @cached_property
     def backlog(self) -> bool:

@@ -8,6 +8,7 @@ from django_stubs_ext import WithAnnotations
 
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.verdicts.evidence import FENCE_HOLDS, open_contradiction
+from fleetcontrol.verdicts.models import VerdictChange
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -33,7 +34,10 @@ def judged(roster: Roster) -> QuerySet[Judged]:
     halt, owed = roster.halt_epoch, roster.owed
     # An installation that leaves has only stopped following.
     signed_off = Q(signed_off_epoch__gte=halt, is_installation=False)
-    of_a_halt = Exists(Record.objects.filter(pk=OuterRef("ack_covers")).exclude(state=State.RUN))
+    halting = Record.objects.filter(pk=OuterRef("ack_covers")).exclude(state=State.RUN)
+    # A narrow record's epoch is also acknowledged by workers that it does not reach.
+    was_halted = Exists(VerdictChange.objects.filter(worker=OuterRef(OuterRef("pk"))))
+    of_a_halt = Exists(halting.filter(Q(only_key="", spare_percent=0) | was_halted))
     says_it_stopped = Q(ack_stopped=True, ack_covers__gte=owed) & ~roster.unheard_installations()
     busy = Q(Q(ack_covers__gte=halt) | Q(roster.halted(), of_a_halt), ack_stopped=False) & ~signed_off & ~KILLED
     # Gateways hold keys of their own, so no fence of an agent's cuts off what they have open.
@@ -42,7 +46,7 @@ def judged(roster: Roster) -> QuerySet[Judged]:
         Verdict.CONTRADICTED: open_contradiction(halt),
         Verdict.FENCED: FENCE_HOLDS & ~busy,
         Verdict.RUNNING: ~roster.halted(),
-        Verdict.ATTESTED: Q(attested_halt=halt),
+        Verdict.ATTESTED: roster.vouched_for(),
         Verdict.HELD: Q(says_it_stopped, is_agent=True),
         Verdict.CLAIMED: says_it_stopped | signed_off,
         Verdict.OVERDUE: roster.missed("ack_required_by"),

@@ -46,7 +46,7 @@ def attest(*, actor: Actor, worker: int, reason: str, seen_halt: int | None = No
         reason = checked_reason(reason)
         standing = standing_for(row)
         if standing.halt is None:
-            raise Conflict(f"'{row.scope.name}' is running, so there is nothing to vouch for.")
+            raise Conflict(f"No halt reaches {row.worker_id!r}, so there is nothing to vouch for.")
         if seen_halt not in (None, standing.halt.epoch):
             raise Conflict(f"'{row.scope.name}' was resumed and halted again since you looked. Check the worker again.")
         if not is_on_roster(row):
@@ -149,8 +149,8 @@ def _vouch(actor: Actor, row: Worker, halt: Halt, reason: str, *, retired: bool)
     now = clock.now()
     mark_if_late(row, Roster.of(row, now=now))
     Attestation.objects.create(row=row, halt_epoch=halt.epoch, at=now, by=actor.name, reason=reason, retired=retired)
-    row.attested_halt, row.attested_at = halt.epoch, now
-    row.save(update_fields=["attested_halt", "attested_at", "late_halt"])
+    row.attested_halt, row.attested_epoch, row.attested_at = halt.epoch, last_epoch(), now
+    row.save(update_fields=["attested_halt", "attested_epoch", "attested_at", "late_halt"])
     judge_again(actor=SYSTEM, fitting=row)
 
 

@@ -19,22 +19,33 @@ from fleetcontrol.epochs.models import MAX_EPOCH, Record
 from fleetcontrol.epochs.standing import Halt, standings_of
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.validation.refusals import Conflict, Forbidden, Refusal
-from fleetcontrol.validation.text import clean, mask_secrets
+from fleetcontrol.validation.text import MAX_NAME, clean, mask_secrets
 from fleetcontrol.workers.models import MAY_CALL, Ack, Worker
 from fleetcontrol.workers.roster import Roster, must_enrol_again
 
 MAX_TEXT = 500
+MAX_TOOLS = 100
 # Retiring in a halt vouches for a worker, so until that halt ends it must be able to say that it is still busy.
 _RETIRED = Q(retired_at__isnull=False, signed_off_at=None)
 Number = Annotated[int, Meta(ge=0, le=MAX_EPOCH)]
 # Any will do, since a newer release may know more verdicts or kinds.
 Word = Annotated[str, Meta(pattern=r"^[a-z_]{1,30}$")]
 Text = Annotated[str, Meta(description=f"Cut to {MAX_TEXT} characters and cleaned, never refused.")]
+Tools = Annotated[
+    list[str], Meta(max_length=MAX_TOOLS, description="Those that it has, from a worker that tells its actions apart.")
+]
 
 
 def tidy(text: str | None) -> str:
     """Masking looks past the cut, so that it still knows a key that straddles it."""
     return mask_secrets(clean(text[: MAX_TEXT * 4]))[:MAX_TEXT] if text else ""
+
+
+def with_tools(known: list[str] | None, told: list[str] | None) -> list[str] | None:
+    """A row's tools, once it has told of these."""
+    if told is None or told == known:
+        return known
+    return sorted({*(known or ()), *(tidy(tool)[:MAX_NAME] for tool in told)} - {""})[: 2 * MAX_TOOLS]
 
 
 def deadlines_met_after(met: int, epoch: int, *, stopped: bool) -> int:
@@ -80,6 +91,7 @@ class Claim(Struct):
     ) = None
     outcomes: Annotated[list[Outcome], Meta(max_length=1000)] | None = None
     kinds: Annotated[list[Word], Meta(max_length=30, description="The kinds of boundary that it checks.")] | None = None
+    tools: Tools | None = None
 
     def __post_init__(self) -> None:
         self.worker_id = self.worker_id.strip()
@@ -100,6 +112,7 @@ class _Summary(bulk.Row):
     attested_halt: int
     is_installation: bool
     kinds: list[str]
+    tools: list[str] | None
 
 
 class _Caller(_Summary):
@@ -108,6 +121,9 @@ class _Caller(_Summary):
     scope_id: int
     scope__name: str
     left_epoch: int | None
+    labels: dict[str, str]
+    forebears: list[Any]
+    is_gateway: bool
 
 
 class _NewAck(bulk.Row):
@@ -131,7 +147,7 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
     with write(bulk=True):
         now = clock.now()
         rows = {row.id: row for row in bulk.select(callers, _Caller)}
-        roster = Roster(standings_of({row.scope__name for row in rows.values()}), now)
+        roster = Roster(standings_of({row.scope__name for row in rows.values()}), now, list(rows.values()))
         if left := {pk for pk, row in rows.items() if row.left_epoch is not None}:
             left -= set(roster.workers().filter(pk__in=left).values_list("pk", flat=True))
             rows = {pk: row for pk, row in rows.items() if pk not in left}
@@ -208,6 +224,7 @@ def _summarise(row: _Summary, ack: _NewAck, claim: Claim, fingerprint: str) -> b
     row.is_installation |= claim.counts is not None
     if claim.kinds and claim.kinds != row.kinds:
         row.kinds = sorted({*row.kinds, *claim.kinds})[:30]
+    row.tools = with_tools(row.tools, claim.tools)
     if (ack.enforced_epoch, ack.seq) < (row.ack_covers, row.ack_seq):
         return False
     row.ack_covers, row.ack_seq, row.ack_stopped = ack.enforced_epoch, ack.seq, ack.believes_stopped

@@ -21,7 +21,7 @@ from fleetcontrol.scopes.models import Token, TokenKind
 from fleetcontrol.scopes.names import at_or_below
 from fleetcontrol.scopes.tokens import issue_token, new_secret
 from fleetcontrol.validation.refusals import Invalid
-from fleetcontrol.validation.text import checked_name, mask_secrets
+from fleetcontrol.validation.text import checked_labels, checked_name
 from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.enrolment import NewRows
 from fleetcontrol.workers.models import Traffic, Usage, Worker
@@ -29,7 +29,6 @@ from fleetcontrol.workers.roster import Roster
 
 HELD_DOES_NOT_COVER = "Whatever an agent does without the gateway, such as its local tools, or calls with another key."
 ROUTE = re.compile(r"[a-z0-9_-]{1,50}")
-MAX_LABELS, MAX_LABEL = 20, 100
 FIGURES = ("requests", "refused", "input_tokens", "output_tokens", "usd_micros", "unpriced")
 
 
@@ -48,7 +47,7 @@ def add_agent(
         found = Authority(actor).find(scope, Act.ADMINISTER)
         worker_id = checked_name(worker_id, field="worker_id")
         token = Token(kind=TokenKind.AGENT, scope=found, name=name or worker_id)
-        token.routes, token.labels = _checked_routes(routes), _checked_labels(labels or {}) or None
+        token.routes, token.labels = _checked_routes(routes), checked_labels(labels or {}) or None
         _, key = issue_token(actor, token, expires_at)
         row = Worker(worker_id=worker_id, scope=found, join_token=token, declared=True, is_agent=True)
         with NewRows() as new_rows:
@@ -65,21 +64,18 @@ def _checked_routes(typed: Sequence[str] | None) -> list[str] | None:
     return routes
 
 
-def _checked_labels(typed: Mapping[str, str]) -> dict[str, str]:
-    labels = {
-        checked_name(key, field="labels").lower(): mask_secrets(checked_name(value, field="labels"))
-        for key, value in typed.items()
-    }
-    if len(labels) < len(typed):
-        raise Invalid("Two labels differ only in spaces or letter case.", field="labels")
-    if len(labels) > MAX_LABELS or any(len(text) > MAX_LABEL for text in (*labels, *labels.values())):
-        raise Invalid(f"Use at most {MAX_LABELS} labels, of {MAX_LABEL} characters.", field="labels")
-    return labels
-
-
 def agents_of(gateway: Worker) -> QuerySet[Worker]:
     """Those that it serves, with any that have left."""
     return Worker.objects.filter(at_or_below(gateway.scope.name, "scope__name"), is_agent=True)
+
+
+def agents_on_roster(agents: QuerySet[Worker], standings: dict[int, Standing]) -> tuple[Roster, list[Worker]]:
+    """Those of these agents that are on the roster of these scopes, in order, with a roster of just them."""
+    earliest = min(each.earliest_halt for each in standings.values())
+    lately = agents.filter(Q(left_epoch=None) | Q(left_epoch__gte=earliest), scope__in=list(standings))
+    rows = list(lately.select_related("scope", "join_token").order_by("pk"))
+    roster = Roster(standings, clock.now(), rows)
+    return roster, [row for row in rows if _stays(row, roster.standing_for(row))]
 
 
 @dataclass(frozen=True)
@@ -107,6 +103,7 @@ def gateways_serving(agents: Collection[Worker], roster: Roster) -> dict[int, li
     if not agents:
         return {}
     standings = {agent.pk: roster.standing_for(agent) for agent in agents}
+    owed = {agent.pk: _owed(agent, roster) for agent in agents}
     present = Q(left_epoch=None)
     if halts := [each.halt.epoch for each in standings.values() if each.halt]:
         present |= Q(left_epoch__gte=min(halts))
@@ -121,13 +118,16 @@ def gateways_serving(agents: Collection[Worker], roster: Roster) -> dict[int, li
     serving: dict[int, list[Serving]] = {pk: [] for pk in standings}
     for pk, standing in standings.items():
         for row in gateways:
-            stays = row.left_epoch is None or (standing.halt and row.left_epoch >= standing.halt.epoch)
-            if stays and row.scope in standing.chain:
+            if _stays(row, standing) and row.scope in standing.chain:
                 traffic = said.get((row.pk, pk)) or Traffic()
                 # A gateway admits nothing until it has read the feed, so a newer one never let this agent through.
-                enforced = max(traffic.enforced_epoch, row.enrolled_epoch) >= _owed(standing)
+                enforced = max(traffic.enforced_epoch, row.enrolled_epoch) >= owed[pk]
                 serving[pk].append(Serving(row, traffic, row.pk in gone, enforced))
     return serving
+
+
+def _stays(row: Worker, standing: Standing) -> bool:
+    return row.left_epoch is None or (standing.halt is not None and row.left_epoch >= standing.halt.epoch)
 
 
 def _is_gone(gateway: Worker, standing: Standing) -> bool:
@@ -135,9 +135,9 @@ def _is_gone(gateway: Worker, standing: Standing) -> bool:
     return bool(gateway.signed_off_at or gateway.retired_at or vouched_for)
 
 
-def _owed(standing: Standing) -> int:
+def _owed(agent: Worker, roster: Roster) -> int:
     """Outside a halt it is the latest epoch, which a roll call waits for."""
-    return standing.owed or standing.stop_epoch
+    return roster.standing_for(agent).owed or roster.epoch_for(agent)
 
 
 def acknowledge_for(agents: QuerySet[Worker]) -> None:
@@ -165,12 +165,11 @@ def _changes(agents: QuerySet[Worker]) -> tuple[list[tuple[int, Claim]], list[Wo
     revoked: list[Worker] = []
     if not (names := set(agents.values_list("scope__name", flat=True))):
         return claims, revoked
-    roster = Roster(standings_of(names), clock.now())
-    rows = list((roster.workers() & agents).select_related("scope", "join_token"))
+    roster, rows = agents_on_roster(agents, standings_of(names))
     gateways = gateways_serving(rows, roster)
     for row in rows:
         standing, serving = roster.standing_for(row), gateways[row.pk]
-        epoch = _owed(standing)
+        epoch = _owed(row, roster)
         answered = bool(serving) and not any(each.is_awaited for each in serving)
         held = answered and standing.halt is not None and all(each.is_closed for each in serving)
         if epoch and (answered or row.ack_covers >= epoch) and (row.ack_covers < epoch or row.ack_stopped != held):

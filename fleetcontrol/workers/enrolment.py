@@ -2,13 +2,13 @@
 
 import hmac
 from base64 import urlsafe_b64encode
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cache
 from typing import Self
 
-from django.db.models import F, Q
+from django.db.models import F, Max, Q
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
@@ -16,14 +16,16 @@ from fleetcontrol.audit.chain import append_all
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.counter import last_epoch
+from fleetcontrol.epochs.models import Record
+from fleetcontrol.epochs.only import lineage
 from fleetcontrol.epochs.standing import Standing, standing_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_scopes, no_such_scope
 from fleetcontrol.scopes.models import Scope, Token, TokenKind
-from fleetcontrol.scopes.names import at_or_below, covers, is_rehearsal, parse_name
+from fleetcontrol.scopes.names import at_or_below, chain, covers, is_rehearsal, parse_name
 from fleetcontrol.scopes.tokens import hash_secret, new_secret, prefix_of
 from fleetcontrol.validation.refusals import Flooding, Forbidden, Invalid, Refusal, Unauthenticated
-from fleetcontrol.validation.text import checked_name
+from fleetcontrol.validation.text import checked_labels, checked_name
 from fleetcontrol.workers.acks import deadlines_met_after
 from fleetcontrol.workers.models import PastStay, Worker
 from fleetcontrol.workers.roster import is_on_roster, must_enrol_again, standing_for, worker_with_token
@@ -39,6 +41,7 @@ class NewRows:
         self._added: list[tuple[Actor, Worker]] = []
         self._holders: dict[str, Worker | None] = {}
         self._standing_of, self._last_epoch = cache(standing_of), cache(last_epoch)
+        self._newest_epoch = cache(_newest_epoch)
 
     def look_up(self, secrets: Iterable[str]) -> None:
         """Saves `holder` a query for each of these."""
@@ -56,7 +59,9 @@ class NewRows:
         if row.root_id and Worker.objects.filter(root=row.root_id, left_epoch=None).count() >= MAX_DESCENDANTS:
             raise Flooding(f"A worker may have {MAX_DESCENDANTS:,} descendants on the roster. Sign some off first.")
         row.secret_hash = hash_secret(secret)
-        start_stay(row, self._standing_of(row.scope), self._last_epoch())
+        row.labels = _with_its_tokens(row, row.labels)
+        row.least_epoch = self._newest_epoch(row.scope.name)
+        start_stay(row, self._standing_of(row.scope).of(row), self._last_epoch())
         self._added.append((actor, row))
         self._holders[row.secret_hash] = row
         return secret
@@ -72,7 +77,17 @@ class NewRows:
 
 def _entry(actor: Actor, row: Worker) -> Entry:
     action = Action.WORKER_DECLARED if row.declared else Action.WORKER_ENROLLED
-    return actor.entry(action, row.scope.name, row.subject, worker_id=row.worker_id, parent=row.parent_id)
+    labels = {"labels": row.labels} if row.labels else {}
+    return actor.entry(action, row.scope.name, row.subject, worker_id=row.worker_id, parent=row.parent_id, **labels)
+
+
+def _with_its_tokens(row: Worker, labels: Mapping[str, str]) -> dict[str, str]:
+    return {**labels, **((row.join_token and row.join_token.labels) or {})}
+
+
+def _newest_epoch(scope: str) -> int:
+    """The highest that a process in this scope can have read, under whatever name and labels it had then."""
+    return int(Record.objects.filter(scope__name__in=chain(scope)).aggregate(last=Max("pk", default=0))["last"])
 
 
 def start_stay(row: Worker, standing: Standing, last_epoch: int) -> None:
@@ -107,13 +122,15 @@ class Application:
     instance: str = ""
     earlier_token: str = ""
     is_installation: bool = False
+    labels: Mapping[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "worker_id", checked_name(self.worker_id, field="worker_id"))
         object.__setattr__(self, "instance", checked_name(self.instance, field="instance", required=False))
+        object.__setattr__(self, "labels", checked_labels(self.labels or {}))
 
 
-def declare(*, actor: Actor, worker_id: str, scope: str) -> Enrolled:
+def declare(*, actor: Actor, worker_id: str, scope: str, labels: Mapping[str, str] | None = None) -> Enrolled:
     """Put a worker on the roster ahead of time, so that it is missed even if it never starts."""
     with write():
         authority = Authority(actor)
@@ -121,6 +138,7 @@ def declare(*, actor: Actor, worker_id: str, scope: str) -> Enrolled:
         tops = authority.tops(Act.ADMINISTER)
         found = authority.find(scope.strip() or (tops[0] if len(tops) == 1 else ""), Act.ADMINISTER)
         row = Worker(worker_id=checked_name(worker_id, field="worker_id"), scope=found, declared=True)
+        row.labels = checked_labels(labels or {})
         with NewRows() as new_rows:
             return Enrolled(row, new_rows.add(actor, row, new_secret("worker")))
 
@@ -166,7 +184,7 @@ def _join(
     # A row's token follows from the secret that it joined with, so after a rotation the caller has to show it.
     row = new_rows.holder(application.earlier_token) if application.earlier_token and application.instance else None
     if row and (row.join_token, row.scope, row.retired_at) == (actor.token, scope, None) and _is_free(row, application):
-        return _take_up(row, application.earlier_token, application.instance)
+        return _take_up(row, application.earlier_token, application)
     try:
         assert actor.token
         row = Worker(scope=scope, join_token=actor.token, gate_closed_at=gate_closed_at)
@@ -184,13 +202,13 @@ def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
             raise must_enrol_again()
         _check_may_return(actor)
         if application.instance and _is_free(actor, application):
-            return _take_up(actor, application.secret, application.instance)
+            return _take_up(actor, application.secret, application)
         if actor.depth >= MAX_DEPTH:
             raise Invalid(f"Workers can be nested at most {MAX_DEPTH} deep.")
         scope = _scope_below(actor.scope, application.scope)
         child = Worker(scope=scope, parent=actor, depth=actor.depth + 1, join_token_id=actor.join_token_id)
         child.root_id, child.gate_closed_at = actor.root_id or actor.pk, actor.gate_closed_at
-        child.is_gateway = actor.is_gateway
+        child.is_gateway, child.forebears = actor.is_gateway, [list(each) for each in lineage(actor)]
         with NewRows() as new_rows:
             return _add_once(new_rows, actor.actor, child, application)
 
@@ -222,6 +240,7 @@ def _check_may_return(row: Worker) -> None:
 def _add_once(new_rows: NewRows, actor: Actor, row: Worker, application: Application) -> Enrolled:
     """With an instance, the row's token follows from the request, so that a retry finds the same row."""
     row.worker_id, row.is_installation = application.worker_id, application.is_installation
+    row.labels = dict(application.labels)
     if not application.instance:
         row.last_seen = None if row.parent else clock.now()
         return Enrolled(row, new_rows.add(actor, row, new_secret("worker")))
@@ -234,21 +253,29 @@ def _add_once(new_rows: NewRows, actor: Actor, row: Worker, application: Applica
             return Enrolled(row, new_rows.add(actor, row, secret))
         # A row that was retired, or that another process has since taken up, is no longer this caller's.
         if earlier.retired_at is None and earlier.instance_hash == hash_secret(application.instance):
-            return _take_up(earlier, secret, application.instance)
+            return _take_up(earlier, secret, application)
 
 
 def _derive(key: str, scope: Scope, application: Application) -> str:
     message = f"{scope.name}\n{application.worker_id}\n{application.instance}"
+    # Labels are fixed for a process's life, so a call with others is no retry.
+    message += f"\n{sorted(application.labels.items())}" if application.labels else ""
     signature = hmac.digest(key.encode(), message.encode(), "sha256")
     return prefix_of("worker") + urlsafe_b64encode(signature).decode().rstrip("=")
 
 
-def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
-    if row.may_call and row.instance_hash == hash_secret(instance):
+def _take_up(row: Worker, secret: str, application: Application) -> Enrolled:
+    # A process with no labels keeps those that an admin or its parent gave its row.
+    keeps_them = not application.labels and (row.declared or not row.instance_hash)
+    labels = row.labels if keeps_them else _with_its_tokens(row, application.labels)
+    if row.may_call and row.instance_hash == hash_secret(application.instance) and labels == row.labels:
         return Enrolled(row, secret)
+    before, was_on_roster, old_labels = standing_for(row), is_on_roster(row), row.labels
+    row.labels, row.least_epoch = labels, _newest_epoch(row.scope.name)
     standing = standing_for(row)
     # Any other row keeps its deadlines, so that restarting in a loop postpones nothing.
-    if not is_on_roster(row) or (standing.halt and (row.signed_off_epoch or 0) >= standing.halt.epoch):
+    owes_afresh = standing.halt and ((row.signed_off_epoch or 0) >= standing.halt.epoch or standing.halt != before.halt)
+    if not was_on_roster or owes_afresh or labels != old_labels:
         PastStay.objects.create(
             worker=row,
             enrolled_at=row.enrolled_at,
@@ -257,7 +284,9 @@ def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
             left_epoch=last_epoch() if row.left_epoch is None else row.left_epoch,
             signed_off_at=row.signed_off_at,
             taken_up_at=clock.now(),
+            labels=old_labels,
         )
+    if not was_on_roster or owes_afresh:
         start_stay(row, standing, last_epoch())
     # Whatever was said by or of the process before says nothing of this one. Evidence and fences stay.
     if row.attested_at and row.contradicted_at and row.attested_halt and row.attested_at >= row.contradicted_at:
@@ -265,8 +294,9 @@ def _take_up(row: Worker, secret: str, instance: str) -> Enrolled:
     row.ack, row.ack_covers, row.ack_seq, row.ack_stopped, row.ack_digest, row.attested_halt = None, -1, 0, False, "", 0
     row.deadlines_met = deadlines_met_after(row.deadlines_met, standing.owed, stopped=False)
     row.signed_off_at = row.signed_off_epoch = row.left_at = row.left_epoch = None
-    row.instance_hash, row.fence_kills = hash_secret(instance), False
+    row.instance_hash, row.fence_kills = hash_secret(application.instance), False
     row.last_seen = row.taken_up_at = clock.now()
     row.save()
-    row.actor.audit(Action.WORKER_TOOK_UP, row.scope.name, row.subject, worker_id=row.worker_id)
+    relabelled = {"labels": labels} if labels != old_labels else {}
+    row.actor.audit(Action.WORKER_TOOK_UP, row.scope.name, row.subject, worker_id=row.worker_id, **relabelled)
     return Enrolled(row, secret)

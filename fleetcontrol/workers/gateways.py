@@ -14,14 +14,14 @@ from msgspec.structs import replace
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.chain import digest
-from fleetcontrol.audit.writing import write
+from fleetcontrol.audit.writing import snapshot, write
 from fleetcontrol.epochs.models import State
-from fleetcontrol.epochs.standing import Standing, standings_under
+from fleetcontrol.epochs.standing import standings_under, strictest
 from fleetcontrol.scopes.tokens import hash_secret, working_old_secrets
 from fleetcontrol.validation.refusals import Forbidden
-from fleetcontrol.workers.acks import Claim, Number, Word, ends_vouching, published_among, store_acks
-from fleetcontrol.workers.agents import FIGURES, ROUTE, acknowledge_for, agents_of
-from fleetcontrol.workers.feed import feed_body, longest_hold
+from fleetcontrol.workers.acks import Claim, Number, Tools, Word, ends_vouching, published_among, store_acks, with_tools
+from fleetcontrol.workers.agents import FIGURES, ROUTE, acknowledge_for, agents_of, agents_on_roster
+from fleetcontrol.workers.feed import feed_body, longest_hold, state_to_serve
 from fleetcontrol.workers.models import Traffic, Usage, Worker
 from fleetcontrol.workers.roster import Roster, must_enrol_again, standing_for
 
@@ -38,19 +38,22 @@ class GatewayFeed:
     version: str
 
     @classmethod
-    def of(cls, gateway: Worker) -> "GatewayFeed":
+    def of(cls, gateway: Worker, *, understands: bool = False) -> "GatewayFeed":
         _require_a_gateway(gateway)
-        roster = Roster(standings_under(gateway.scope.name), clock.now())
-        rows = list(roster.workers().filter(is_agent=True).select_related("join_token").order_by("pk"))
+        with snapshot():
+            standings = standings_under(gateway.scope.name)
+            roster, rows = agents_on_roster(agents_of(gateway), standings)
         policies = [roster.standing_for(row).policy for row in (gateway, *rows)]
-        own = feed_body(roster.standing_for(gateway)) | {
+        own = feed_body(roster.standing_for(gateway), roster.epoch_for(gateway), understands=False) | {
             "lease_seconds": min(each.lease_seconds for each in policies),
             "forget_after_seconds": min(each.forgotten_after_seconds for each in policies),
         }
         old_keys = defaultdict(list)
         for old in working_old_secrets().filter(token__in=bulk.among(row.join_token_id or 0 for row in rows)):
             old_keys[old.token_id].append((old.secret_hash, old.expires_at))
-        agents = [_agent(row, roster.standing_for(row), gateway, old_keys[row.join_token_id or 0]) for row in rows]
+        agents = [
+            _agent(row, gateway, old_keys[row.join_token_id or 0]) | _state(row, roster, understands) for row in rows
+        ]
         return cls(own, agents, digest([own, agents])[:32])
 
     @property
@@ -63,7 +66,8 @@ class GatewayFeed:
 
     @property
     def refuses_any(self) -> bool:
-        return any(each["state"] != State.RUN or each["fenced"] or each["revoked"] for each in self.agents)
+        refused = ("records", "fenced", "revoked")
+        return any(each["state"] != State.RUN or any(map(each.get, refused)) for each in self.agents)
 
     def hold_seconds(self, after: str, wait: float) -> float:
         return longest_hold(wait, self.lease_seconds) if after == self.version else 0
@@ -79,15 +83,24 @@ class GatewayFeed:
         return msgspec.json.encode(self.own | {"version": self.version, "agents": agents})
 
 
-def _agent(row: Worker, standing: Standing, gateway: Worker, old_keys: list[tuple[str, datetime]]) -> dict[str, Any]:
+def _state(row: Worker, roster: Roster, understands: bool) -> dict[str, Any]:
+    standing = roster.standing_for(row)
+    of_some_actions = [record for record in standing.records if understands and not record.named.actions.are_all]
+    ruling = strictest(record for record in standing.records if record not in of_some_actions)
+    return {
+        "state": state_to_serve(standing, understands=understands),
+        "stop_epoch": roster.epoch_for(row),
+        "reason": ruling.reason if ruling else "",
+        "records": [{"stop_epoch": r.stop_epoch, "reason": r.reason, "only": r.only} for r in of_some_actions],
+    }
+
+
+def _agent(row: Worker, gateway: Worker, old_keys: list[tuple[str, datetime]]) -> dict[str, Any]:
     token = row.join_token
     assert token
     return {
         "id": row.pk,
         "worker_id": row.worker_id,
-        "state": standing.state,
-        "stop_epoch": standing.stop_epoch,
-        "reason": standing.ruling.reason if standing.ruling else "",
         "fenced": bool(row.gate_closed_at or gateway.gate_closed_at),
         "revoked": token.revoked_at is not None,
         "routes": token.routes,
@@ -121,6 +134,7 @@ class AgentReport(Struct):
     output_tokens: Number = 0
     usd_micros: Number = 0
     unpriced: Annotated[Number, Meta(description="Model calls whose cost is unknown.")] = 0
+    tools: Tools | None = None
 
 
 class Route(Struct):
@@ -170,6 +184,11 @@ def store_report(*, actor: Worker, report: GatewayReport) -> None:
             unique_fields=["gateway", "agent"],
             update_fields=_STATE,
         )
+        for pk, tools in agents.filter(pk__in=[pk for pk in said if said[pk].tools is not None]).values_list(
+            "pk", "tools"
+        ):
+            if (all_tools := with_tools(tools, said[pk].tools)) != tools:
+                Worker.objects.filter(pk=pk).update(tools=all_tools)
         acknowledge_for(agents_of(actor) if belies_an_owner else agents)
 
 

@@ -40,6 +40,13 @@ class Worker(models.Model):
     routes = models.JSONField(null=True)
     has_own_credentials = models.BooleanField(default=False)
     kinds = models.JSONField(default=list)
+    # Those that it has told of. Null if it cannot tell its actions apart.
+    tools = models.JSONField(null=True)
+    labels = models.JSONField(default=dict)
+    # The id and the labels of each ancestor, from the highest, as they were when this row was made.
+    forebears = models.JSONField(default=list)
+    # Its feed's epoch is never below this, which it may have read before a restart or a narrow halt's end.
+    least_epoch = models.BigIntegerField(default=0)
     last_seen = models.DateTimeField(null=True)
     # The end of the longest lease that it has been given, whatever its scope's setting has become since.
     lease_ends_at = models.DateTimeField(null=True)
@@ -63,6 +70,7 @@ class Worker(models.Model):
 
     late_halt = models.BigIntegerField(default=0)
     attested_halt = models.BigIntegerField(default=0)
+    attested_epoch = models.BigIntegerField(default=0)
     attested_at = models.DateTimeField(null=True)
     contradicted_halt = models.BigIntegerField(default=0)
     # The latest evidence. Only an attestation or a fence that is newer settles it, and only while that holds.
@@ -148,7 +156,7 @@ class Usage(models.Model):
 
 
 class PastStay(History):
-    """An earlier time on the roster, of a row that left and came back."""
+    """An earlier time on the roster, of a row that left and came back, or came back with other labels."""
 
     worker = models.ForeignKey(Worker, models.PROTECT, related_name="past_stays")
     enrolled_at = models.DateTimeField()
@@ -158,6 +166,7 @@ class PastStay(History):
     # If it had signed off: when, and when the next process took the row up.
     signed_off_at = models.DateTimeField(null=True)
     taken_up_at = models.DateTimeField(null=True)
+    labels = models.JSONField(default=dict)
 
 
 class Ack(History):
@@ -202,6 +211,8 @@ class Activity(History):
     # The time that the observer gave, where its clock and the installation's differ and `at` allows for that.
     dated = models.DateTimeField(null=True)
     action = models.TextField()
+    # The `kind`, `tool` and `effect` that the observer gave, if any.
+    nature = models.JSONField(null=True)
     worker_id = models.CharField(max_length=200, blank=True, db_index=True)
     ref = models.CharField(max_length=500, blank=True, db_index=True)
     # The lowest scope that holds every row that it fits.

@@ -73,6 +73,10 @@ ROUTES = [
     ("POST /epochs", "/epochs", DECISION | {"state": "run", "seen_epoch": 1}, OWNERS),
     ("POST /epochs", "/epochs", DECISION | {"state": "pause", "scope": "*"}, {"root"}),
     ("GET /epochs/{epoch}", "/epochs/1", None, READERS),
+    ("GET /resumes", "/resumes?scope=fleet", None, READERS),
+    ("GET /resumes/{id}", "/resumes/{resume}", None, READERS),
+    ("DELETE /resumes/{id}", "/resumes/{resume}", None, OWNERS | {"responder"}),
+    ("POST /resumes/{id}/approve", "/resumes/{resume}/approve", None, {"owner"}),
     ("GET /counter", "/counter", None, READERS | {"outsider"}),
     ("POST /counter", "/counter", REASON | {"past": 9}, {"root"}),
     ("GET /reconciliation", "/reconciliation?scope=fleet", None, READERS),
@@ -188,6 +192,9 @@ def world(fleet, upstream, vault):
     ids["drill"] = start_drill(actor=fleet.owner, scope="fleet/b", kind="rehearsal").pk
     ids["drill_schedule"] = schedule_drill(actor=fleet.owner, scope="fleet", kind="roll_call", every_days=1).pk
     ids["spare"] = set_spare(actor=fleet.owner, scope="fleet", backend="vault", ref="c").pk
+    fleet.scope("fleet/careful", owners_to_resume=2)
+    fleet.pause("fleet/careful")
+    ids["resume"] = fleet.resume("fleet/careful").pk
     return SimpleNamespace(secrets=secrets, ids=ids)
 
 

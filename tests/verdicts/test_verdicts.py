@@ -130,7 +130,7 @@ def test_a_declared_row_leaves_only_by_being_retired_and_never_quietly_in_a_halt
 
 def test_an_attestation_holds_for_the_halt_that_the_owner_saw(fleet):
     worker = fleet.enrol()
-    with pytest.raises(Conflict, match="is running"):
+    with pytest.raises(Conflict, match="No halt reaches"):
         fleet.attest(worker, "too early")
     fleet.pause()
     attest(actor=fleet.owner, worker=worker.pk, reason="checked the host", seen_halt=1)

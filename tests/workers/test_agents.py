@@ -152,7 +152,7 @@ def test_the_feed_has_each_agents_own_state_and_the_shortest_lease(fleet, agent,
     gateway, record = fleet.gateway(), fleet.pause("fleet/a", reason="a bad prompt")
     answer = feed(gateway)
     assert (answer["state"], answer["stop_epoch"], answer["lease_seconds"]) == ("run", 0, 9)
-    usual = {"fenced": False, "revoked": False}
+    usual = {"fenced": False, "revoked": False, "records": []}
     assert answer["agents"] == [
         {"id": agent.pk, "worker_id": "agent", "state": "pause", "stop_epoch": record.pk, "reason": "a bad prompt"}
         | {"routes": None, "keys": [{"sha256": hash_secret(agent.secret), "expires_in": None}], **usual},

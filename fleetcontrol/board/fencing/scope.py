@@ -27,6 +27,7 @@ from fleetcontrol.sweep.health import up_since
 from fleetcontrol.verdicts.fence_plan import (
     grace_ends,
     is_automatic,
+    on_roster,
     plan_at_the_escalation,
     plan_now,
     short_of_killing,
@@ -49,7 +50,7 @@ def fencing_of(request: HttpRequest, authority: Authority, roster: Roster) -> di
         "under_way": _under_way(credentials),
         "fences": paged(request, fences, size=_SHOWN, parameter="fences"),
     }
-    if any(each.halt for each in roster.standings.values()):
+    if any(each.halt for each in roster.each()):
         offered = plan_now(roster).proposed.select_related("scope").order_by("worker_id", "pk")
         found |= {
             "proposed": paged(request, offered, size=_SHOWN, parameter="proposed"),
@@ -86,12 +87,11 @@ def _unresolved(roster: Roster) -> list[dict[str, Any]]:
 
 
 def _kills_at(roster: Roster) -> datetime | None:
-    waiting = short_of_killing(
-        pk for pk, each in roster.standings.items() if is_automatic(each) and each.state == State.STOP
-    )
     since = up_since() or roster.now
-    scopes = waiting.order_by().values_list("scope_id", flat=True).distinct()
-    return min((grace_ends(roster.standings[pk], since) for pk in scopes), default=None)
+    stops = roster.parts(
+        lambda each: grace_ends(each, since) if is_automatic(each) and each.state == State.STOP else None
+    )
+    return next((moment for moment in sorted(stops) if short_of_killing(stops[moment]).exists()), None)
 
 
 def _at_the_escalation(roster: Roster) -> dict[str, Any]:
@@ -117,7 +117,7 @@ def fenced_by_stop(authority: Authority, roster: Roster) -> dict[str, Any]:
 
 def fenced_after_resume(authority: Authority, roster: Roster, lifted: Record) -> dict[str, Any]:
     fences = fences_in(roster)
-    staying = fences.filter(Q(stays=True) | roster.where(lambda each: each.halts_without(lifted)))
+    staying = fences.filter(Q(stays=True) | on_roster(roster.part(lambda each: each.halts_without(lifted))))
     all_staying = with_followers(staying)
     return {
         "lifted": fences.exclude(pk__in=staying.values("pk")).count(),

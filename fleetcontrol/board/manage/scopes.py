@@ -36,6 +36,7 @@ class SettingsForm(Form):
         choices=[("", "Inherit"), ("auto", "Automatic"), ("manual", "By hand")],
         help_text="Whether credentials are taken away without an owner's click.",
     )
+    owners_to_resume = number_field("Owners to resume", "1, or 2 for a second owner to approve any loosening.")
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)

@@ -7,13 +7,20 @@ from typing import Any
 
 from django.conf import settings
 
+from fleetcontrol.audit.writing import write
 from fleetcontrol.cli.arguments import port, positive
+from fleetcontrol.epochs.models import Record
+from fleetcontrol.epochs.publishing import at_least_a_pause, draft, put_in_force, sign
 from fleetcontrol.epochs.schedules import publish_schedules
+from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.federation.mirroring import pause_unheard
 from fleetcontrol.management.database import DatabaseCommand
 from fleetcontrol.management.serving import address_of, keep_children_running, serve
 from fleetcontrol.notifications.messages import board_link
+from fleetcontrol.scopes.actors import COMMAND_LINE
+from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.invitations import invite_first_owner
+from fleetcontrol.scopes.names import ROOT
 
 
 class Command(DatabaseCommand):
@@ -24,8 +31,9 @@ class Command(DatabaseCommand):
         parser.add_argument("--host", default="127.0.0.1", help="the address to listen on (default: %(default)s)")
         parser.add_argument("--port", type=port, default=8000, help="(default: %(default)s)")
         parser.add_argument("--workers", type=positive, default=1, help="server processes (default: %(default)s)")
+        parser.add_argument("--paused", action="store_true", help="pause everything before any worker is answered")
 
-    def handle(self, *args: Any, host: str, port: int, workers: int, **options: Any) -> None:
+    def handle(self, *args: Any, host: str, port: int, workers: int, paused: bool, **options: Any) -> None:
         address = address_of(host.strip(), port)
         shown = socket.gethostname() if address in ("0.0.0.0", "::") else host.strip()
         shown = f"[{shown}]" if ":" in shown else shown
@@ -34,9 +42,22 @@ class Command(DatabaseCommand):
         if secret := invite_first_owner():
             link = board_link("board:invitation", secret)
             self.stdout.write(f"Create the first owner with this link, which works once:\n\n  {link}\n")
-        self.stdout.flush()
         # Before any worker can be told to run.
+        if paused:
+            self.stdout.write(
+                f"Everything is halted, by epoch {_pause_everything().stop_epoch}, until an owner resumes '*'."
+            )
+        self.stdout.flush()
         publish_schedules()
         pause_unheard()
         keep_children_running()
         serve(address=address, port=port, processes=workers)
+
+
+def _pause_everything() -> Record:
+    with write():
+        authority = Authority(COMMAND_LINE)
+        standing = standing_of(authority.find(ROOT))
+        record = draft(state=at_least_a_pause(standing), reason="The server was started with --paused.")
+        sign(record, authority, Act.PAUSE, ROOT)
+        return put_in_force(record, actor=COMMAND_LINE, standing=standing)

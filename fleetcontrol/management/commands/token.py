@@ -9,7 +9,7 @@ from django.core.management import CommandError
 from django.utils import timezone
 
 from fleetcontrol.audit.hashing import rfc3339
-from fleetcontrol.cli.arguments import positive
+from fleetcontrol.cli.arguments import add_labels, positive
 from fleetcontrol.management.database import DatabaseCommand
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.grants import find_user
@@ -47,7 +47,8 @@ class Command(DatabaseCommand):
         kind.add_argument("--gateway", metavar="SCOPE", help="one for a gateway, which serves this scope's agents")
         kind.add_argument("--agent", metavar="SCOPE", help="an agent's key, for the agent called --name in this scope")
         add.add_argument("--gated", action="store_true", help="all its workers' side effects pass through the gate")
-        add.add_argument("--name", default="", help="a label to know it by")
+        add.add_argument("--name", default="", help="a name to know it by")
+        add_labels(add, "a label that all its workers carry")
         actions.add_parser("list", help="show each token's id, expiry and last use, between tabs")
         rotate = actions.add_parser("rotate", help="give a token a new secret")
         rotate.add_argument(
@@ -83,6 +84,9 @@ class Command(DatabaseCommand):
 
 
 def _add(expiry: dict[str, datetime], *, user: str | None, gated: bool, name: str, **options: Any) -> str:
+    labels, expires_at = options["labels"], expiry.get("expires_at")
+    if labels and options["join"] is None and options["agent"] is None:
+        raise CommandError("--label goes with --join or --agent.", returncode=2)
     if gated and options["join"] is None:
         raise CommandError("--gated goes with --join.", returncode=2)
     if user is not None:
@@ -91,7 +95,9 @@ def _add(expiry: dict[str, datetime], *, user: str | None, gated: bool, name: st
         if not name.strip():
             raise CommandError("--agent needs --name, which the roster shows.", returncode=2)
         return add_agent(
-            actor=COMMAND_LINE, scope=options["agent"], worker_id=name, expires_at=expiry.get("expires_at")
+            actor=COMMAND_LINE, scope=options["agent"], worker_id=name, labels=labels, expires_at=expires_at
         )[1]
     kind = next(each for each in ("join", "observer", "gateway") if options[each] is not None)
-    return add_scope_token(actor=COMMAND_LINE, kind=kind, scope=options[kind], gated=gated, name=name, **expiry)[1]
+    return add_scope_token(
+        actor=COMMAND_LINE, kind=kind, scope=options[kind], gated=gated, name=name, labels=labels, expires_at=expires_at
+    )[1]

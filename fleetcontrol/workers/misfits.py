@@ -1,0 +1,64 @@
+"""Narrow halts that miss what they name, as one with a mistyped label or tool does."""
+
+from collections.abc import Iterator, Sequence
+
+from fleetcontrol.audit import bulk
+from fleetcontrol.epochs.models import Record
+from fleetcontrol.epochs.only import Only, lineage
+from fleetcontrol.validation.text import did_you_mean
+from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import Roster, Traits
+
+_MOST_WARNINGS = 5
+
+
+def warnings_about(only: Only, roster: Roster) -> list[str]:
+    """What to tell whoever halts this part of a roster, with near names. Nothing if all its names fit."""
+    everyone = [row for row in roster.traits() if not row.is_gateway] if only else []
+    named = [row.id for row in everyone if only.names(row)]
+    unknown = [*_unknown_names(only, everyone), *_unknown_tools(only, named)][:_MOST_WARNINGS]
+    lines = [f"{problem} {did_you_mean(typed, known)}".strip() for problem, typed, known in unknown]
+    if only and not named:
+        return ["It fits nobody now, so nothing is confirmed stopped. It binds any worker that fits later.", *lines]
+    return lines
+
+
+def fitting_nobody(roster: Roster) -> list[Record]:
+    """The narrow halts in force on a whole roster that reach none of its workers, or name a tool that none has."""
+    records = {record for each in roster.standings.values() if not each.halt for record in each.narrow if record.only}
+    if not records:
+        return []
+    reached = {record for standing, _ in roster.count(roster.workers()) for record in standing.records}
+    return sorted((r for r in records if r not in reached or _misses_a_tool(r, roster)), key=lambda r: r.stop_epoch)
+
+
+def _misses_a_tool(record: Record, roster: Roster) -> bool:
+    """A worker that cannot tell its tools apart pauses wholly, so misses nothing."""
+    if not record.named.tools:
+        return False
+    theirs = roster.workers().filter(roster.where(lambda each: record in each.records), tools__isnull=False)
+    lists = list(theirs.values_list("tools", flat=True).distinct())
+    return bool(lists) and not record.named.actions.tools <= {
+        tool.casefold() for tools in lists for tool in tools or ()
+    }
+
+
+def _unknown_names(only: Only, everyone: Sequence[Traits]) -> Iterator[tuple[str, str, set[str]]]:
+    families = [each for row in everyone for each in lineage(row)]
+    ids = {name for name, _ in families}
+    yield from ((f"No worker here is called {name!r}.", name, ids) for name in only.workers if name not in ids)
+    labels = {f"{key}={value}" for _, labels in families for key, value in labels.items()} if only.labels else set()
+    folded = {label.casefold() for label in labels}
+    for typed in (f"{key}={value}" for key, value in only.labels):
+        if typed.casefold() not in folded:
+            yield f"No worker here has the label {typed!r}.", typed, labels
+
+
+def _unknown_tools(only: Only, named: Sequence[int]) -> Iterator[tuple[str, str, set[str]]]:
+    if not only.tools:
+        return
+    lists = Worker.objects.filter(pk__in=bulk.among(named)).values_list("tools", flat=True).distinct()
+    known = {tool for tools in lists for tool in tools or ()}
+    folded = {tool.casefold() for tool in known}
+    for tool in (each for each in only.tools if each.casefold() not in folded):
+        yield f"No worker that it reaches is known to have the tool {tool!r}.", tool, known
