@@ -1,6 +1,5 @@
 """A gateway's routes and timeouts, from the environment."""
 
-import math
 import os
 import re
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from urllib.parse import quote
 import httpx
 
 from fleetcontrol.guard import settings as worker
-from fleetcontrol.guard.settings import setting
+from fleetcontrol.guard.settings import seconds_setting, setting
 
 KEY_HEADERS = {
     "openai": "Authorization",
@@ -82,10 +81,10 @@ def read_settings() -> Settings:
     return Settings(
         worker.read_settings(),
         routes,
-        hold_seconds=_seconds("HOLD_SECONDS", 240, least=0),
-        drain_seconds=_seconds("DRAIN_SECONDS", 20, least=0),
-        client_seconds=_seconds("CLIENT_SECONDS", 60, least=1),
-        provider_seconds=_seconds("PROVIDER_SECONDS", 600, least=1),
+        hold_seconds=seconds_setting("HOLD_SECONDS", 240, least=0),
+        drain_seconds=seconds_setting("DRAIN_SECONDS", 20, least=0),
+        client_seconds=seconds_setting("CLIENT_SECONDS", 60, least=1),
+        provider_seconds=seconds_setting("PROVIDER_SECONDS", 600, least=1),
     )
 
 
@@ -132,13 +131,3 @@ def _url(variable: str, typed: str) -> httpx.URL:
     if url.scheme not in {"http", "https"} or not url.host or not 0 < (url.port or 1) < 65536 or not plain:
         raise ValueError(f"{variable} must look like KIND+https://host[:port][/path], with no login or query.")
     return url
-
-
-def _seconds(name: str, default: float, *, least: float) -> float:
-    try:
-        seconds = float(setting(name) or default)
-    except ValueError:
-        seconds = math.nan
-    if not least <= seconds < math.inf:
-        raise ValueError(f"FLEETCONTROL_{name} must be a number of seconds, from {least} up.")
-    return seconds

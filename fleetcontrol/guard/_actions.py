@@ -1,17 +1,21 @@
 """Actions, and the progress of the task that they are part of."""
 
 import inspect
+import secrets
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial, wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
-from fleetcontrol.guard._errors import Halted, Stopped
+from fleetcontrol.guard._errors import Canceled, Halted, Stopped
 from fleetcontrol.guard._handoffs import ACTION_CONTEXT, ActionContext, enclosing, follow_event_loops
 from fleetcontrol.guard._waiting import Delays, block, suspend, until_admitted
 from fleetcontrol.guard.admission import Admission, Label, describe
 from fleetcontrol.guard.counting import fingerprint
+from fleetcontrol.guard.feed import View
+from fleetcontrol.guard.outcomes import Effect, Interruption, Outcome, of_an_action
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -22,6 +26,7 @@ NO_GENERATORS = (
 )
 
 MOST_EFFECTS = 100
+DYING = "The process ended before this did."
 
 
 class Action:
@@ -42,25 +47,28 @@ class Action:
         self._label = label
         self._wait = wait
         self._progress = progress
-        self._open: dict[ActionContext, None] = {}
+        # With the task that each is part of, and the last stop before it.
+        self._open: dict[ActionContext, tuple[Progress | None, View | None]] = {}
 
     def __enter__(self) -> None:
-        if delays := self._enter():
+        begun = self._progress or current(self._admission), self._admission.last_stop
+        if delays := self._enter(begun[0]):
             block(self._admission, delays)
         self._admission.count(self._label, self._arguments)
-        self._open[ActionContext(self, self._admission, self._label)] = None
+        self._open[ActionContext(self, self._admission, self._label)] = begun
 
-    def __exit__(self, error_type: object, error: object, traceback: object) -> None:
-        self._leave(error_type is None)
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        self._leave(error_type is None, error)
 
     async def __aenter__(self) -> None:
-        if delays := self._enter():
+        begun = self._progress or current(self._admission), self._admission.last_stop
+        if delays := self._enter(begun[0]):
             await suspend(self._admission, delays)
         self._admission.count(self._label, self._arguments)
-        self._open[ActionContext(self, self._admission, self._label)] = None
+        self._open[ActionContext(self, self._admission, self._label)] = begun
 
-    async def __aexit__(self, error_type: object, error: object, traceback: object) -> None:
-        self._leave(error_type is None)
+    async def __aexit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        self._leave(error_type is None, error)
 
     def __call__(self, function: Callable[P, R]) -> Callable[P, R]:
         inner = inspect.unwrap(function)
@@ -72,25 +80,49 @@ class Action:
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         return cast("Callable[P, R]", named._around_async(function) if is_async else named._around(function))
 
-    def _enter(self) -> Delays | None:
+    def _enter(self, progress: "Progress | None") -> Delays | None:
         """Admit the action. Returns the wait that it must go through first, if any."""
         follow_event_loops()
-        if progress := self._progress or current(self._admission):
+        if progress:
             return progress.until_admitted(self._label, enter=True, effect=self._label[3])
-        if self._admission.enter(self._label):
-            return None
-        return until_admitted(
-            self._admission, self._label, partial(self._admission.enter, self._label), wait=self._wait
-        )
+        return None if self._admission.enter(self._label) else self._until_admitted()
 
-    def _leave(self, completed: bool) -> None:
-        inside = ACTION_CONTEXT.get()
+    def _until_admitted(self) -> Delays:
+        admission, label = self._admission, self._label
+        try:
+            yield from until_admitted(admission, label, partial(admission.enter, label), wait=self._wait)
+        except Stopped as stop:
+            report_refusal(admission, label, stop)
+            raise
+
+    def _leave(self, completed: bool, error: BaseException | None) -> None:
+        admission, inside = self._admission, ACTION_CONTEXT.get()
         if inside not in self._open:  # It ends out of turn or in another context, as a stream or a generator may.
             inside = next((each for each in [*enclosing(), *list(self._open)] if each in self._open), None)
+        progress, earlier_stop = None, admission.last_stop
         if inside:
-            self._open.pop(inside, None)
+            progress, earlier_stop = self._open.pop(inside, (progress, earlier_stop))
             inside.leave()
-        self._admission.leave(self._label, completed)
+        if progress:
+            if completed and self._label[3]:
+                progress.note_done()
+        elif not completed or admission.failed or admission.last_stop is not earlier_stop:
+            self._account_for(error, None if admission.last_stop is earlier_stop else admission.last_stop)
+        admission.leave(self._label, completed)
+
+    def _account_for(self, error: BaseException | None, stop: View | None) -> None:
+        """Report it if it was cut short, while it is still in flight, so that the claim to have stopped has that."""
+        admission, label = self._admission, self._label
+        admission.note_attempt(label, failed=error is not None)
+        is_cut_short = stop or is_an_ending(error) or (error and admission.closed)
+        if admission.is_dying or not is_cut_short or not (error or label[3]) or not admission.count_of(label):
+            return
+        effect: Effect = "none" if not label[3] else "unknown" if error else "done"
+        # One that a refusal passes through may be tried in a loop.
+        call = "" if isinstance(error, Halted) and not stop else secrets.token_hex(8)
+        told = Interruption(effect, describe(label), stop.epoch if stop else halt_epoch(admission), call=call)
+        reason = str(Stopped(stop.epoch, stop.reason)) if stop else str(error) if isinstance(error, Halted) else DYING
+        report(admission, of_an_action("failed" if error else "completed", reason, told))
 
     def _given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Action":
         """One call of a decorated tool, so that a repeat of it can be told."""
@@ -145,6 +177,11 @@ class Progress:
         self._earlier_stop = admission.last_stop
         self._effects: Counter[str] = Counter()
         self._retained = self._running = self._counted = False
+        self.ref = ""
+        self._call = ""
+        self._latest = label  # The last boundary that it came to.
+        self._unfinished_effects = 0
+        self._may_have_acted = label in admission.failed
 
     def begin(self, outer: "Progress | None") -> None:
         self.outer, self._earlier_stop, self._running = outer, self.admission.last_stop, True
@@ -152,6 +189,7 @@ class Progress:
     def end(self) -> None:
         with self.admission.lock:
             self._running = False
+            self.admission.unfinished.discard(self)
             self.release()
 
     def interrupt(self, cause: Halted) -> None:
@@ -171,7 +209,7 @@ class Progress:
 
     def until_admitted(self, label: Label, *, enter: bool, effect: bool, wait: bool = True) -> Delays:
         """The wait at one of the task's boundaries. With `enter`, the caller must leave `label` afterwards."""
-        attempt = partial(self._attempt, label, enter, effect)
+        attempt, self._latest = partial(self._attempt, label, enter, effect), label
         try:
             for seconds in until_admitted(self.admission, label, attempt, wait=wait):
                 if cause := self.interruption():
@@ -192,6 +230,50 @@ class Progress:
             for each in self._chain():
                 listed = text in each._effects or len(each._effects) < MOST_EFFECTS
                 each._effects[text if listed else "other effects"] += 1
+                each._unfinished_effects += 1
+
+    def note_done(self) -> None:
+        """One of its effects has run to its end."""
+        with self.admission.lock:
+            for each in self._chain():
+                each._unfinished_effects -= 1
+
+    def note_unseen_effects(self, *, of_its_task: bool = True) -> None:
+        """It may have had effects that are in no list, as after a check."""
+        for each in self._chain() if of_its_task else [self]:
+            each._may_have_acted = True
+
+    def identify(self, ref: object, call: object) -> None:
+        self.ref, self._call = str(ref or self.ref), str(call or self._call)[:200]
+
+    @property
+    def call(self) -> str:
+        """Its name among all who see it. A call that only wraps another of the same name shares that one's."""
+        if not self._call:
+            outer = self.outer
+            self._call = outer.call if outer and outer.label[:2] == self.label[:2] else secrets.token_hex(8)
+        return self._call
+
+    @property
+    def met_a_stop(self) -> bool:
+        return self.admission.last_stop is not self._earlier_stop
+
+    def listed(self, outcome: Outcome, *, once: bool = False) -> Outcome:
+        """The outcome, with what the server lists of it. With `once`, others like it in this halt are not listed."""
+        with self.admission.lock:
+            chain, stop = list(self._chain()), self.admission.last_stop
+            effect: Effect = "done" if self._effects else "none"
+            if self._may_have_acted or self._unfinished_effects > 0:
+                effect = "done" if outcome.state == "completed" and not outcome.error else "unknown"
+            told = Interruption(
+                effect,
+                action=describe(self._latest) if self._latest != task_label(self.label[1]) else "",
+                epoch=stop.epoch if stop and self.met_a_stop else halt_epoch(self.admission),
+                within=chain[-1].label[1] if chain[-1].label[:2] != self.label[:2] else "",
+                ref=next((each.ref for each in chain if each.ref), ""),
+                call=self._call if once else self.call,
+            )
+        return replace(outcome, interruption=told)
 
     def count(self) -> None:
         """Count its own start as an action, once however often it waits and goes on."""
@@ -203,6 +285,7 @@ class Progress:
         with self.admission.lock:
             if self._running and not self._retained:
                 self._retained = True
+                self.admission.unfinished.add(self)
                 self.admission.retain(self.label)
 
     def _attempt(self, label: Label, enter: bool, effect: bool) -> bool:
@@ -218,6 +301,8 @@ class Progress:
                 self.count()
             if effect:
                 self.note_effect(describe(label))
+            elif label[3]:
+                self.note_unseen_effects()
             return True
 
     def park(self) -> None:
@@ -250,3 +335,44 @@ def current(admission: Admission) -> "Progress | None":
     while progress and (progress.admission is not admission or progress.finished):
         progress = progress.outer
     return progress
+
+
+def task_label(name: str) -> Label:
+    return ("claim", name, "", False)
+
+
+def is_an_ending(error: BaseException | None) -> bool:
+    """Whether a halt, lost contact or the process's end raised this, and not the work or its client."""
+    return isinstance(error, Halted | SystemExit | KeyboardInterrupt) and not isinstance(error, Canceled)
+
+
+def halt_epoch(admission: Admission) -> int:
+    return admission.view.ack_epoch if admission.view.halted else 0
+
+
+def report(admission: Admission, outcome: Outcome) -> None:
+    admission.unreported.add(outcome)
+    admission.changes.wake()
+
+
+def report_refusal(admission: Admission, label: Label, refusal: Halted) -> None:
+    told = Interruption("unknown" if label in admission.failed else "none", describe(label), refusal.epoch)
+    report(admission, of_an_action("canceled", str(refusal), told))
+
+
+def report_unfinished(admission: Admission) -> None:
+    """Name all the work that the process's end will cut short. The guard is closed, so none of it can do more."""
+    with admission.lock:
+        if admission.is_dying:
+            return
+        unfinished, in_flight = list(admission.unfinished), admission.snapshot()[1]
+        for progress in unfinished:
+            admission.unreported.add(progress.listed(Outcome(progress.label[1], "unknown", DYING, progress.effects())))
+        of_tasks = Counter(label for each in unfinished for label in {each.label, each._latest})
+        for label in in_flight:
+            for _ in range(admission.count_of(label) - of_tasks[label]):
+                effect: Effect = "unknown" if label[3] else "none"
+                told = Interruption(effect, describe(label), halt_epoch(admission), call=secrets.token_hex(8))
+                admission.unreported.add(of_an_action("unknown", DYING, told))
+        admission.is_dying = bool(unfinished or in_flight)
+    admission.changes.wake()

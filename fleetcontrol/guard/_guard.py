@@ -15,7 +15,7 @@ from fleetcontrol.guard._actions import Action, current
 from fleetcontrol.guard._tasks import Task, Tasks
 from fleetcontrol.guard._waiting import Delays, block, suspend, until_admitted, until_running
 from fleetcontrol.guard.admission import Admission, Label, State, Status, label_of, log
-from fleetcontrol.guard.feed import Row, lease_clock
+from fleetcontrol.guard.feed import LONGEST_REASON, Row, lease_clock
 from fleetcontrol.guard.masking import masked_text
 from fleetcontrol.guard.settings import Settings, checked_labels, checked_worker_id, read_settings
 
@@ -29,6 +29,8 @@ class Link(Protocol):
     """Whatever feeds a guard's admission, and speaks for it to the server."""
 
     def child_env(self, worker_id: str, labels: dict[str, str]) -> dict[str, str]: ...
+
+    def child_ended(self, token: str, reason: str) -> bool: ...
 
     def token(self) -> str: ...
 
@@ -204,6 +206,14 @@ class Guard:
 
         await self.check_async("delegate")
         return await asyncio.to_thread(self.child_env, worker_id, labels=labels)
+
+    def child_ended(self, environment: Mapping[str, str], reason: str = "") -> bool:
+        """Say that you saw the child with this `child_env` end, with all that it started. False if that was not heard.
+
+        The guard does so by itself for a child on its own Linux host that had started a guard.
+        """
+        reason = masked_text(str(reason), LONGEST_REASON).strip() or "Its parent saw it end."
+        return self._link.child_ended(environment.get("FLEETCONTROL_TOKEN", ""), reason)
 
     def close(self) -> None:
         """Admit nothing more, and sign off: now, or when the last action in flight ends."""

@@ -10,11 +10,13 @@ from functools import partial
 from math import inf
 
 from fleetcontrol.guard import _process
+from fleetcontrol.guard._actions import report_unfinished
 from fleetcontrol.guard._errors import OutOfContact
 from fleetcontrol.guard._handoffs import follow_handoffs
 from fleetcontrol.guard.admission import CATCH_UP_SECONDS, Admission, Label, log
 from fleetcontrol.guard.connection import CallFailed, Connection
 from fleetcontrol.guard.feed import Clock, Row, lease_clock
+from fleetcontrol.guard.processes import pod_to_hand_down
 from fleetcontrol.guard.session import Session
 from fleetcontrol.guard.settings import Settings, checked_labels, child_environment
 
@@ -30,6 +32,7 @@ class ServerLink:
 
     def __init__(self, settings: Settings, admission: Admission) -> None:
         self.admission = admission
+        self.drain_seconds = settings.drain_seconds
         self._settings = settings
         self._session: Session | None = None
         self._parent_token = ""
@@ -53,10 +56,17 @@ class ServerLink:
             if failure.status == 401 and self._session:
                 self._session.lose(row, failure)
             raise OutOfContact(epoch, str(failure)) from None
+        if self._session:
+            self._session.children.add(child)
         epoch = self.admission.view.epoch
-        return child_environment(
-            url=self._settings.url, token=child.token, worker_id=child.worker_id, epoch=epoch, labels=labels
+        return pod_to_hand_down(
+            child_environment(
+                url=self._settings.url, token=child.token, worker_id=child.worker_id, epoch=epoch, labels=labels
+            )
         )
+
+    def child_ended(self, token: str, reason: str) -> bool:
+        return self._session is not None and self._session.children.report(token, reason)
 
     def token(self) -> str:
         self.admission.notice_fork()
@@ -73,6 +83,10 @@ class ServerLink:
             _process.forget(self)
         elif self.admission.idle():
             session.ended.wait(CLOSE_SECONDS)
+
+    def say_last_words(self) -> None:
+        if self._session:
+            self._session.say_last_words()
 
     def after_fork(self) -> None:
         # The child enrols when it first uses the guard. Most forks never do, and exit without signing off.
@@ -152,10 +166,16 @@ class ThreadlessSession(Session):
         self._acknowledger.send()
         self._reporter.send_alarm()
 
+    def _deliver(self) -> None:
+        with self._admission.lock:
+            self._acknowledger.flush()
+
     def end(self) -> None:
+        report_unfinished(self._admission)
         self._acknowledger.flush()
         self._acknowledger.log_undelivered()
         self._reporter.flush()
+        self.children.look_for_the_last_time()
         self.enrolment.sign_off(self._feed_connection)
         for connection in self._connections:
             connection.close()
@@ -175,9 +195,14 @@ class ThreadlessLink(ServerLink):
             if self._session and self.admission.idle() and self._pid == os.getpid():
                 session, self._session = self._session, None
                 session.end()
+                _process.forget(self)
+
+    def after_fork(self) -> None:
+        _process.forget(self)
 
     def _start(self) -> None:
         self._pid = os.getpid()
+        _process.watch(self, threadless=True)
         self.admission.forked = lambda: None  # A child gets no row, and `_refresh` closes its guard.
         self._session = ThreadlessSession(self._settings, self.admission)
         self.admission.prepare, self.admission.after_leaving = self._refresh, self._tell

@@ -21,7 +21,6 @@ from fleetcontrol.guard.connection import sleep_forever
 
 HANDLER_DUE_SECONDS = 0.2
 
-DRAIN_SECONDS = 2.0
 TERMINATION_SECONDS = 30.0
 
 
@@ -39,13 +38,18 @@ class SigtermHandler:
         self._terminated = False
         self._forking = threading.local()
 
-    def install(self) -> None:
+    def install(self, *, threadless: bool) -> None:
+        """With `threadless`, no thread is started until the signal comes."""
         if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
             return
-        if signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL:
+        if signal.getsignal(signal.SIGTERM) is not signal.SIG_DFL and (self._sockets or not self._installed()):
             return
         if self._sockets is None:
-            self._sockets, self._pid = socket.socketpair(), os.getpid()
+            self._pid = os.getpid()
+            if threadless:
+                signal.signal(signal.SIGTERM, self._handle)
+                return
+            self._sockets = socket.socketpair()
             self._sockets[0].settimeout(None)
             threading.Thread(target=self._watch, args=self._sockets[:1], name="sigterm", daemon=True).start()
         faulthandler.unregister(signal.SIGTERM)
@@ -85,12 +89,15 @@ class SigtermHandler:
         if (own := currentframe()) and own.f_back is not interrupted:
             return  # The program's own handler is calling the one before it, and stays in charge.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if self._sockets is None or self._pid != os.getpid():  # A fork has left the thread behind.
+        if self._pid != os.getpid():  # A fork has left the thread behind.
             signal.raise_signal(signal.SIGTERM)
             return
         self._terminated = True
         self._begin()
-        os.write(self._sockets[1].fileno(), b"\0")
+        if self._sockets:
+            os.write(self._sockets[1].fileno(), b"\0")
+        else:
+            threading.Thread(target=self._finish_and_die, name="sigterm", daemon=True).start()
 
     def _watch(self, receiver: socket.socket) -> None:
         with suppress(OSError):  # A forked child closes the socket.
@@ -114,9 +121,14 @@ class SigtermHandler:
 class Watched(Protocol):
     """A link that is closed when the process ends, and told when it forks."""
 
-    admission: Admission
+    drain_seconds: float
+
+    @property
+    def admission(self) -> Admission: ...
 
     def close(self) -> None: ...
+
+    def say_last_words(self) -> None: ...
 
     def after_fork(self) -> None: ...
 
@@ -126,10 +138,10 @@ _pid = os.getpid()
 _noticing: dict[int, threading.RLock] = {}  # By process, since a child inherits a lock as it was, even held.
 
 
-def watch(link: Watched) -> None:
+def watch(link: Watched, *, threadless: bool = False) -> None:
     remember(link)
     if "uwsgi" not in sys.modules:  # It has handlers of its own, which Python does not know of.
-        _on_sigterm.install()
+        _on_sigterm.install(threadless=threadless)
     # The children of multiprocessing skip atexit, and drop the finalizers that were set before their target started.
     if multiprocessing := sys.modules.get("multiprocessing.util"):
         multiprocessing.register_after_fork(link, _close_with_child)
@@ -163,18 +175,20 @@ def _close_with_child(_: Watched) -> None:
 
 def _close_all() -> None:
     notice_fork()
-    links = _links.copy()
+    links, began = _links.copy(), time.monotonic()
     for link in links:
         link.admission.close()
     for link in links:
-        block(link.admission, until_idle(link.admission, DRAIN_SECONDS))
+        block(link.admission, until_idle(link.admission, began + link.drain_seconds - time.monotonic()))
+        if not link.admission.idle():
+            link.say_last_words()
         link.close()
 
 
 def _stop_admitting() -> None:
     # Callers wait for the end instead of being refused, which would end the program with a traceback.
     for link in _links.copy():
-        link.admission.close(TERMINATION_SECONDS)
+        link.admission.close(link.drain_seconds + TERMINATION_SECONDS)
 
 
 def _after_fork_in_child() -> None:

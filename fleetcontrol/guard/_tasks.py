@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
-from fleetcontrol.guard._actions import CURRENT, Action, Progress
+from fleetcontrol.guard._actions import CURRENT, Action, Progress, is_an_ending, task_label
 from fleetcontrol.guard._errors import Canceled, Halted, Stopped
 from fleetcontrol.guard._handoffs import ActionContext, follow_event_loops
 from fleetcontrol.guard._waiting import Delays, block, suspend
@@ -37,10 +37,10 @@ class Task:
         self._admission = admission
         self._opaque = opaque
         self._start_is_an_effect, self._waits_to_start = effect, wait
-        self._progress = Progress(admission, label or ("claim", name, "", False), opaque=opaque)
+        self._progress = Progress(admission, label or task_label(name), opaque=opaque)
         self._kept: PartialResult | None = None
         self._outcome: Outcome | None = None
-        self._begun = False
+        self._begun = self._is_exiting = False
 
     @property
     def outcome(self) -> Outcome | None:
@@ -131,7 +131,9 @@ class Task:
     @contextmanager
     def _ending(self) -> Iterator[None]:
         self._progress.begin(CURRENT.get())
-        self._admission.unreported.expected.add(self)
+        with self._admission.lock:
+            self._admission.unreported.expected.add(self)
+            self._admission.unfinished.add(self._progress)
         token = CURRENT.set(self._progress)
         inside = ActionContext(self, self._admission, self._progress.label, threads=self._opaque)
         try:
@@ -139,6 +141,7 @@ class Task:
         except Exception as error:
             self._fail(error)
         except BaseException as error:
+            self._is_exiting = is_an_ending(error) or self._admission.closed
             self._cut_short(self._progress.interruption() or Canceled(self._admission.view.epoch, _named(error)))
             raise
         finally:
@@ -158,6 +161,8 @@ class Task:
             )
             return self._cut_short(refusal)
         with self._admission.lock:
+            if self._start_is_an_effect:
+                self._progress.note_done()
             self._progress.finished = self._progress.completed = True
             return self._settle(Outcome(self.name, "completed", "", self._progress.effects(), result))
 
@@ -179,7 +184,10 @@ class Task:
         self._admission.changes.wake()
 
     def _report(self, outcome: Outcome) -> None:
-        self._admission.unreported.add(outcome)
+        # A call that ran to its end after a stop is listed too: the run around it did not.
+        met_a_stop = self._progress.met_a_stop and (outcome.error or self._start_is_an_effect)
+        is_listed = met_a_stop or self._is_exiting or is_an_ending(outcome.error)
+        self._admission.unreported.add(self._progress.listed(outcome) if is_listed else outcome)
 
     def _after_error(self, error: Exception) -> None:
         # A branch of the work that is still running must add no effect to a list that is final.

@@ -2,9 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import AbstractContextManager
-from typing import Literal, NamedTuple, TypeVar, cast
+from typing import Literal, NamedTuple, Self, TypeVar, cast
 
-from fleetcontrol.guard._actions import CURRENT, Action, Progress
+from fleetcontrol.guard._actions import CURRENT, Action, Progress, is_an_ending, report, report_refusal
 from fleetcontrol.guard._errors import Halted, Stopped
 from fleetcontrol.guard._guard import Guard, ThreadlessGuard
 from fleetcontrol.guard._handoffs import enclosing
@@ -199,11 +199,45 @@ class Adapter:
 
     def report(self, outcome: Outcome) -> None:
         """Send an outcome to the server. Report it before its work ends, so that the claim to have stopped has it."""
-        self._admission.unreported.add(outcome)
-        self.wake()
+        report(self._admission, outcome)
+
+    def report_skipped(self, name: str, refusal: Halted) -> None:
+        """Have a whole run listed as skipped, if a halt is what refused it."""
+        if self.halt:
+            report_refusal(self._admission, ("claim", f"a run of {name}", "", False), refusal)
+
+    def saw_end(self, reason: str) -> None:
+        """The program that this worker stands for has ended, with all that it started. `close` then says so."""
+        self._admission.end_seen = reason
 
 
-class Work:
+class _Identified:
+    _progress: Progress
+
+    def identify(self, *, ref: object = "", call: object = "", resumed: bool = False) -> Self:
+        """Say what to list it by, should it be cut short.
+
+        `ref` is the runtime's own id for the run. `call` is the `call_id` of another who sees the same call. With
+        `resumed`, it goes on from an earlier part, which may have had effects.
+        """
+        self._progress.identify(ref, call)
+        if resumed:
+            self._progress.note_unseen_effects()
+        return self
+
+    @property
+    def call_id(self) -> str:
+        """To pass on with the call, so that a proxy or a server which sees it too does not list it again."""
+        return self._progress.call
+
+    def report_refusal(self, refusal: Halted) -> None:
+        """Have it listed if a stop has kept it from starting, and nothing will try it again."""
+        if isinstance(refusal, Stopped):
+            refused = cut_short(self._progress.label[1], refusal, (), None)
+            report(self._progress.admission, self._progress.listed(refused, once=True))
+
+
+class Work(_Identified):
     """Work that is in flight from `start` or `retain` until `release` or `end`, on any thread.
 
     It is part of the task in which it was made, if any.
@@ -228,6 +262,8 @@ class Work:
 
     def retain(self) -> None:
         """Count it as in flight whatever the state: an action has admitted it, or it goes on after a `release`."""
+        if self._effect and not self.effects:
+            self._progress.note_unseen_effects(of_its_task=False)
         self._progress.retain()
 
     def release(self, *, with_task: bool = False) -> None:
@@ -239,6 +275,8 @@ class Work:
 
     def end(self, *, completed: bool = False) -> None:
         """Stop counting it for good. If `completed`, it is the worker's last completed action."""
+        if completed and self._effect and self.effects and not self._ended:
+            self._progress.note_done()
         self._ended, self._progress.completed = True, completed
         self._progress.end()
 
@@ -264,11 +302,17 @@ class Work:
 
     def outcome(self, state: OutcomeState, reason: str = "") -> Outcome:
         """Its outcome, if it ended by itself or nobody knows how."""
-        return Outcome(self.name, state, reason, self.effects)
+        outcome = Outcome(self.name, state, reason, self.effects)
+        return self.listed(outcome) if self._progress.met_a_stop or state == "unknown" else outcome
 
     def cut_short(self, cause: Halted) -> Outcome:
         """Its outcome, if `cause` kept it from finishing."""
-        return cut_short(self.name, cause, self.effects, None)
+        outcome = cut_short(self.name, cause, self.effects, None)
+        return self.listed(outcome) if self._progress.met_a_stop or is_an_ending(cause) else outcome
+
+    def listed(self, outcome: Outcome) -> Outcome:
+        """An outcome of it that the server is to list among the interruptions."""
+        return self._progress.listed(outcome)
 
     def note_refusal(self, refusal: Halted) -> None:
         """Tell its task that it is being given this refusal, so that the task is not called complete."""
@@ -279,7 +323,7 @@ class Work:
             label = self._unended().label
             if self.interruption or not self._admission.enter(label):
                 return False
-            self.retain()
+            self._progress.retain()
             self._admission.leave(label, False)
             self._progress.count()
             if self._effect and not self.effects:  # Starting again after a `release` is no second effect.
@@ -292,7 +336,7 @@ class Work:
         return self._progress
 
 
-class AdapterTask(Task):
+class AdapterTask(Task, _Identified):
     """A `Task` to subclass, for a runtime that has tasks of its own.
 
     An `opaque` one may have side effects outside any action, so it is in flight even while it waits. With `effect`,
@@ -373,6 +417,7 @@ class Call(AdapterTask):
         """During the call: work in flight that goes on after it, with its effects and any stop that has met it."""
         progress = Progress(self._admission, self._progress.label, opaque=False)
         progress.begin(None)
+        progress.identify(self._progress.ref, self.call_id)
         progress.retain()
         for effect in self.effects:
             progress.note_effect(effect)
@@ -383,16 +428,20 @@ class Call(AdapterTask):
     def should_report(self, outcome: Outcome) -> bool:
         """Only a call that a halt or a cancel met is reported, or each call would cost an acknowledgement."""
         met = isinstance(outcome.error, Halted) or halts(self._admission.view, self._progress.label)
+        met = met or self._progress.met_a_stop
         # One that was refused without waiting never was this worker's.
         return self._reports and met and (self.started or self._waits_to_start)
 
     def _start(self, function: Callable[[], R]) -> R:
         self.started = True
+        if self._admission.failed:
+            self._admission.note_attempt(self._progress.label, failed=False)
         return function()
 
     def _after_error(self, error: Exception) -> None:
         # Not logged: the caller gets the error itself, and frameworks raise some only to steer.
         self._progress.finished = True
+        self._admission.note_attempt(self._progress.label, failed=True)
 
 
 def _model_call(hosted_tools: bool) -> Label:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from math import inf
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
+from weakref import WeakSet
 
 from fleetcontrol.guard._errors import Halted, OutOfContact, Paused, Stopped
 from fleetcontrol.guard.counting import Meter
@@ -19,12 +20,16 @@ from fleetcontrol.guard.masking import mask_secrets, masked_text
 from fleetcontrol.guard.narrowing import ANY_TOOL, ANYTHING, KINDS, MOST_TOOLS
 from fleetcontrol.guard.outcomes import OutcomeQueue
 
+if TYPE_CHECKING:
+    from fleetcontrol.guard._actions import Progress
+
 FIRST_ANSWER_SECONDS = 5.0
 CLOSED = "this guard is closed"
 FORGOTTEN = "out of contact for so long that the server may have forgotten this worker"
 REFUSALS: dict[str, type[Halted]] = {"pause": Paused, "stop": Stopped, "out_of_contact": OutOfContact}
 
 LONGEST_DESCRIPTION = 500
+MOST_FAILURES = 1000
 CATCH_UP_SECONDS = 2.0
 CATCH_UP_GAP_SECONDS = 0.2
 # A wake-up does not reach gevent if it comes from a thread that was started before the monkey patching.
@@ -117,6 +122,12 @@ class Admission:
         self._partly_open_until = -inf  # For those that no pause names.
         self.narrow_refusals = 0  # Since a caller of `wait_until_running` last rested.
         self._in_flight: dict[Label, int] = {}
+        self._in_flight_since: dict[Label, float] = {}
+        self.unfinished: WeakSet[Progress] = WeakSet()
+        # Those whose last attempt raised, and so may have had its effect whatever becomes of a retry.
+        self.failed: dict[Label, None] = {}
+        self.is_dying = False  # It has named all the work that its end will cut short.
+        self.end_seen = ""  # How the program that it answers for ended, to be said in place of signing off.
         self._contact = 0
         self._first_answer_due = self._exit_due = -inf
         self.peers = PeerEpochs(lambda: self.view.epoch, lambda: self.reread())
@@ -154,8 +165,9 @@ class Admission:
         if label[0] not in self.kinds or label[2] not in self._tools:
             self._note(label)
         with self.lock:
-            count = self._in_flight.get(label, 0)
-            if self.clock() < self._open_until or self._is_spared(label):
+            count, now = self._in_flight.get(label, 0), self.clock()
+            if now < self._open_until or self._is_spared(label):
+                self._in_flight_since.setdefault(label, now)
                 self._in_flight[label] = count + 1
                 return True
         return False
@@ -167,7 +179,7 @@ class Admission:
             if count > 1:
                 self._in_flight[label] = count - 1
             elif count:
-                del self._in_flight[label]
+                del self._in_flight[label], self._in_flight_since[label]
             if completed:
                 self.last_completed = label
             drained = self._open_until == -inf and count < 2 and self._is_awaited(label)
@@ -177,6 +189,7 @@ class Admission:
     def retain(self, label: Label) -> None:
         """Count more work in flight whatever the state, for what an admitted action has set going."""
         with self.lock:
+            self._in_flight_since.setdefault(label, self.clock())
             self._in_flight[label] = self._in_flight.get(label, 0) + 1
         if self._open_until == -inf and (self._partly_open_until == -inf or halts(self.view, label)):
             self.changes.wake()  # To take back a claim.
@@ -184,6 +197,14 @@ class Admission:
     def count(self, label: Label, hashed_arguments: str) -> None:
         """Count an admitted action, for tripwires."""
         self.meter.add_action(label[0], "" if label[2] in _NOT_TOOLS else label[2], hashed_arguments)
+
+    def note_attempt(self, label: Label, *, failed: bool) -> None:
+        with self.lock:
+            self.failed.pop(label, None)
+            if failed and label[3]:
+                self.failed[label] = None
+            if len(self.failed) > MOST_FAILURES:
+                del self.failed[next(iter(self.failed))]
 
     def note_tools(self, names: Iterable[str]) -> None:
         """Have the server told that this worker has these tools, as far as there is room."""
@@ -244,6 +265,19 @@ class Admission:
         """The view and what is in flight, at one instant."""
         with self.lock:
             return self.view, list(self._in_flight)
+
+    def awaited(self) -> dict[Label, float]:
+        """The seconds that each action has been in flight, oldest first. In a halt, only those that it names."""
+        with self.lock:
+            view, now = self.view, self.clock()
+            return {
+                label: now - since
+                for label, since in self._in_flight_since.items()
+                if self.closed or not view.halted or halts(view, label)
+            }
+
+    def count_of(self, label: Label) -> int:
+        return self._in_flight.get(label, 0)
 
     def idle(self) -> bool:
         return not self.snapshot()[1]

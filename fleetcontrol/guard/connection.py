@@ -17,7 +17,7 @@ from typing import Any, NoReturn
 import httpx
 
 from fleetcontrol.guard.counting import RECEIPT_HEADER, REPORT_HEADER
-from fleetcontrol.guard.feed import Answer, Row, Unreadable, read_feed, read_row
+from fleetcontrol.guard.feed import Answer, Row, Unreadable, processes_in, read_feed, read_row
 from fleetcontrol.guard.masking import clean_text
 from fleetcontrol.guard.narrowing import UNDERSTANDS
 from fleetcontrol.guard.outbound import http_client
@@ -99,6 +99,26 @@ class Connection:
     def sign_off(self, row: Row, seconds: float = SIGN_OFF_SECONDS) -> None:
         self._call("DELETE", "/workers/me", row.token, seconds=seconds)
 
+    def report_end(self, row: Row, ended: int, reason: str, process: str = "") -> None:
+        """With the token of `row`, as witness for the row numbered `ended`."""
+        body = {"reason": reason, "process": process}
+        self._call("POST", f"/workers/{ended}/ended", row.token, body=body, seconds=SIGN_OFF_SECONDS, success=200)
+
+    def leave(self, row: Row, end_seen: str) -> None:
+        """Sign off, or say how the row's process was seen to end, if the server is new enough to hear that."""
+        if end_seen:
+            try:
+                return self.report_end(row, row.id, end_seen)
+            except CallFailed as failure:
+                if failure.status != 404:
+                    raise
+        return self.sign_off(row)
+
+    def children(self, row: Row) -> dict[int, str]:
+        """The process of each of its children that is not known to have ended, by the child's id."""
+        body, _ = self._call("GET", "/processes", row.token, query={"limit": 1000}, seconds=SIGN_OFF_SECONDS)
+        return processes_in(body, "results")
+
     def cut(self) -> None:
         """Fail the call under way. Closing the socket would not wake the thread that reads it."""
         if self._socket:
@@ -136,6 +156,7 @@ class Connection:
         body: Any = None,
         seconds: float = CALL_SECONDS,
         headers: Any = (),
+        success: int = 0,
     ) -> tuple[dict[str, Any], httpx.Headers]:
         self.stay_if_abandoned()
         self._deadline = time.monotonic() + seconds
@@ -156,7 +177,7 @@ class Connection:
             self._deadline = inf
             self.stay_if_abandoned()
         # Exact, because a proxy's maintenance page may well be a 200.
-        if response.status_code != SUCCESS[method]:
+        if response.status_code != (success or SUCCESS[method]):
             trouble = f"{self._url} answered {response.status_code} to {method} {path}{_explanation(answer)}"
             raise CallFailed(trouble, response.status_code, _retry_after(response.headers))
         return answer, response.headers

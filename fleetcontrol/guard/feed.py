@@ -68,6 +68,9 @@ class Row:
     scope: str
     token: str = field(repr=False)
     seq: int = 0
+    id: int = 0
+    # The process of each earlier row of its name on its host, by the row's id.
+    predecessors: dict[int, str] = field(default_factory=dict, repr=False)
 
 
 def is_count(value: object) -> TypeGuard[int]:
@@ -111,7 +114,16 @@ def read_row(body: dict[str, Any]) -> Row:
     worker_id, scope, token, seq = body.get("worker_id"), body.get("scope"), body.get("token"), body.get("seq", 0)
     if not (isinstance(worker_id, str) and isinstance(scope, str) and is_token(token) and is_count(seq)):
         raise Unreadable("the answer to enrolling has no valid worker_id, scope, token and seq")
-    return Row(worker_id, scope, str(token), seq)
+    number = body.get("id")
+    return Row(worker_id, scope, str(token), seq, number if is_count(number) else 0, processes_in(body, "predecessors"))
+
+
+def processes_in(body: dict[str, Any], name: str) -> dict[int, str]:
+    listed = body.get(name)
+    rows = (each for each in listed if isinstance(each, dict)) if isinstance(listed, list) else ()
+    return {
+        each["id"]: each["process"] for each in rows if is_count(each.get("id")) and type(each.get("process")) is str
+    }
 
 
 def _seconds(value: object) -> float:

@@ -11,11 +11,25 @@ from fleetcontrol.guard.masking import mask_secrets, masked_text
 
 # The last three are only ever said of work that was handed to another agent or to a tool's server.
 OutcomeState = Literal["completed", "failed", "canceled", "input_required", "working", "unreachable", "unknown"]
+Effect = Literal["none", "done", "unknown"]
 
 LONGEST_TEXT = 500
 MOST_IN_AN_ACK = 1000
 LARGEST_ACK = 800_000
 LARGEST_BACKLOG = 8_000_000
+MOST_REMEMBERED = 1000
+
+
+class Interruption(NamedTuple):
+    """What the server lists of work that a halt or an ending cut short."""
+
+    effect: Effect
+    action: str
+    epoch: int  # Of the halt, or 0.
+    within: str = ""  # The outermost task around it.
+    ref: str = ""
+    # Shared by all who see the same call. With none, the same words in the same halt are listed once.
+    call: str = ""
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,12 @@ class Outcome:
     result: Any = None
     partial: bool = False
     error: BaseException | None = field(default=None, compare=False, repr=False)
+    interruption: Interruption | None = field(default=None, compare=False, repr=False)
+
+
+def of_an_action(state: OutcomeState, reason: str, interruption: Interruption) -> Outcome:
+    """The outcome of an action outside any task. Only one that was cut short has any."""
+    return Outcome("", state, reason, interruption=interruption)
 
 
 class PartialResult(NamedTuple):
@@ -83,15 +103,23 @@ class OutcomeQueue:
         self._size = self._dropped = 0
         self._most = MOST_IN_AN_ACK - 1
         self.expected: set[object] = set()  # Tasks under way, whose outcomes a sign-off gives a moment to arrive.
+        self._unnamed: dict[Interruption, None] = {}
 
     def __len__(self) -> int:
         return len(self._texts) + bool(self._dropped)
 
     def add(self, outcome: Outcome) -> None:
+        if (cut := outcome.interruption) and not cut.call and self._is_repeated(cut):
+            return
         reason = f"Partial result. {outcome.reason}" if outcome.partial else outcome.reason
         task, reason = masked_text(outcome.task, LONGEST_TEXT), masked_text(reason, LONGEST_TEXT)
         effects = [mask_secrets(effect) for effect in outcome.effects]
-        text = json.dumps({"task": task, "outcome": outcome.state, "reason": reason, "effects": effects})
+        told = {"task": task, "outcome": outcome.state, "reason": reason, "effects": effects}
+        if cut:
+            texts = {name: masked_text(getattr(cut, name), LONGEST_TEXT) for name in ("action", "within", "ref")}
+            told |= {name: value for name, value in (cut._asdict() | texts).items() if value}
+            told["task"] = task or texts["action"]
+        text = json.dumps(told)
         with self._lock:
             self._texts[next(self._keys)] = text
             self._size += len(text)
@@ -123,6 +151,16 @@ class OutcomeQueue:
             self._most = max(len(batch.keys) // 4, 1)
             if len(batch.keys) == 1:
                 self._dropped += self._remove(batch.keys[0])
+
+    def _is_repeated(self, cut: Interruption) -> bool:
+        """A loop that is refused again and again must not cost an acknowledgement each time."""
+        with self._lock:
+            if cut in self._unnamed:
+                return True
+            self._unnamed[cut] = None
+            if len(self._unnamed) > MOST_REMEMBERED:
+                del self._unnamed[next(iter(self._unnamed))]
+            return False
 
     def _remove(self, key: int) -> bool:
         text = self._texts.pop(key, "")

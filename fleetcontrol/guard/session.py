@@ -12,8 +12,9 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from math import inf
 from typing import Any, NamedTuple
 
+from fleetcontrol.guard._actions import report_unfinished
 from fleetcontrol.guard._waiting import block, until_tasks_end
-from fleetcontrol.guard.admission import FORGOTTEN, Admission, Wakeup, describe, log
+from fleetcontrol.guard.admission import FORGOTTEN, LONGEST_DESCRIPTION, Admission, Label, Wakeup, describe, log
 from fleetcontrol.guard.connection import (
     LONGEST_RETRY_AFTER,
     SIGN_OFF_SECONDS,
@@ -27,9 +28,11 @@ from fleetcontrol.guard.feed import Answer, Row, View
 from fleetcontrol.guard.masking import masked_text
 from fleetcontrol.guard.narrowing import LONGEST_TOOL, MOST_TOOLS
 from fleetcontrol.guard.outcomes import Batch
+from fleetcontrol.guard.processes import whereabouts
 from fleetcontrol.guard.reporting import Reporter
 from fleetcontrol.guard.settings import SUPERVISOR_VARIABLE, Settings, default_worker_id
-from fleetcontrol.guard.state_folder import Identity, SavedState, StateFolder, StopLog, new_instance
+from fleetcontrol.guard.state_folder import MOST_LISTED, Identity, SavedState, StateFolder, StopLog, new_instance
+from fleetcontrol.guard.witness import Children, report_predecessors
 
 LAST_ACK_SECONDS = 1.5
 LAST_TASK_SECONDS = 0.5
@@ -46,6 +49,8 @@ SILENCE = "the server has not answered within the lease"
 
 GATHER_SECONDS = 0.5
 FLUSH_SECONDS = 3.0
+# While it drains, what is in flight is told again only so often: the server keeps every acknowledgement.
+RETELL_SECONDS = 5.0
 NO_OUTCOMES = Batch([], 0, [])
 LONGEST_DELAY = 3.0
 LONGEST_DELAY_IF_REFUSED = 30.0
@@ -72,6 +77,7 @@ class Session:
         self._reporter = Reporter(admission, lambda: self.enrolment.row, self._report_connection)
         self._poller.riding = self._reporter.riding
         self._acknowledger = Acknowledger(admission, self.enrolment, stop_log, self._ack_connection, self.lose)
+        self.children = Children(settings.url, admission, lambda: self.enrolment.row)
         self._finished = threading.Event()
         self.ended = threading.Event()
 
@@ -91,6 +97,19 @@ class Session:
         if self._admission.notice_silence():
             self._stop_log.note("cancelling", logging.WARNING, reason=FORGOTTEN)
 
+    def say_last_words(self) -> None:
+        """Name the work that the process's end is about to cut short, and give the server a moment to hear it."""
+        admission = self._admission
+        self._stop_log.note("dying", logging.WARNING, in_flight=[describe(label) for label in admission.snapshot()[1]])
+        report_unfinished(admission)
+        self._deliver()
+        self._acknowledger.log_undelivered()
+
+    def _deliver(self) -> None:
+        deadline = time.monotonic() + FLUSH_SECONDS
+        while self._admission.unreported and time.monotonic() < deadline:
+            time.sleep(0.01)
+
     def abandon(self) -> None:
         """Give up the session in a forked child, where the row, the sockets and the folder are the parent's."""
         self._stop_logging()
@@ -106,12 +125,14 @@ class Session:
         self._feed_connection.stay_if_abandoned()
         try:
             block(self._admission, until_tasks_end(self._admission, LAST_TASK_SECONDS))
+            report_unfinished(self._admission)
             self._finished.set()
             self._admission.changes.wake()
             deadline = time.monotonic() + (FLUSH_SECONDS if self._admission.alarm else LAST_ACK_SECONDS)
             acks.join(FLUSH_SECONDS if self._admission.unreported else LAST_ACK_SECONDS)
             reports.join(max(deadline - time.monotonic(), 0))
             self._acknowledger.log_undelivered()
+            self.children.look_for_the_last_time()
             self.enrolment.sign_off(self._sign_off_connection)
         finally:
             # Closed before its thread has woken, the socket's number could be reused, and the thread wait on that.
@@ -136,6 +157,7 @@ class Session:
                 self._feed_connection.cut_if_late()
                 self._ack_connection.cut_if_late()
                 self._report_connection.cut_if_late()
+                self.children.tend(self._finished)
                 wakeup.wait(left if 0 < left < TICK_SECONDS else TICK_SECONDS)
         admission.changes.announce()
 
@@ -169,6 +191,7 @@ class Enrolment:
             self.row = row
         self._stop_log.note("enrolled", worker_id=row.worker_id, scope=row.scope)
         self._admission.changes.wake()
+        report_predecessors(connection, row)
 
     def lose(self, row: Row, refusal: CallFailed) -> bool:
         """Give up a row after a 401. False if it was given up already."""
@@ -186,7 +209,7 @@ class Enrolment:
         if row is None:
             return
         try:
-            _sign_off(connection, row)
+            _sign_off(connection, row, self._admission.end_seen)
         except CallFailed as failure:
             self._stop_log.note("sign_off_failed", logging.WARNING, reason=str(failure))
         else:
@@ -210,8 +233,9 @@ class Enrolment:
         name = settings.name or settings.worker_id or default_worker_id()
         asked: dict[str, Any] = {"worker_id": name, "scope": settings.scope, "labels": settings.labels}
         _tell_supervisor(url=settings.url, token=identity.token, instance=identity.instance, **asked)
+        where = whereabouts(checkable=settings.ends_with_its_process)
         row = connection.enrol(
-            identity.token, instance=identity.instance, earlier_token=identity.earlier_token, **asked
+            identity.token, instance=identity.instance, earlier_token=identity.earlier_token, **asked, **where
         )
         _tell_supervisor(url=settings.url, token=row.token, instance=identity.instance, **asked)
         return row, identity.instance
@@ -225,11 +249,11 @@ def _tell_supervisor(**enrolment: object) -> None:
             sender.sendto(json.dumps(enrolment).encode(), f"\0{address}")
 
 
-def _sign_off(connection: Connection, row: Row) -> None:
+def _sign_off(connection: Connection, row: Row, end_seen: str) -> None:
     backoff, deadline = Backoff(), time.monotonic() + SIGN_OFF_SECONDS
     for attempts_left in reversed(range(SIGN_OFF_ATTEMPTS)):
         try:
-            return connection.sign_off(row)
+            return connection.leave(row, end_seen)
         except CallFailed as failure:
             if failure.status == 401:
                 return None  # It is off the roster already.
@@ -328,6 +352,11 @@ class Seen(NamedTuple):
     tools: frozenset[str]
 
 
+def _in_flight(label: Label, age: float) -> dict[str, object]:
+    description = masked_text(label[1], LONGEST_DESCRIPTION)
+    return {"kind": label[0], "description": description, "age": round(max(age, 0), 1)}
+
+
 class Acknowledger:
     """Sends the present claim, which covers every earlier epoch, with the outcomes that the server does not have."""
 
@@ -350,7 +379,8 @@ class Acknowledger:
         self._delivered: tuple[Claim, Seen] | None = None
         self._trouble = ""
         self._outcomes_refused = False
-        self._server_busy_until = -inf
+        self._server_busy_until = self._retell_at = -inf
+        self._named: list[Label] = []
 
     def run(self, finished: threading.Event) -> None:
         with self._admission.changes.waking(self._wakeup.wake):
@@ -415,7 +445,11 @@ class Acknowledger:
     def _owed(self) -> Claim | None:
         claim = self._claim()
         told = (claim, self._seen()) == self._delivered and not self._admission.unreported
-        return None if told else claim
+        return None if told and not self._has_other_work() else claim
+
+    def _has_other_work(self) -> bool:
+        is_due = self._admission.view.halted and time.monotonic() >= self._retell_at
+        return is_due and list(self._admission.awaited())[:MOST_LISTED] != self._named
 
     def _post(self, claim: Claim, seen: Seen, batch: Batch) -> None:
         self._seq = max(self._seq, claim.row.seq) + 1
@@ -425,7 +459,13 @@ class Acknowledger:
             "last_completed_action": describe(self._admission.last_completed),
             "seq": self._seq,
         }
-        details = {"stop_log_ref": self._stop_log.ref, "kinds": sorted(seen.kinds)}
+        details: dict[str, Any] = {"stop_log_ref": self._stop_log.ref, "kinds": sorted(seen.kinds)}
+        awaited = {} if claim.believes_stopped else self._admission.awaited()
+        self._named, self._retell_at = list(awaited)[:MOST_LISTED], time.monotonic() + RETELL_SECONDS
+        if self._named:
+            details["in_flight"] = [_in_flight(label, awaited[label]) for label in self._named]
+        if self._admission.is_dying:
+            details["dying"] = True
         if self._connection.tells_actions_apart:
             details["tools"] = sorted({masked_text(tool, LONGEST_TOOL) for tool in seen.tools} - {""})[:MOST_TOOLS]
         self._connection.acknowledge(

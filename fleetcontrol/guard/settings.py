@@ -1,6 +1,7 @@
 """A guard's settings, from its arguments and the environment."""
 
 import json
+import math
 import os
 import re
 import socket
@@ -12,6 +13,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 LONGEST_WORKER_ID = 200
+DRAIN_SECONDS = 2.0
 MOST_LABELS, LONGEST_LABEL = 20, 100
 # Set by `fleetcontrol run`: the socket to which a guard inside its program sends its enrolment.
 SUPERVISOR_VARIABLE = "FLEETCONTROL_KEEPER"
@@ -28,6 +30,9 @@ class Settings:
     name: str = ""  # What to enrol as, if not `worker_id`. It may differ at a restart, which still takes up the row.
     labels: dict[str, str] = field(default_factory=dict)
     tells_actions_apart: bool = True  # If not, it is served a pause of some actions as a plain pause.
+    drain_seconds: float = DRAIN_SECONDS
+    # If not, its work is another program's, which its own process's end says nothing of.
+    ends_with_its_process: bool = True
 
 
 def read_settings(
@@ -50,6 +55,7 @@ def read_settings(
         # The parent's epoch goes with the token that the parent handed down: another may be for another fleet.
         parent_epoch=_epoch(setting("PARENT_EPOCH")) if token == pasted_token(setting("TOKEN")) else 0,
         labels=checked_labels(setting("LABELS") if labels is None else labels),
+        drain_seconds=seconds_setting("DRAIN_SECONDS", DRAIN_SECONDS, least=0),
     )
 
 
@@ -132,6 +138,16 @@ def is_token(value: object) -> bool:
 
 def setting(name: str, given: str | None = None) -> str:
     return unquoted(os.environ.get(f"FLEETCONTROL_{name}", "")) if given is None else given.strip()
+
+
+def seconds_setting(name: str, default: float, *, least: float) -> float:
+    try:
+        seconds = float(setting(name) or default)
+    except ValueError:
+        seconds = math.nan
+    if not least <= seconds < math.inf:
+        raise ValueError(f"FLEETCONTROL_{name} must be a number of seconds, from {least} up.")
+    return seconds
 
 
 def unquoted(typed: str) -> str:

@@ -107,7 +107,8 @@ class _RecordingQueue(OutcomeQueue):
         self.added: list[Outcome] = []
 
     def add(self, outcome: Outcome) -> None:
-        self.added.append(outcome)
+        if outcome.task:
+            self.added.append(outcome)
 
 
 class _RecordingAdmission(Admission):
@@ -131,6 +132,9 @@ class _NoServer:
     def child_env(self, worker_id: str, labels: dict[str, str]) -> dict[str, str]:
         # Blank, so that a child which a test really starts cannot join a fleet named in the environment.
         return child_environment(url="", token="", worker_id=worker_id, epoch=self._admission.view.epoch, labels=labels)
+
+    def child_ended(self, token: str, reason: str) -> bool:
+        return True
 
     def token(self) -> str:
         return ""

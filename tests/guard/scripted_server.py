@@ -119,6 +119,8 @@ class ScriptedServer:
             return Reply(401, {"detail": "Unknown token."})
         if request.route == "feed":
             return echoing(request, self._feed(request) | self.also_fed)
+        if request.route in ("processes", "ended"):
+            return Reply(404, {"detail": "No such route."})
         if request.route == "me":
             row.standing = "signed off"
             return Reply(204)

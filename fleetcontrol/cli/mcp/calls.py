@@ -72,14 +72,20 @@ class Calls:
                     call.work.release()
         self._counted = in_flight
 
-    def end(self, call: ToolCall, state: OutcomeState | None = None) -> None:
-        """End a call, with the state that the server gave if it gave one, and report it if a halt met it."""
+    def end(self, call: ToolCall, state: OutcomeState | None = None, *, dying: bool = False) -> None:
+        """End a call, with the state that the server gave if it gave one, and report it if it was cut short."""
         if call not in self._calls:
             return
         self._calls.remove(call)
-        if call.stop or call.work.halted:
+        if call.stop or call.work.halted or (dying and call.cancelled_at == inf):
             self._adapter.report(_outcome(call, state))
         call.work.end(completed=state == "completed")
+
+    def leave(self, call: ToolCall) -> None:
+        """Stop counting a call that another answers for."""
+        if call in self._calls:
+            self._calls.remove(call)
+            call.work.end()
 
 
 def _outcome(call: ToolCall, state: OutcomeState | None) -> Outcome:

@@ -20,11 +20,12 @@ from fleetcontrol.cli import Failure
 from fleetcontrol.cli.mcp.calls import Calls, ToolCall
 from fleetcontrol.cli.mcp.server import LineWriter, Server
 from fleetcontrol.guard import Halted, Paused
-from fleetcontrol.guard.adapter import ANY_TOOL, Adapter, OutcomeState
+from fleetcontrol.guard.adapter import ANY_TOOL, Adapter, OutcomeState, Work
 from fleetcontrol.guard.integrations._mcp_messages import (
     GUARDED,
     TASK_ENDINGS,
     error_for,
+    identity_of,
     peer_epoch,
     protocol_meta,
     refusal,
@@ -93,7 +94,7 @@ class Proxy:
         finally:
             self._server.kill()
             for call in self._calls:
-                self._calls.end(call)
+                self._calls.end(call, dying=True)
             self._client.close(wait=True)
 
     def wake(self) -> None:
@@ -250,7 +251,7 @@ class Proxy:
     def _leave_to_child(self, call: ToolCall) -> None:
         """Stop counting a call if the server has a guard of its own, which answers for it unless frozen or killed."""
         if self._child:
-            self._calls.end(call)
+            self._calls.leave(call)
 
     # From the client.
 
@@ -318,8 +319,7 @@ class Proxy:
             self._serve()
             return None
         try:
-            work = self._adapter.tool_work(tool_name(request.params), arguments=tool_arguments(request.params))
-            work.start()
+            (work := self._work_of(request)).start()
         except Halted as halt:
             return halt
         self._serve()
@@ -327,8 +327,13 @@ class Proxy:
         self._calls.add(request.call)
         return None
 
+    def _work_of(self, request: Request) -> Work:
+        work = self._adapter.tool_work(tool_name(request.params), arguments=tool_arguments(request.params))
+        return work.identify(**identity_of(request.params, request.key))
+
     def _answer_in_halt(self, request: Request, halt: Halted) -> None:
         if request.method == "tools/call":
+            self._work_of(request).report_refusal(halt)
             self._client.send(id=request.key, result=refusal(halt, request.params, started=False))
         elif request.method == "ping" or request.subject in self._last_answers:
             # Clients drop a server that fails these.
@@ -392,6 +397,7 @@ class Proxy:
     def _note_result(self, call: ToolCall, result: object) -> None:
         if task := task_in(result):
             call.task_id = task.id
+            call.work.identify(ref=task.id)
             self._note_task(result)
             if call.stop:
                 self._cancel(call)

@@ -15,6 +15,7 @@ from fleetcontrol.guard.connection import THREAD_PREFIX, CallFailed, Connection
 
 SIGN_OFF_SECONDS = 10.0
 RETRY_SECONDS = 1.0
+NOTHING_LEFT = "fleetcontrol run saw its process end, with all that it had started."
 _CREDENTIALS = struct.Struct("3i")
 
 log = logging.getLogger("fleetcontrol.run")
@@ -45,7 +46,7 @@ class InnerGuards:
             self._changed.set()
 
     def sign_off(self) -> None:
-        """Sign off each inner guard, once the tree is gone."""
+        """Report each inner guard as ended, once the tree is gone."""
         self._gone = True
         self._changed.set()
         self._speaker.join(SIGN_OFF_SECONDS)
@@ -92,4 +93,4 @@ class InnerGuards:
             connection.acknowledge(row, {"enforced_epoch": epoch, "believes_stopped": True, **said})
         self._acknowledged[instance] = epoch
         if gone:
-            connection.sign_off(row)
+            connection.leave(row, f"It did not sign off. {NOTHING_LEFT}")

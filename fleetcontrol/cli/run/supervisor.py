@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import psutil
 
-from fleetcontrol.cli.run.inner_guards import InnerGuards
+from fleetcontrol.cli.run.inner_guards import NOTHING_LEFT, InnerGuards
 from fleetcontrol.cli.run.processes import Program, Tree, detach_streams, reap, send
 from fleetcontrol.cli.run.wrapper import Relay, fork_supervisor
 from fleetcontrol.guard import Guard, Halted
@@ -94,6 +94,7 @@ class Supervisor:
             if not self._adapter.connecting and (refusal := self._adapter.refusal):
                 self._log_once(f"{'Waiting to start' if wait else 'Not starting'}. {refusal}")
                 if not wait:
+                    self._adapter.report_skipped(self._name, refusal)
                     break
             self._wait(WATCH_SECONDS)
         return False
@@ -151,11 +152,15 @@ class Supervisor:
             list(reap())
 
     def _report(self, code: int) -> None:
+        if not self._started:
+            return
+        ending = f"Exit status {code}." if code >= 0 else f"Ended by signal {-code}."
+        outcome = self._work.outcome("failed" if code else "completed", ending)
         if self._stopped:
-            self._adapter.report(self._work.cut_short(self._stopped))
-        elif self._started:
-            ending = f"Exit status {code}." if code >= 0 else f"Ended by signal {-code}."
-            self._adapter.report(self._work.outcome("failed" if code else "completed", ending))
+            outcome, ending = self._work.cut_short(self._stopped), "The stop ended it."
+        self._adapter.report(self._work.listed(outcome) if code < 0 else outcome)
+        if self._adapter.halt:
+            self._adapter.saw_end(f"{ending} {NOTHING_LEFT}")
 
     def _tell_inner_guards(self, *, still: bool) -> None:
         halt, row = self._adapter.halt, self._adapter.row

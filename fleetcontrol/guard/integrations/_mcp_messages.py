@@ -7,6 +7,7 @@ from fleetcontrol.guard import Halted
 from fleetcontrol.guard.adapter import OutcomeState
 
 EPOCH_KEY = "io.fleetcontrol/epoch"
+CALL_KEY = "io.fleetcontrol/call"
 # The requests that set a tool going: its call, and the input that its task waits for.
 GUARDED = ("tools/call", "tasks/update")
 TASK_ENDINGS: dict[str, OutcomeState] = {"completed": "completed", "failed": "failed"}
@@ -23,6 +24,27 @@ def peer_epoch(params: object) -> object:
     return _meta(params).get(EPOCH_KEY)
 
 
+def identity_of(params: object, request_id: object) -> dict[str, Any]:
+    """What to `identify` a tool call by. A client that has named the call lists it too, and knows a better `ref`."""
+    meta = _meta(params)
+    call = next((each for key in (CALL_KEY, "claudecode/toolUseId") if isinstance(each := meta.get(key), str)), "")
+    ref = "" if meta.get(CALL_KEY) else meta.get("traceparent") or request_id
+    return {
+        "ref": "" if ref is None else str(ref),
+        "call": call if is_unique(call) else "",
+        "resumed": _resumes(params),
+    }
+
+
+def is_unique(call: str) -> bool:
+    """Some gateways number a model's tool calls, and two calls must never be taken for one."""
+    return len(call) >= 16
+
+
+def _resumes(params: object) -> bool:
+    return isinstance(params, Mapping) and ("requestState" in params or "inputResponses" in params)
+
+
 def protocol_meta(params: object) -> dict[str, Any]:
     """The version and capabilities that each request has to repeat, since 2026-07-28."""
     return {key: value for key, value in _meta(params).items() if key.startswith("io.modelcontextprotocol/")}
@@ -34,7 +56,7 @@ def tool_name(params: object) -> str:
 
 def tool_arguments(params: object) -> object:
     """None for a call that only goes on with an earlier one, which is no repeat of it."""
-    if not isinstance(params, Mapping) or "requestState" in params or "inputResponses" in params:
+    if not isinstance(params, Mapping) or _resumes(params):
         return None
     return params.get("arguments") or {}
 
@@ -59,7 +81,7 @@ def refusal(halt: Halted, params: Mapping[str, Any] | None, *, started: bool) ->
     """The refusal of a tool call. It is a result, since a client would keep an error from its model."""
     if started:
         fate = "This call was cut short, and may have had its effect."
-    elif params and ("requestState" in params or "inputResponses" in params):
+    elif _resumes(params):
         fate = "This call ran until it asked for input, and may have had an effect by then. The rest was refused."
     else:
         fate = "This call did not run."

@@ -115,7 +115,7 @@ def _admitted(task: Task, adapter: Adapter, work: Callable[[], Any], *, report: 
         while True:
             call = adapter.call("claim", f"{task.name}[{request.id}]", wait=False, report=report)
             try:
-                return call.result(work)
+                return call.identify(ref=request.id).result(work)
             except Halted as refusal:
                 if call.started:
                     raise

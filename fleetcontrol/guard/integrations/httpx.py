@@ -150,6 +150,9 @@ class _Transfer:
     def end(self, *, completed: bool) -> None:
         with suppress(KeyError):
             _transfers.remove(self)
+            if cause := self.work.interruption:
+                # A response that is closed early looks just like one that was read to its end.
+                self.transport.adapter.report(self.work.cut_short(cause))
             self.work.end(completed=completed)
 
     def abandon(self) -> None:

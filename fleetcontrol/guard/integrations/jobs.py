@@ -39,6 +39,8 @@ class JobGuard(ThreadlessGuard):
 
     def __enter__(self) -> Self:
         if self.state != "run" and (refusal := Adapter(self).refusal):  # Asking for the state reads the feed.
+            adapter = Adapter(self)
+            adapter.report_skipped(adapter.row.worker_id if adapter.row else "this job", refusal)
             self.close()
             raise refusal
         return self

@@ -7,6 +7,7 @@ from functools import cache, wraps
 from typing import Any, TypeVar, cast
 
 from langchain.agents.middleware import AgentMiddleware
+from langgraph.config import get_config
 from langgraph.errors import GraphBubbleUp
 
 from fleetcontrol.guard import Guard, Halted
@@ -50,22 +51,28 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
         @wraps(function)
         def guarded(*args: Any, **kwargs: Any) -> Any:
             with _past_retries():
-                return self._adapter.call("transition", name).result(lambda: function(*args, **kwargs))
+                return self._node(name).result(lambda: function(*args, **kwargs))
 
         @wraps(function)
         async def guarded_async(*args: Any, **kwargs: Any) -> Any:
             with _past_retries():
-                return await self._adapter.call("transition", name).result_async(lambda: function(*args, **kwargs))
+                return await self._node(name).result_async(lambda: function(*args, **kwargs))
 
         is_async = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
         return cast("Node", guarded_async if is_async else guarded)
 
     def _tool(self, request: Any) -> Call:
-        return self._adapter.tool(request.tool_call["name"], arguments=request.tool_call["args"])
+        return self._adapter.tool(request.tool_call["name"], arguments=request.tool_call["args"]).identify(
+            ref=_run_id()
+        )
 
     def _model(self, request: Any) -> Call:
         self._adapter.note_tools(getattr(tool, "name", None) for tool in request.tools)
-        return self._adapter.model(hosted_tools=any(isinstance(tool, dict) for tool in request.tools))
+        hosted_tools = any(isinstance(tool, dict) for tool in request.tools)
+        return self._adapter.model(hosted_tools=hosted_tools).identify(ref=_run_id())
+
+    def _node(self, name: str) -> Call:
+        return self._adapter.call("transition", name).identify(ref=_run_id())
 
     def _checked(self, request: Any) -> Any:
         """The request with a tool that checks the guard itself, since a later retry middleware skips this one."""
@@ -83,6 +90,15 @@ class GuardMiddleware(AgentMiddleware[Any, Any]):
             return await tool.ainvoke(*args, **kwargs)
 
         return request.override(tool=tool.model_copy(update={"invoke": invoke, "ainvoke": ainvoke}))
+
+
+def _run_id() -> object:
+    """The thread, by which a checkpointed run is resumed. Failing that, the step's run, which a trace shows."""
+    try:
+        config = get_config()
+    except RuntimeError:  # A node that is called outside any graph.
+        return ""
+    return config.get("configurable", {}).get("thread_id") or getattr(config.get("callbacks"), "parent_run_id", "")
 
 
 @contextmanager

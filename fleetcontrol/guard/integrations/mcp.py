@@ -4,7 +4,6 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from mcp import MCPError, StdioServerParameters
@@ -14,11 +13,13 @@ from pydantic import TypeAdapter
 from fleetcontrol.guard import Canceled, Guard, Halted, Outcome
 from fleetcontrol.guard.adapter import ANY_TOOL, Adapter, Work
 from fleetcontrol.guard.integrations._mcp_messages import (
+    CALL_KEY,
     EPOCH_KEY,
     GUARDED,
     TASK_ENDINGS,
     UNCONFIRMED,
     error_for,
+    identity_of,
     peer_epoch,
     protocol_meta,
     refusal,
@@ -34,7 +35,7 @@ _HANDED_DOWN = [f"FLEETCONTROL_{name}" for name in ("URL", "TOKEN", "WORKER_ID",
 _POLL_SECONDS, _POLL_SECONDS_IN_HALT = 5.0, 0.25
 _LONGEST_SILENCE = 60.0
 
-_Send = Callable[[], Awaitable[Any]]
+_Send = Callable[[str], Awaitable[Any]]  # Takes the id of the call, if it is one.
 _Ask = Callable[[str, str], Awaitable[Any]]  # Takes a method and a task's id.
 
 
@@ -45,15 +46,16 @@ class _Middleware:
         self._guard, self._adapter = guard, Adapter(guard, read_only=read_only)
         self._tasks: dict[_OpenTask, asyncio.Task[None]] = {}
 
-    async def _pass(self, method: str, params: Mapping[str, Any], send: _Send, ask: _Ask) -> Any:
-        return await (self._call(params, send, ask) if method == "tools/call" else self._update(params, send))
+    async def _pass(self, method: str, params: Mapping[str, Any], send: _Send, ask: _Ask, key: object = None) -> Any:
+        return await (self._call(params, send, ask, key) if method == "tools/call" else self._update(params, send))
 
-    async def _call(self, params: Mapping[str, Any], send: _Send, ask: _Ask) -> Any:
+    async def _call(self, params: Mapping[str, Any], send: _Send, ask: _Ask, key: object) -> Any:
         call = self._adapter.tool(tool_name(params), wait=self._waits, arguments=tool_arguments(params))
+        call.identify(**identity_of(params, key))
 
         async def work() -> Any:
-            if task := task_in(result := await send()):
-                opened = _OpenTask(task.id, self._adapter, call.detach(), ask)
+            if task := task_in(result := await send(call.call_id)):
+                opened = _OpenTask(task.id, self._adapter, call.detach().identify(ref=task.id), ask)
                 self._tasks[opened] = asyncio.create_task(opened.follow())
                 self._tasks[opened].add_done_callback(lambda _: self._forget(opened))
             return result
@@ -61,6 +63,8 @@ class _Middleware:
         try:
             return await call.result_async(work)
         except Halted as halt:
+            if not (call.started or self._waits):
+                call.report_refusal(halt)
             return refusal(halt, params, started=call.started)
 
     def _noted(self, result: Any) -> Any:
@@ -78,7 +82,7 @@ class _Middleware:
                 for task in self._tasks:
                     if task.id == params.get("taskId"):
                         task.take_input(params.get("inputResponses") or ())
-                return await send()
+                return await send("")
         except Halted as halt:
             raise MCPError(**error_for(halt)) from None
 
@@ -97,7 +101,7 @@ class ServerGuard(_Middleware):
             return call_next(replace(ctx, method=method, params=params))
 
         await self._adapter.catch_up_async(peer_epoch(ctx.params))
-        return await self._pass(ctx.method, ctx.params or {}, partial(call_next, ctx), ask)
+        return await self._pass(ctx.method, ctx.params or {}, lambda _: call_next(ctx), ask, ctx.request_id)
 
 
 class ClientGuard(_Middleware):
@@ -109,8 +113,8 @@ class ClientGuard(_Middleware):
         if message.method not in GUARDED:
             return self._noted(await call_next(message))
 
-        def send() -> Any:
-            return call_next(message.with_meta({EPOCH_KEY: self._guard.epoch}))
+        def send(call: str) -> Any:
+            return call_next(message.with_meta({EPOCH_KEY: self._guard.epoch, **({CALL_KEY: call} if call else {})}))
 
         def ask(method: str, task_id: str) -> Any:
             request = _TaskRequest(method=method, params={"taskId": task_id})

@@ -26,7 +26,7 @@ from agents import (
 )
 
 from fleetcontrol.guard import Guard, Halted, Stopped
-from fleetcontrol.guard.adapter import Adapter, Work
+from fleetcontrol.guard.adapter import Adapter, Call, Work
 
 __all__ = ["GuardedRunner"]
 _RUN: ContextVar[Adapter | None] = ContextVar("fleetcontrol_openai_run", default=None)
@@ -105,19 +105,42 @@ def _gate_model(model: object) -> None:
         _gate(model, "stream_response", _stream)
 
 
+def _trace_id() -> str:
+    """Nothing while tracing is off."""
+    trace = agents.get_current_trace()
+    return trace.trace_id if trace and trace.trace_id != "no-op" else ""
+
+
+def _traced(call: Call) -> Call:
+    return call.identify(ref=_trace_id())
+
+
 def _gate_tool(tool: FunctionTool) -> None:
     name = tool.name
 
     def around(adapter: Adapter, call: Callable[[], Awaitable[Any]], args: Any, kwargs: Any) -> Awaitable[Any]:
         # After the context come the model's arguments, as text.
-        return adapter.tool(name, arguments=next(iter(args[1:]), None)).result_async(call)
+        return _traced(adapter.tool(name, arguments=next(iter(args[1:]), None))).result_async(call)
 
     _gate(tool, "on_invoke_tool", around)
 
 
+@contextmanager
+def _listed_if_refused(work: Work) -> Iterator[None]:
+    try:
+        yield
+    except Halted as refusal:
+        work.identify(ref=_trace_id()).report_refusal(refusal)
+        raise
+
+
 def _gate_handoff(handoff: Any) -> None:
     name, tool = handoff.agent_name, handoff.tool_name
-    _gate(handoff, "on_invoke_handoff", lambda run, call, *_: run.call("handoff", name, tool=tool).result_async(call))
+    _gate(
+        handoff,
+        "on_invoke_handoff",
+        lambda run, call, *_: _traced(run.call("handoff", name, tool=tool)).result_async(call),
+    )
 
 
 def _gate_what_is_offered(adapter: Adapter, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -133,7 +156,7 @@ def _gate_what_is_offered(adapter: Adapter, args: tuple[Any, ...], kwargs: dict[
 
 
 async def _respond(adapter: Adapter, call: Callable[[], Awaitable[Any]], args: Any, kwargs: Any) -> Any:
-    return await adapter.model(hosted_tools=_gate_what_is_offered(adapter, args, kwargs)).result_async(call)
+    return await _traced(adapter.model(hosted_tools=_gate_what_is_offered(adapter, args, kwargs))).result_async(call)
 
 
 async def _stream(adapter: Adapter, call: Callable[[], Any], args: Any, kwargs: Any) -> AsyncIterator[Any]:
@@ -166,7 +189,9 @@ class _InputFilter:
     async def __call__(self, data: Any) -> Any:
         _gate_model(data.agent.model)
         if adapter := _RUN.get():
-            await adapter.wait_async("spend", tool="", effect=False)  # Before the call's own timeout starts.
+            # Before the call's own timeout starts.
+            with _listed_if_refused(adapter.work("spend", "model call", tool="", effect=False)):
+                await adapter.wait_async("spend", tool="", effect=False)
         filtered = self._own(data) if self._own else data.model_data
         return await filtered if inspect.isawaitable(filtered) else filtered
 
@@ -184,10 +209,12 @@ class _Hooks(RunHooks[Any]):
     async def on_tool_start(self, context: Any, agent: Any, tool: Any) -> None:
         if isinstance(tool, FunctionTool):
             _gate_tool(tool)  # A run that is resumed after an approval gets here before any model call.
-            await self._adapter.wait_async("write", tool=tool.name)  # Before the tool's own timeout starts.
+            # Before the tool's own timeout starts.
+            with _listed_if_refused(self._adapter.tool_work(tool.name)):
+                await self._adapter.wait_async("write", tool=tool.name)
         else:
             async with self._adapter.action("write", tool.name, tool=tool.name, wait=True):
-                self._running.append(work := self._adapter.tool_work(tool.name))
+                self._running.append(work := self._adapter.tool_work(tool.name).identify(ref=_trace_id()))
                 work.retain()
         await self._own.on_tool_start(context, agent, tool)
 
@@ -195,6 +222,8 @@ class _Hooks(RunHooks[Any]):
         work = next((each for each in self._running if each.name == tool.name), None)
         if work and not isinstance(tool, FunctionTool):
             self._running.remove(work)
+            if work.interruption:
+                self._adapter.report(work.outcome("completed"))
             work.end(completed=True)
         await self._own.on_tool_end(context, agent, tool, result)
 
@@ -204,4 +233,6 @@ class _Hooks(RunHooks[Any]):
 
     def release(self) -> None:
         while self._running:
-            self._running.pop().end()
+            if (work := self._running.pop()).interruption:
+                self._adapter.report(work.cut_short(work.interruption))
+            work.end()

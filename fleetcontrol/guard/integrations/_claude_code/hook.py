@@ -90,6 +90,7 @@ def _essentials(event: dict[str, Any]) -> dict[str, Any]:
     if name == "PreToolUse":
         starts_processes = "command" in event.get("tool_input", ())
         call = {"tool": str(event["tool_name"]), "arguments": fingerprint(event.get("tool_input"))}
+        call["session"] = str(event.get("session_id", ""))[:200]
         return {"start": f"{agent}/{event['tool_use_id']}", "shell": starts_processes, **call}
     if name == "Stop":
         return {"all_ended": event.get("background_tasks") == []}

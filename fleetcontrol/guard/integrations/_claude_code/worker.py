@@ -6,7 +6,7 @@ import select
 import socket
 import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ import psutil
 
 from fleetcontrol.guard import Guard, Halted, Stopped
 from fleetcontrol.guard.adapter import ANY_TOOL, Adapter, Work
+from fleetcontrol.guard.integrations._mcp_messages import is_unique
 from fleetcontrol.guard.settings import read_settings
 
 TICK_SECONDS = 0.5
@@ -29,6 +30,7 @@ class _Call:
     work: Work
     earlier: set[psutil.Process] | None  # For a shell command, the processes that it did not start.
     succeeded: bool | None = None  # None until Claude Code is done with it.
+    orphaned: bool = False
 
 
 class Tools:
@@ -40,9 +42,9 @@ class Tools:
         self._calls: dict[str, _Call] = {}
         self._below: set[psutil.Process] = set()
 
-    def start(self, call_id: str, tool: str, *, shell: bool, arguments: str | None) -> bool:
+    def start(self, call_id: str, work: Work, *, shell: bool) -> bool:
         try:
-            (work := self._adapter.tool_work(tool, arguments=arguments)).start()
+            work.start()
         except Halted:
             return False
         if again := self._calls.get(call_id):  # The hook is installed twice, or the model reuses ids.
@@ -64,6 +66,7 @@ class Tools:
     def orphan_all(self) -> None:
         """Once Claude Code has died, keep its calls in flight while any process that it left may go on with them."""
         for call in self._calls.values():
+            call.orphaned = call.succeeded is None
             if call.succeeded is None and call.earlier is None:
                 call.earlier = set()
         self.end_all()
@@ -85,6 +88,8 @@ class Tools:
     def _report(self, call: _Call) -> None:
         if call.work.halted and (halt := call.work.refusal):
             self._adapter.report(call.work.outcome("completed") if call.succeeded else call.work.cut_short(halt))
+        elif call.orphaned:
+            self._adapter.report(call.work.outcome("unknown", "Claude Code ended before this did."))
 
     def _note_below(self) -> None:
         """Remember Claude Code's descendants, which leave its tree once it, or a launcher, has gone."""
@@ -144,14 +149,17 @@ class Worker:
         if not refusal or self._adapter.connecting or not (request["last"] or isinstance(refusal, Stopped)):
             return {"again": True, "last_stop": last_stop}
         if "start" in request:
-            self._adapter.report(self._adapter.tool_work(request["tool"]).cut_short(refusal))
+            self._adapter.report(self._work_of(request).cut_short(refusal))
         return {"again": False, "refusal": str(refusal)}
+
+    def _work_of(self, request: dict[str, Any]) -> Work:
+        call = request["start"].partition("/")[2]  # Claude Code passes this on to an MCP server.
+        work = self._adapter.tool_work(request["tool"], arguments=request.get("arguments") or None)
+        return work.identify(ref=request.get("session"), call=call if is_unique(call) else "")
 
     def _admit(self, request: dict[str, Any]) -> bool:
         if "start" in request and request["tool"] not in DELEGATING:
-            return self._tools.start(
-                request["start"], request["tool"], shell=request["shell"], arguments=request.get("arguments") or None
-            )
+            return self._tools.start(request["start"], self._work_of(request), shell=request["shell"])
         return not ("start" in request or request.get("spend")) or self._adapter.admits(**_action(request))
 
 
@@ -172,7 +180,8 @@ def main() -> None:
     if os.fork():  # Out of the hook's process tree, which Claude Code kills when the user interrupts it.
         os._exit(0)
     # No state folder: a successor must not take up the row of a worker that died with a tool in flight.
-    with Guard(worker_id=read_settings().worker_id or f"{socket.gethostname()}/claude-code", state_dir="") as guard:
+    settings = read_settings(worker_id=read_settings().worker_id or f"{socket.gethostname()}/claude-code", state_dir="")
+    with Guard.from_settings(replace(settings, ends_with_its_process=False)) as guard:
         Worker(guard, claude).serve(socket.socket(fileno=0))
 
 

@@ -14,7 +14,7 @@ from a2a.utils.errors import A2AError, TaskNotCancelableError, TaskNotFoundError
 from fleetcontrol.guard import Halted, Outcome
 from fleetcontrol.guard.adapter import Adapter, OutcomeState, Work
 from fleetcontrol.guard.connection import Backoff
-from fleetcontrol.guard.integrations.a2a._extension import AT_REST, PARKED, TERMINAL, effects, notes
+from fleetcontrol.guard.integrations.a2a._extension import AT_REST, PARKED, TERMINAL, call_id, effects, notes
 
 CALL_SECONDS = 5.0
 LONGEST_DELAY = 2.0
@@ -44,7 +44,7 @@ class Delegation:
         self._old_status: TaskStatus | None = None  # From before a follow-up, for as long as the agent repeats it.
 
     async def run(self, request: SendMessageRequest, *, streaming: bool, to_the_end: bool) -> None:
-        self.task_id = request.message.task_id
+        self.task_id, self._message = request.message.task_id, request.message
         following = asyncio.create_task(self._follow(request, streaming, to_the_end))
         following.add_done_callback(lambda _: self._adapter.wake())
         try:
@@ -188,7 +188,8 @@ class Delegation:
         name = " ".join(filter(None, [self.work.name, self.task_id]))
         listed, partial = (effects(task), notes(task).get("partial") is True) if task else ((), False)
         self._on_outcome(outcome := Outcome(name, state, reason, listed, task, partial))
-        self._adapter.report(outcome)
+        self.work.identify(ref=self.task_id, call=call_id(self._message, self.task_id))
+        self._adapter.report(self.work.listed(outcome))
 
 
 def _repeats(status: TaskStatus, old: TaskStatus | None) -> bool:

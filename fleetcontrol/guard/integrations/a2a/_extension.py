@@ -37,3 +37,8 @@ def notes(carrier: Any) -> dict[str, Any]:
 def effects(carrier: Any) -> tuple[str, ...]:
     listed = notes(carrier).get("effects")
     return tuple(str(effect)[:500] for effect in listed[:101]) if isinstance(listed, list) else ()
+
+
+def call_id(message: Any, task_id: str) -> str:
+    """The name by which both agents know one turn of a task."""
+    return f"{task_id} {message.message_id}" if message and task_id else ""

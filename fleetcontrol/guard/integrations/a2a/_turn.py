@@ -16,7 +16,7 @@ from google.protobuf.json_format import ParseError
 
 from fleetcontrol.guard import Guard, Halted, Outcome
 from fleetcontrol.guard.adapter import AdapterTask
-from fleetcontrol.guard.integrations.a2a._extension import AT_REST, STATES, TERMINAL, URI, effects
+from fleetcontrol.guard.integrations.a2a._extension import AT_REST, STATES, TERMINAL, URI, call_id, effects
 
 HOW_TO_ANSWER = 'Answer "keep" or "discard".'
 PUBLISHED = "the artifacts published so far"
@@ -36,6 +36,7 @@ class Turn(AdapterTask, EventQueue):
             wait=self._is_follow_up,
             earlier_effects=effects(earlier) if earlier else (),
         )
+        self.identify(ref=context.task_id, call=call_id(context.message, self.name))
         self._guard, self._context, self._queue = guard, context, queue
         self._updater = TaskUpdater(queue, self.name, str(context.context_id))
         self._sending: asyncio.Future[None] | None = None
@@ -139,6 +140,8 @@ class Turn(AdapterTask, EventQueue):
         return outcome
 
     def should_report(self, outcome: Outcome) -> bool:
+        if self._rejected() and self.refusal:
+            self.report_refusal(self.refusal)
         return not self._rejected()
 
 
