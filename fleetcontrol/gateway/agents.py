@@ -1,6 +1,7 @@
 """The agents that a gateway serves: what the feed says of each, and what that means for its requests."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from math import inf
@@ -10,6 +11,7 @@ from msgspec import Meta, Struct
 
 from fleetcontrol.gateway import log
 from fleetcontrol.gateway.actions import UNKNOWN, Action
+from fleetcontrol.gateway.interruptions import LONGEST_TEXT, Interruptions
 from fleetcontrol.gateway.refusals import STOPPED, Refusal
 from fleetcontrol.gateway.settings import route_name
 from fleetcontrol.gateway.usage import Totals
@@ -35,6 +37,7 @@ MOST_WAITING = 1000
 MOST_BYTES = 256_000_000
 MOST_BYTES_OF_STRANGERS = 32_000_000
 RETRY_SECONDS = 5
+MOST_NAMED = 5
 
 Count = Annotated[int, Meta(ge=0, lt=2**53)]
 
@@ -74,10 +77,22 @@ class Report(NamedTuple):
     usd_micros: int
     unpriced: int
     tools: tuple[str, ...]
+    in_flight: tuple[tuple[str, str, float], ...]  # In a halt, some of `open`: the kind, the words, and since when.
+
+    def as_sent(self) -> dict[str, Any]:
+        now = time.monotonic()
+        in_flight = [
+            {"kind": kind or "send", "description": masked_text(words, LONGEST_TEXT), "age": round(now - since, 1)}
+            for kind, words, since in self.in_flight
+        ]
+        return self._asdict() | {"in_flight": in_flight}
 
 
 class Agent:
-    def __init__(self, number: int, changed: Callable[[], None], most_bytes: int = MOST_BYTES) -> None:
+    def __init__(
+        self, number: int, changed: Callable[[], None], cut_short: Interruptions, most_bytes: int = MOST_BYTES
+    ) -> None:
+        self.cut_short = cut_short
         self.id, self.name = number, f"#{number}"
         self.view = View()
         self.fenced = self.revoked = False
@@ -184,6 +199,8 @@ class Agent:
         for exchange in [each for each in self.open if stop or not self.takes(each.digest)]:
             exchange.cut(stop or revoked())
         for work in self.work if stop else ():
+            if stop and not work.record.cancelled:
+                self._note_cancel(work, stop)
             work.cancel()
         running = lease_clock() < self.runs_until
         for exchange in list(self.waiting):
@@ -226,10 +243,11 @@ class Agent:
         narrow = view.pauses and not (everything or self.fenced or self.revoked)
         work = [each for each in self.work if not narrow or view.halts(*each.record.action)]
         requests = [each for each in self.open if not narrow or view.halts(*each.call.action)]
+        unfinished: list[Work | Exchange] = [*work, *(each for each in requests if each.work not in self.work)]
         return Report(
             self.id,
             self.view.ack_epoch,
-            open=len(work) + sum(exchange.work not in self.work for exchange in requests),
+            open=len(unfinished),
             at_provider=len(work),
             waiting=len(self.waiting),
             requests=self.requests,
@@ -239,7 +257,13 @@ class Agent:
             usd_micros=round(totals.usd * 10**6),
             unpriced=totals.unpriced,
             tools=self._tools,
+            in_flight=tuple(map(_named, unfinished[:MOST_NAMED])) if view.halted else (),
         )
+
+    def _note_cancel(self, work: "Work", stop: Refusal) -> None:
+        # One whose request was open has been listed with that.
+        if not work.is_listed:
+            self.cut_short.add(self, work.subject, stop, was_open=True, was_sent=True)
 
     def _is_paused(self, exchange: "Exchange") -> bool:
         return bool(self.view.pauses and self.view.pause_of(*exchange.call.action))
@@ -268,11 +292,12 @@ class Agent:
 class Agents:
     def __init__(self) -> None:
         self.news = asyncio.Event()  # Set when the server should be told at once.
+        self.cut_short = Interruptions()
         self._by_id: dict[int, Agent] = {}
         self._by_key: dict[str, Agent] = {}
         self._contact_ends = -inf
         # Requests whose key is not known, but may be in the next answer of the feed.
-        self.strangers = Agent(0, self.news.set, MOST_BYTES_OF_STRANGERS)
+        self.strangers = Agent(0, self.news.set, self.cut_short, MOST_BYTES_OF_STRANGERS)
 
     def all(self) -> Iterable[Agent]:
         return self._by_id.values()
@@ -285,7 +310,7 @@ class Agents:
 
     def with_id(self, number: int) -> Agent:
         if number not in self._by_id:
-            self._by_id[number] = Agent(number, self.news.set)
+            self._by_id[number] = Agent(number, self.news.set, self.cut_short)
         return self._by_id[number]
 
     def with_key(self, digest: str) -> Agent:
@@ -330,6 +355,11 @@ def unknown_key() -> Refusal:
 
 def too_many(what: str) -> Refusal:
     return Refusal(429, "too_many", f"This agent already has {what} at the gateway.", retry_after=1)
+
+
+def _named(unfinished: "Work | Exchange") -> tuple[str, str, float]:
+    subject = unfinished.subject
+    return subject.action.kind, subject.description, unfinished.since
 
 
 def _read_pauses(records: object) -> tuple[Pause, ...] | None:

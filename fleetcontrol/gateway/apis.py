@@ -1,7 +1,7 @@
 """The APIs behind a route: which requests may pass, and the little that is read of them and of their answers."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -15,7 +15,7 @@ from fleetcontrol.gateway import actions, usage
 from fleetcontrol.gateway.actions import Action
 from fleetcontrol.gateway.refusals import Refusal, bad_request
 from fleetcontrol.gateway.settings import Route
-from fleetcontrol.guard.integrations._mcp_messages import protocol_meta, task_in, tools_in
+from fleetcontrol.guard.integrations._mcp_messages import identity_of, protocol_meta, task_in, tools_in
 
 ENDINGS = {"completed", "failed", "cancelled", "incomplete", "expired", "ended", "budget_exceeded"}
 # An interaction in one of these does nothing until the agent's next request.
@@ -64,6 +64,8 @@ class _Answered(TypedDict, total=False):
 
 
 class _McpParams(TypedDict, total=False):
+    requestState: msgspec.Raw
+    inputResponses: msgspec.Raw
     name: Any
     task: Any
     taskId: Any
@@ -116,6 +118,7 @@ class Call:
     cancels: object = None  # The id of the request that it calls off.
     updates: object = None  # The id of the task that it gives input to.
     tools: Sequence[str] = ()  # The names of the MCP tools that it has called or listed.
+    identity: Mapping[str, Any] = {}  # What to list it by, if its body says.
 
     def __init__(self, target: "Target") -> None:
         self.target, self.action = target, target.action
@@ -361,6 +364,7 @@ class Mcp(Call):
         asked = _json_request(_mcp_asked, body, headers)
         method, params = asked.get("method"), asked.get("params") or {}
         self.action = actions.of_mcp(self.target.route, method, params.get("name"))
+        self.identity = identity_of(params, asked.get("id"))
         self.tools, self.updates = [self.action.tool], params.get("taskId") if method == "tasks/update" else None
         if method is None or asked.get("id") is None:
             self.serves_open_work = method in (None, "notifications/cancelled", "notifications/progress")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from fleetcontrol.gateway import apis, events
 from fleetcontrol.gateway.agents import Agent, unknown_key
+from fleetcontrol.gateway.interruptions import Subject
 from fleetcontrol.gateway.provider_work import Work
 from fleetcontrol.gateway.refusals import Refusal, provider_failed
 from fleetcontrol.gateway.upstream import LARGEST_ANSWER, Pool, Upstream
@@ -23,6 +24,7 @@ NEW_KEY_SECONDS = 1.0
 TASK_SECONDS = 2.0
 # The provider, or what stands in front of it, failed in a way that does not mean that nothing was started.
 _UNSURE = (500, 502, 504, 520, 524)
+_REFS = (b"traceparent", b"x-client-request-id", b"x-request-id")
 _NOT_RELAYED = HOP_BY_HOP | {b"set-cookie", b"alt-svc", b"proxy-authenticate", b"strict-transport-security"}
 _NOTED = _NOT_RELAYED | {b"content-length", b"content-type", b"content-encoding", b"location"}
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
@@ -41,7 +43,7 @@ class Exchange:
         self._upstream: Upstream | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._connecting: asyncio.Task[None] | None = None
-        self._sent_at = self._waits_since = 0.0
+        self.since = self._sent_at = self._waits_since = 0.0
 
         self._status = 0
         self._inflater: zlib._Decompress | None = None
@@ -49,6 +51,16 @@ class Exchange:
         self._output: list[bytes] = []
         self._head = self._held_back = b""  # Not yet written.
         self._chunked = self._streaming = self._written = self._ended = self._abandoned = False
+
+    @property
+    def subject(self) -> Subject:
+        call, method = self.call, self.call.target.method.decode(errors="replace")
+        what = call.action.tool if isinstance(call, apis.Mcp) else getattr(call, "model", "")
+        ref = call.work_id or next(filter(None, (apis.header(self._headers, name) for name in _REFS)), b"").decode(
+            "latin-1"
+        )
+        identity = {**call.identity, "ref": ref or call.identity.get("ref", "")}
+        return Subject.of(call.action, call.target.route.name, what or method, **identity)
 
     # Before it is sent.
 
@@ -80,11 +92,15 @@ class Exchange:
 
     def refuse(self, refusal: Refusal) -> None:
         self.agent.refused += 1
+        if refusal.code in ("stopped", "fenced"):
+            self.agent.cut_short.add(
+                self.agent, self.subject, refusal, was_open=bool(self._waits_since), was_sent=False
+            )
         self._tell(refusal)
         self._end(whole=False)
 
     def start(self) -> None:
-        call, follower = self.call, self.gateway.follower
+        call, follower, self.since = self.call, self.gateway.follower, time.monotonic()
         if self._timer:
             self._timer.cancel()
             self._timer = None
@@ -292,6 +308,10 @@ class Exchange:
     # Ending.
 
     def cut(self, refusal: Refusal) -> None:
+        if not (self._abandoned or self._ended or self.call.listens or refusal.code == "cancelled"):
+            self.agent.cut_short.add(self.agent, self.subject, refusal, was_open=True, was_sent=bool(self._sent_at))
+            if self.work:
+                self.work.is_listed = True
         self._tell(refusal)
         self.abandon()
 

@@ -1,20 +1,23 @@
 """The gateway as a worker: it enrols and follows its feed as a guard does, and acknowledges for all its agents."""
 
 import asyncio
+import json
 import secrets
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import msgspec
 
 from fleetcontrol.gateway import log
 from fleetcontrol.gateway.agents import Agents, Listed, Report
+from fleetcontrol.gateway.interruptions import as_sent
 from fleetcontrol.gateway.provider_work import Follower
 from fleetcontrol.gateway.settings import Settings
 from fleetcontrol.guard.admission import Admission, Status
@@ -26,6 +29,8 @@ from fleetcontrol.guard.settings import LONGEST_WORKER_ID
 from fleetcontrol.guard.state_folder import SavedState, StateFolder, StopLog, new_instance
 
 MOST_IN_A_CALL = 2000
+# Of work in flight, and again of interruptions. More could have the whole report refused for its size.
+MOST_DETAIL_BYTES = 100_000
 REPORT_SECONDS = 1.0
 # News that comes in a burst, such as 2,000 streams ending, goes in a few calls.
 SHORTEST_GAP = 0.02
@@ -103,7 +108,7 @@ class Link:
         """Report for the last time, and sign off if nothing is open."""
         self._reporting.cancel()
         with suppress(CallFailed, TimeoutError):
-            await asyncio.wait_for(self._report(), LAST_REPORT_SECONDS)
+            await asyncio.wait_for(self._report_all(), LAST_REPORT_SECONDS)
         self._finished.set()
         self._acks.cut()
         if left := sum(len(agent.work) + len(agent.open) for agent in self._agents.all()):
@@ -158,6 +163,11 @@ class Link:
                 backoff.reset()
                 await asyncio.sleep(SHORTEST_GAP)
 
+    async def _report_all(self) -> None:
+        await self._report()
+        while self._agents.cut_short and self._enrolment.row and self.admission.view.heard:
+            await self._report()
+
     async def _report(self) -> None:
         """Tell the server what has changed. The reports are taken in one turn of the loop, which admits nothing."""
         row, view = self._enrolment.row, self.admission.view
@@ -168,24 +178,36 @@ class Link:
         if self._told_own is None or self._told_own[0] is not row:
             self._told = {}
         changed = [report for report in reports if self._told.get(report.id) != report]
-        if not changed and own == self._told_own:
+        cut_short = self._agents.cut_short
+        if not (changed or cut_short) and own == self._told_own:
             return
         for start in range(0, len(changed) or 1, MOST_IN_A_CALL):
             batch, self._seq = changed[start : start + MOST_IN_A_CALL], max(self._seq, row.seq) + 1
             body = {"instance": self._instance, "seq": self._seq, "enforced_epoch": own[1], "believes_stopped": own[2]}
-            body |= {"routes": self._routes, "agents": [self._news_in(report) for report in batch]}
+            agents, outcomes = list(map(self._news_in, batch)), list(map(as_sent, told := cut_short.batch()))
+            for each in agents[_how_many_fit(each["in_flight"] for each in agents) :]:
+                each["in_flight"] = []
+            told = told[: _how_many_fit(outcomes)]
+            body |= {"routes": self._routes, "agents": agents, "outcomes": outcomes[: len(told)]}
             # A call that fails may still have been stored.
             self._told_own = (row, -1, False)
             for report in batch:
                 self._told.pop(report.id, None)
             await self._loop.run_in_executor(self._caller, self._acks.report, row, body)
             self._told |= {report.id: report for report in batch}
+            cut_short.delivered(told)
         self._told_own = own
+        if cut_short:
+            self._agents.news.set()
 
     def _news_in(self, report: Report) -> dict[str, Any]:
         """The server keeps the tools that it was told of, and a busy agent is reported every second."""
         told = self._told.get(report.id)
-        return report._asdict() | {"tools": report.tools[len(told.tools) if told else 0 :]}
+        return report.as_sent() | {"tools": report.tools[len(told.tools) if told else 0 :]}
+
+
+def _how_many_fit(details: Iterable[object]) -> int:
+    return sum(size <= MOST_DETAIL_BYTES for size in accumulate(len(json.dumps(each)) for each in details))
 
 
 def _read_agents(entries: object) -> tuple[list[Listed], bool]:

@@ -14,6 +14,7 @@ from msgspec.json import encode
 from fleetcontrol.gateway import apis, events, log
 from fleetcontrol.gateway.actions import UNKNOWN, Action
 from fleetcontrol.gateway.agents import Agent, Agents, Count, too_many
+from fleetcontrol.gateway.interruptions import Subject
 from fleetcontrol.gateway.refusals import Refusal
 from fleetcontrol.gateway.settings import Route
 from fleetcontrol.gateway.upstream import Pool
@@ -77,11 +78,19 @@ class _Stored(msgspec.Struct):
 class Work:
     def __init__(self, follower: "Follower", agent: Agent, record: Record) -> None:
         self.record = record
+        self.since = time.monotonic() - max(time.time() - record.since, 0)
+        self.is_listed = False  # Among the interruptions.
         self._follower, self._agent = follower, agent
         self._woken = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
         agent.work[self] = None
         agent.changed()
+
+    @property
+    def subject(self) -> Subject:
+        record = self.record
+        what = record.action.tool if record.api == apis.Mcp.__name__ else record.model
+        return Subject.of(record.action, record.route, f"{what or 'work'}, left running", ref=record.id)
 
     def identify(self, work_id: str) -> None:
         self.record.id = work_id

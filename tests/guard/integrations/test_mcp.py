@@ -37,7 +37,7 @@ async def test_a_stop_cancels_a_call_and_each_refusal_says_why_and_not_to_retry(
     for result, fate in ((cut, "may have had its effect"), (refused, "did not run")):
         assert (result.is_error, result.meta[EPOCH]) == (True, 1)
         assert all(words in result.content[0].text for words in ("incident", fate, "Do not retry"))
-    assert ([outcome.state for outcome in guard.outcomes], guard.believes_stopped) == ([ends], True)
+    assert ([outcome.state for outcome in guard.outcomes], guard.believes_stopped) == ([ends, "canceled"], True)
 
 
 async def test_the_epoch_that_a_client_passes_on_makes_the_server_read_its_feed_first(guard, tool):

@@ -162,7 +162,7 @@ async def test_tools_work_again_after_a_stop_has_killed_the_server(feed, tmp_pat
         feed.publish("run")
         await until(lambda: feed.rows[0].claim[0] == 2)
         assert not (await client.call_tool("step", {"name": "second"})).is_error
-    assert (tool.effects, outcomes(feed.rows[0])) == (["second"], ["failed"])
+    assert (tool.effects, outcomes(feed.rows[0])) == (["second"], ["failed", "canceled"])
 
 
 def test_a_call_that_the_client_cancelled_is_frozen_in_a_pause_and_unknown_in_a_stop(start, feed):
