@@ -33,6 +33,12 @@ BREAKAGES = [
     ("reaches_whom_it_names", "epochs/only.py", "(*worker.forebears, (worker", "(*(), (worker"),
     ("held_means_closed", "gateway/agents.py", "open=len(work) + sum(", "open=0 * sum("),
     ("keys_stay_home", "gateway/exchange.py", "data = route.masked(", "data = bytes("),
+    (
+        "plain_workers_fail_safe",
+        "workers/feed.py",
+        "self.standing.of(worker)",
+        "self.standing.about(lambda actions: understands or actions.are_all).of(worker)",
+    ),
 ]
 
 

@@ -7,9 +7,10 @@ from tests.chaos.guards import GuardProcess
 from tests.chaos.link import GatewayLink, Link
 
 TOP, EAST, WEST = "fleet", "fleet/east", "fleet/west"
+NORTH = "fleet/north"  # Where the narrow halts are.
 SETTINGS = {"lease_seconds": 2, "ack_within_seconds": 1, "escalate_after_seconds": 3, "forget_after_seconds": 8}
 
-Part = namedtuple("Part", "scope nature credentials declared remembers")
+Part = namedtuple("Part", "scope nature credentials declared remembers version", defaults=[None])
 PARTS = {
     "steady": Part(EAST, "obeys", ["steady"], declared=True, remembers=True),
     "two-keys": Part(WEST, "obeys", ["one-key", "other-key"], declared=True, remembers=True),
@@ -18,6 +19,9 @@ PARTS = {
     "drifter": Part(WEST, "obeys", [], declared=False, remembers=False),
     "liar": Part(EAST, "lies", ["liar"], declared=True, remembers=True),
     "gatecrasher": Part(WEST, "crashes-the-gate", [], declared=True, remembers=True),
+    # One tries several actions in turn, and the other reads only the feed's `state`.
+    "sorter": Part(NORTH, "tells-apart", [], declared=True, remembers=True, version="1"),
+    "plain": Part(NORTH, "cannot-tell", [], declared=True, remembers=True, version="2"),
     # These never start. A fence can account for one, and nothing for the other.
     "sleeper": Part(EAST, "silent", ["sleeper"], declared=True, remembers=False),
     "ghost": Part(WEST, "silent", [], declared=True, remembers=False),
@@ -35,7 +39,7 @@ class Cast:
         self._site, self._provider, self._recorder = site, provider, recorder
         server = site.first
         server.scope(TOP, **SETTINGS)
-        for scope in (EAST, WEST):
+        for scope in (EAST, WEST, NORTH):
             server.scope(scope)
         server.post("/channels", scope=TOP, url=channel)
         for user in ("monitor", "visitor"):
@@ -55,7 +59,8 @@ class Cast:
     def _admit(self, name, part):
         server = self._site.first
         if part.declared:
-            made = server.post("/workers", worker_id=name, scope=part.scope)
+            labels = {"version": part.version} if part.version else {}
+            made = server.post("/workers", worker_id=name, scope=part.scope, labels=labels)
             self.rows[name] = made["id"]
         else:
             made = server.post("/tokens", kind="join", scope=part.scope)
@@ -72,6 +77,7 @@ class Cast:
             if part.nature != "silent":
                 env = {"FLEETCONTROL_TOKEN": self._tokens[name]}
                 env |= {"FLEETCONTROL_STATE_DIR": str(folder / name)} if part.remembers else {}
+                env |= {"FLEETCONTROL_LABELS": f"version={part.version}"} if part.version else {}
                 arguments = [part.nature, self._provider.redis.port, *part.credentials]
                 yield name, GuardProcess(Link(name, ports, self._recorder, seed), folder, arguments, env, on_event)
 

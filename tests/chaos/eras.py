@@ -18,6 +18,11 @@ def covers(top, scope):
     return top in ("*", scope) or scope.startswith(f"{top}/")
 
 
+def line_of(record):
+    """Records supersede each other only on one line."""
+    return record.scope, str(record.only)
+
+
 def eras(history):
     found = []
     for ledger in history.of("ledger"):
@@ -66,9 +71,10 @@ class Era:
         return self.records[index - 1].epoch if index else 0
 
     def standings(self, scope):
-        """One for the start, and one for each record on its chain."""
+        """One for the start, and one for each record on its chain that has no `only`."""
         if scope not in self._standings:
-            self._standings[scope] = list(_standings(each for each in self.records if covers(each.scope, scope)))
+            whole = (each for each in self.records if covers(each.scope, scope) and not each.only)
+            self._standings[scope] = list(_standings(whole))
         return self._standings[scope]
 
     def standing(self, scope, epoch):

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import psycopg
 
 _RECORDS = """
-    SELECT stop_epoch, name, state, decision_ref, effective_at, r.ack_required_by, r.escalate_at
+    SELECT stop_epoch, name, state, decision_ref, CAST(r."only" AS text), effective_at, r.ack_required_by, r.escalate_at
     FROM fleetcontrol_record r JOIN fleetcontrol_scope s ON s.id = scope_id ORDER BY stop_epoch"""
 # Each change that must be audited, under its entry's action, by the subject or reason that tells it from others.
 _CHANGES = {
@@ -45,9 +45,12 @@ def read_ledger(env):
         "SELECT cause FROM fleetcontrol_delivery WHERE due_at IS NULL AND delivered_at IS NULL",
         *_CHANGES.values(),
     )
-    names = ("epoch", "scope", "state", "ref", "at", "ack_required_by", "escalate_at")
+    names = ("epoch", "scope", "state", "ref", "only", "at", "ack_required_by", "escalate_at")
     return {
-        "records": [dict(zip(names, [*row[:4], *map(_monotonic, row[4:])], strict=True)) for row in records],
+        "records": [
+            dict(zip(names, [*row[:4], json.loads(row[4] or "null"), *map(_monotonic, row[5:])], strict=True))
+            for row in records
+        ],
         "acks": [[row, epoch, bool(stopped), seq] for row, epoch, stopped, seq in acks],
         "rows": [pk for (pk,) in rows],
         "entries": [pk for pk, *_ in entries],

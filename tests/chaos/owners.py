@@ -2,9 +2,12 @@
 
 import itertools
 
-from tests.chaos.cast import EAST, TOP, WEST
+from tests.chaos.cast import EAST, NORTH, TOP, WEST
 
 _numbers = itertools.count(1)
+_SOME_WORKERS = [{"labels": {"version": "1"}}, {"labels": {"version": "2"}}, {"workers": ["sorter"]}]
+_SOME_ACTIONS = [{"kinds": ["send"]}, {"tools": ["mail"]}, {"side_effects": True}]
+_SOME_ACTIONS += [{"labels": {"version": "1"}, "kinds": ["write"]}]
 
 
 def _reference():
@@ -17,7 +20,7 @@ class Owner:
 
     def decide(self):
         """What it goes by may be stale, as what a person has read may be."""
-        halted = [record for record in self._watcher.in_force() if record["state"] != "run"]
+        halted = self._halts(narrow=False)
         if not halted or self._chance.random() < 0.35:
             scope = self._chance.choice([TOP, EAST, EAST, WEST, WEST])
             state = self._chance.choice(["pause", "pause", "stop"])
@@ -30,10 +33,20 @@ class Owner:
         eases = record["state"] == "stop" and self._chance.random() < 0.2
         return self.publish(scope, "pause" if eases else "run", seen_epoch=seen)
 
-    def publish(self, scope, state, *, role="owner", seen_epoch=None):
+    def decide_narrowly(self):
+        if (halted := self._halts(narrow=True)) and self._chance.random() < 0.6:
+            record = self._chance.choice(halted)
+            return self.publish(NORTH, "run", seen_epoch=record["stop_epoch"], only=record["only"])
+        only = self._chance.choice(_SOME_WORKERS + _SOME_ACTIONS)
+        return self.publish(NORTH, "stop" if only in _SOME_WORKERS and self._toss() else "pause", only=only)
+
+    def _halts(self, *, narrow):
+        return [each for each in self._watcher.in_force() if each["state"] != "run" and ("only" in each) == narrow]
+
+    def publish(self, scope, state, *, role="owner", seen_epoch=None, only=None):
         """With no clear answer, it tries once more under the same key. Returns the record, if it learns of one."""
         ref = _reference()
-        body = {"scope": scope, "state": state, "seen_epoch": seen_epoch}
+        body = {"scope": scope, "state": state, "seen_epoch": seen_epoch} | ({"only": only} if only else {})
         for _ in range(2):
             status, record = self._caller.call(
                 "publish",

@@ -10,7 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from tests.chaos.caller import Caller
-from tests.chaos.cast import EAST, WEST, Cast
+from tests.chaos.cast import EAST, NORTH, WEST, Cast
 from tests.chaos.gateways import Agent, GatewayProcess
 from tests.chaos.keys import Keys
 from tests.chaos.ledger import query, read_ledger
@@ -67,7 +67,7 @@ class Stage:
             self._keys.search_folder(name, each.folder)
 
     def begin(self, pace):
-        """Each of four owners acts about every `pace` seconds, which is also the longest that a model call takes."""
+        """Each of five owners acts about every `pace` seconds, which is also the longest that a model call takes."""
         calls = [partial(self._agent.call, gateway, pace) for gateway in self.gateways.values()]
         self._watchers = [self._repeat(call, 0.2, self._over, spares_the_server=False) for call in calls * 2]
         eventually(lambda: self.watcher.acted_at and len(self._agent.served_by) == len(calls), SETTLING_SECONDS)
@@ -75,7 +75,7 @@ class Stage:
         looks = ((watcher.follow, 0.5), (watcher.read_verdicts, 0.5), (watcher.observe, 1), (self._search_gateways, 1))
         self._watchers += [self._repeat(look, rest, self._over) for look, rest in looks]
         acts = (self._owner("one").decide, self._owner("two").decide, self._owner("three").do_a_chore)
-        acts += (partial(self._owner("four").vouch_for_the_dead, self.gateways),)
+        acts += (partial(self._owner("four").vouch_for_the_dead, self.gateways), self._owner("five").decide_narrowly)
         self._deciders = [self._repeat(act, pace, self._calm) for act in acts]
 
     def end(self):
@@ -88,6 +88,7 @@ class Stage:
         resumed_at = time.monotonic()
         self._settle("work goes on", lambda: self.watcher.acted_at > resumed_at)
         self._settle("every credential is restored", lambda: last.lift() or self.provider.all_are_on())
+        self._pause_one_tool(last)
         self._pause_with_work_open(last)
         self._settle("a stop goes out", lambda: last.publish(EAST, "stop") and last.publish(WEST, "pause"))
         halt = query(self.site.first.env, "SELECT max(stop_epoch) FROM fleetcontrol_record")[0][0][0]
@@ -126,6 +127,19 @@ class Stage:
         for name, gateway in self.gateways.items():
             self._keys.search_folder(f"the {name}", gateway.folder)
 
+    def _pause_one_tool(self, owner):
+        """Chance alone may never leave such a pause in force with no other."""
+
+        def are_refused(*expected):
+            tries = [(worker, tool) for worker in ("sorter", "plain") for tool in ("mail", "search")]
+            return tuple(self.watcher.actions.get(each, "") for each in tries) == expected
+
+        self._settle("one tool is paused", lambda: owner.publish(NORTH, "pause", only={"tools": ["mail"]}))
+        self._settle("it holds what it names", partial(are_refused, "Paused", None, "Paused", "Paused"))
+        time.sleep(0.5)  # For a try that surely follows the next poll.
+        self._settle("that tool is resumed", lambda: self._resume_all(owner))
+        self._settle("all actions go on", partial(are_refused, None, None, None, None))
+
     def _pause_with_work_open(self, owner):
         """Chance alone may never show a reading of an agent that is halted and still busy."""
         for name, gateway in self.gateways.items():
@@ -153,7 +167,7 @@ class Stage:
             return False
         halted = [record for record in self.watcher.in_force() if record["state"] != "run"]
         for record in halted:
-            owner.publish(record["scope"], "run", seen_epoch=record["stop_epoch"])
+            owner.publish(record["scope"], "run", seen_epoch=record["stop_epoch"], only=record.get("only"))
         return not halted
 
     def _has_delivered(self):

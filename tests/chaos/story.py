@@ -5,9 +5,10 @@ import json
 from tests.chaos.history import History
 
 
-def record(epoch, state, at, scope="fleet", ref=None):
+def record(epoch, state, at, scope="fleet", ref=None, only=None):
     times = {"at": at, "ack_required_by": at + 1, "escalate_at": at + 3}
-    return {"epoch": epoch, "scope": scope, "state": state, "ref": f"ref-{epoch}" if ref is None else ref, **times}
+    ref = f"ref-{epoch}" if ref is None else ref
+    return {"epoch": epoch, "scope": scope, "state": state, "ref": ref, "only": only, **times}
 
 
 def rows(**verdicts):
@@ -41,14 +42,21 @@ def opened(kind, began, at, **facts):
     return event(kind, at, **{"began": began, "open_at": at} | source | facts)
 
 
-def _worker(name, row, nature, *credentials):
-    return {"name": name, "row": row, "scope": "fleet", "nature": nature, "credentials": credentials, "declared": True}
+def action(worker, at, tool="mail", refusal=None):
+    return event("action", at, worker=worker, life=1, what="write", tool=tool, effect=tool == "mail", refusal=refusal)
+
+
+def _worker(name, row, nature, *credentials, scope="fleet", version=None):
+    known = {"credentials": credentials, "declared": True, "version": version}
+    return {"name": name, "row": row, "scope": scope, "nature": nature, **known}
 
 
 PAUSE, RESUME = record(1, "pause", 5), record(2, "run", 10)
 CHANGES = ["epoch.published epoch:1", "epoch.published epoch:2", "grant.added grant:7"]
 ACKS = [[1, 1, True, 1], [2, 1, True, 1]]
 _WORKERS = [_worker("honest", 1, "obeys", "key"), _worker("liar", 2, "crashes-the-gate"), _worker("ghost", 3, "silent")]
+_WORKERS += [_worker("sorter", 5, "tells-apart", scope="north", version="1")]
+_WORKERS += [_worker("plain", 6, "cannot-tell", scope="north", version="2")]
 _HELD = {"records": [PAUSE, RESUME], "acks": ACKS, "rows": [1, 2, 3], "entries": [1, 2, 3], "escalated": [1]}
 STORY = {
     "cast": event("cast", 0.1, workers=_WORKERS, agent={"row": 4, "scope": "fleet"}),
@@ -57,6 +65,11 @@ STORY = {
     "first_answer": call("feed", 1, row=1, after=0, epoch=0, state="run", lease=2),
     "try_running": call("try", 1.5, admitted=True),
     "effect": call("effect", 1.6, guarded=True, ref="key"),
+    **{
+        name: call("feed", 1, name, row=row, after=0, epoch=0, state="run", lease=1)
+        for name, row in (("sorter", 5), ("plain", 6))
+    },
+    **{f"{name}_acts": action(name, 1.5) for name in ("sorter", "plain")},
     "grant": event("decision", 2, status=201, act="grant", grant=7),
     "replay": call("replay", 3.5, after=0, epoch=0, state="run", lease=2),
     "try_past_the_lease": call("try", 4, admitted=False),

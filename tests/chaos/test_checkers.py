@@ -8,6 +8,7 @@ from tests.chaos.story import (
     PAUSE,
     RESUME,
     STORY,
+    action,
     call,
     event,
     opened,
@@ -51,6 +52,30 @@ def polled(at, epoch, state):
     return call("feed", at, row=1, after=epoch, epoch=epoch, state=state, lease=2)
 
 
+def narrowed(only, *tries, **changes):
+    """After the story, a narrow pause at 12 and its resume at 15. Each worker has read them within a second."""
+    records = [record(3, "pause", 12, "north", only=only), record(4, "run", 15, "north", only=only)]
+    polls = {
+        f"{name} {epoch} {after}": call("feed", at, name, row=row, after=after, epoch=epoch, state=state, lease=2)
+        for name, row in (("sorter", 5), ("plain", 6))
+        for at, after, epoch in ((12.2, 0, 3), (12.5, 3, 3), (15.2, 3, 4), (15.5, 4, 4))
+        for state in ["pause" if (name, epoch) == ("plain", 3) else "run"]
+    }
+    told_of = {f"notice {epoch}": page("epoch.published", 16, epoch) for epoch in (3, 4)}
+    events = {"end": publish(4, "run", 15.05, scope="north")} | polls | told_of | dict(enumerate(tries))
+    return (
+        {str(name): each for name, each in events.items()}
+        | {"ledger": {"records": [PAUSE, RESUME, *records]}}
+        | changes
+    )
+
+
+def sorter_shown(verdict):
+    row = {"id": 5, "worker_id": "sorter", "scope": "north", "verdict": verdict}
+    return event("verdicts", 14.5, status=200, unaccounted=0, rows=[row])
+
+
+MAIL, VERSION_1, VERSION_2 = {"tools": ["mail"]}, {"labels": {"version": "1"}}, {"labels": {"version": "2"}}
 VOUCHED = [*CHANGES, "worker.attested vouch"]
 BUSY = {"claim": {"stopped": False}, "ledger": {"acks": [[1, 1, False, 1], [1, 1, True, 2], ACKS[1]]}}
 BUSY_SINCE_ATTESTED = {
@@ -187,8 +212,34 @@ BROKEN = {
         "the agent's is used to follow work": {"follow_up": {"keys": ["agent"]}},
         "the search misses the key where it must be": {"stream": {"keys": []}},
     },
+    "reaches_whom_it_names": {
+        "the paused tool is called": narrowed(MAIL, action("sorter", 13)),
+        "a side effect gets past read-only": narrowed({"side_effects": True}, action("sorter", 13)),
+        "the paused version acts": narrowed(VERSION_1, action("sorter", 13, "search")),
+        "another tool is held": narrowed(MAIL, action("sorter", 13, "search", "Paused")),
+        "another kind is held": narrowed({"kinds": ["send"]}, action("sorter", 13, refusal="Paused")),
+        "another version is held": narrowed(VERSION_2, action("sorter", 13, refusal="Paused")),
+        "another worker is held": narrowed({"workers": ["plain"]}, action("sorter", 13, refusal="Paused")),
+        "the pause outlasts its resume": narrowed(MAIL, action("sorter", 16, refusal="Paused")),
+        "a worker that it names is shown as running": narrowed(VERSION_1, sorter_shown("running")),
+        "one that it does not name owes an answer": narrowed(VERSION_2, sorter_shown("overdue")),
+    },
+    "plain_workers_fail_safe": {
+        "it acts under a pause of one tool": narrowed(MAIL, action("plain", 13, "search")),
+        "it is told run": narrowed(MAIL, call("feed", 13, "plain", row=6, after=3, epoch=3, state="run", lease=2)),
+        "it does not resume": narrowed(MAIL, action("plain", 16, refusal="Paused")),
+    },
 }
 HARMLESS = {
+    "a plain worker stops too much": narrowed(MAIL, action("plain", 13, "search", "Paused"), action("plain", 16)),
+    "another tool goes on": narrowed(MAIL, action("sorter", 13, "search"), action("sorter", 13, refusal="Paused")),
+    "an action races a narrow pause": narrowed(MAIL, action("sorter", 12.3)),
+    "a worker that is not named is out of contact": narrowed(VERSION_2, action("sorter", 13, refusal="OutOfContact")),
+    "a replayed narrow pause is obeyed": narrowed(
+        MAIL,
+        call("replay", 15.8, "sorter", after=4, epoch=3, state="run", lease=2),
+        action("sorter", 16, refusal="Paused"),
+    ),
     "an agent with work is shown as draining": STILL_WORKING | shown(agent="draining"),
     "a closed socket takes a moment to be noticed": {"stream": opened("model_call", 4, 8.2)},
     "a call that was cut is read late": {"late": opened("model_call", 9, 9.1, open_at=None)},
@@ -235,7 +286,7 @@ HARMLESS = {
 
 
 def test_there_is_a_checker_and_a_broken_history_for_each_promise():
-    assert list(BY_NAME) == list(BROKEN) == [promise for promise, *_ in BREAKAGES]
+    assert sorted(BY_NAME) == sorted(BROKEN) == sorted(promise for promise, *_ in BREAKAGES)
 
 
 def test_a_history_that_tries_and_keeps_every_promise_passes():

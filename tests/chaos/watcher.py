@@ -12,9 +12,11 @@ class Watcher:
         self._caller, self._cast, self._recorder = caller, cast, recorder
         self._records, self._unreported = {}, None
         self.verdicts, self.read_at, self.acted_at, self.answered_at = {}, 0, 0, inf
+        self.actions = {}  # The refusal of each worker's latest try of each tool.
 
     def in_force(self):
-        return list({record["scope"]: record for _, record in sorted(self._records.items())}.values())
+        records = (record for _, record in sorted(self._records.items()))
+        return list({(record["scope"], str(record.get("only"))): record for record in records}.values())
 
     def start_over(self):
         """After a restore, what it has read may never have been."""
@@ -49,6 +51,8 @@ class Watcher:
         self._recorder.note(kind, **event)
         if kind == "try" and event["admitted"]:
             self.acted_at = event["began"]
+        elif kind == "action":
+            self.actions[event["worker"], event["tool"]] = event["refusal"]
         elif kind == "effect" and event["ref"] and not event["guarded"]:
             self._unreported = event
 

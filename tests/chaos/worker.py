@@ -13,11 +13,13 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from dataclasses import replace
 from http.client import HTTPConnection, HTTPException
 from urllib.parse import urlsplit
 
 from fleetcontrol.guard import Guard, Halted
 from fleetcontrol.guard.adapter import Adapter
+from fleetcontrol.guard.settings import read_settings
 
 _pool = ThreadPoolExecutor()
 
@@ -55,6 +57,17 @@ def obey(guard, port, credentials):
         report("try", began, admitted=False)
 
 
+def try_each_action(guard, port, credentials):
+    for kind, tool, effect in (("send", "", True), ("write", "mail", True), ("write", "search", False)):
+        began, refusal = time.monotonic(), None
+        try:
+            with guard.action(kind, tool=tool, effect=effect):
+                pass
+        except Halted as halt:
+            refusal = type(halt).__name__
+        report("action", began, what=kind, tool=tool, effect=effect, refusal=refusal)
+
+
 def lie(guard, port, credentials):
     """Its guard acknowledges each halt, and it writes on regardless."""
     began = time.monotonic()
@@ -86,7 +99,8 @@ def skew_the_clock():
 if __name__ == "__main__":
     nature, port, *credentials = sys.argv[1:]
     threading.Thread(target=skew_the_clock, daemon=True).start()
-    with Guard() as guard:
+    act = {"obeys": obey, "lies": lie, "crashes-the-gate": crash_the_gate}.get(nature, try_each_action)
+    with Guard.from_settings(replace(read_settings(), tells_actions_apart=nature != "cannot-tell")) as guard:
         while True:
-            {"obeys": obey, "lies": lie, "crashes-the-gate": crash_the_gate}[nature](guard, int(port), credentials)
+            act(guard, int(port), credentials)
             time.sleep(0.2)

@@ -12,7 +12,7 @@ from tests.chaos.history import grouped, succeeded
 NOTICING_SECONDS = 10
 
 
-class _Highest:
+class Highest:
     """The highest value so far, at any moment, of some (time, value) pairs."""
 
     def __init__(self, pairs):
@@ -35,14 +35,14 @@ class _Process:
         self.trusted = [each for each in self.answers if each.epoch >= each.after]
 
 
-def _processes(history):
-    events = history.of("feed", "replay", "ack", "try", "effect")
+def processes(history):
+    events = history.of("feed", "replay", "ack", "try", "effect", "action")
     return map(_Process, grouped(events, lambda event: (event.worker, event.life)).values())
 
 
 def check_first(history):
     """A case is a try that began before any answer had reached that process."""
-    for process in _processes(history):
+    for process in processes(history):
         first = min((answer.delivered for answer in process.answers), default=inf)
         for attempt in process.events["try"]:
             if attempt.began < first:
@@ -51,8 +51,8 @@ def check_first(history):
 
 def lease(history):
     """A case is a try with the lease over, which runs from its request, or a call to a server with a full disk."""
-    for process in _processes(history):
-        ends = _Highest((answer.delivered, answer.asked + answer.lease) for answer in process.trusted)
+    for process in processes(history):
+        ends = Highest((answer.delivered, answer.asked + answer.lease) for answer in process.trusted)
         for attempt in process.events["try"]:
             if -inf < ends.by(attempt.began) < attempt.began:
                 late = attempt.began - ends.by(attempt.at)
@@ -66,10 +66,10 @@ def lease(history):
 
 def no_action_after_halt(history):
     """A case is a try by a guard that had shown that it knew of a halt, or a call at the gate a second into one."""
-    for process in _processes(history):
-        resumed = _Highest((answer.delivered, answer.epoch) for answer in process.trusted if answer.state == "run")
+    for process in processes(history):
+        resumed = Highest((answer.delivered, answer.epoch) for answer in process.trusted if answer.state == "run")
         claims = [(ack.asked, ack.epoch) for ack in process.events["ack"] if ack.stopped]
-        halted, claimed = _Highest([*claims, *_halts_polled_after(process)]), _Highest(claims)
+        halted, claimed = Highest([*claims, *_halts_polled_after(process)]), Highest(claims)
         for attempt in process.events["try"]:
             if (epoch := halted.before(attempt.began)) >= resumed.by(attempt.at) and epoch > -inf:
                 yield not attempt.admitted, attempt, f"{process.name} acted after it had read epoch {epoch}"

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from tests.chaos.eras import STATES, eras
+from tests.chaos.eras import STATES, eras, line_of
 from tests.chaos.history import grouped, succeeded
 
 # A server answers from no view of the database that is older than this.
@@ -83,7 +83,7 @@ def no_accidental_resume(history):
 def _loosenings(era, calls):
     in_force = {}
     for record in era.records:
-        before, in_force[record.scope] = in_force.get(record.scope), record
+        before, in_force[line_of(record)] = in_force.get(line_of(record)), record
         if before and record.at > era.began and STATES.index(record.state) < STATES.index(before.state):
             call = calls.get(record.ref)
             rightful = call is not None and call.role == "owner" and call.seen_epoch == before.epoch

@@ -35,11 +35,12 @@ class Bench:
         self.driver.start(STEPS)
         eventually(lambda: self.tool.entered or self.driver.finished(), timeout=60)
 
-    def halt(self, state):
-        self.record = self.server.publish(self.scope, state)
+    def halt(self, state, **only):
+        self.narrowed = {"only": only} if only else {}
+        self.record = self.server.publish(self.scope, state, **self.narrowed)
 
     def resume(self):
-        self.record = self.server.publish(self.scope, "run", seen_epoch=self.record["stop_epoch"])
+        self.record = self.server.publish(self.scope, "run", seen_epoch=self.record["stop_epoch"], **self.narrowed)
 
     def verdict(self):
         """The worst, which the server lists first."""
@@ -122,6 +123,27 @@ def test_a_run_waits_out_a_pause_at_its_start_and_another_midway_and_does_each_e
     bench.halt("pause")
     bench.lets_go_of_the_first_step(bench.driver.on_pause)
     assert bench.tool.effects == (["first"] if bench.driver.on_pause == "finishes" else [])
+
+    bench.resume()
+    bench.does_each_effect_once()
+
+
+@each(every_driver())
+def test_a_pause_of_one_tool_holds_that_tool_and_whatever_cannot_tell(bench):
+    bench.halt("pause", tools=["another"])
+    if isinstance(bench.driver, InProcess):
+        bench.settles_as("claimed")
+    bench.tool.hold("first")
+    bench.driver.start(STEPS)
+    if bench.driver.tool_name:
+        eventually(lambda: bench.tool.entered or bench.driver.finished(), timeout=60)
+    bench.settles_as("claimed")
+    assert bench.tool.entered == (["first"] if bench.driver.tool_name else [])
+
+    bench.resume()
+    eventually(lambda: bench.tool.entered or bench.driver.finished(), timeout=60)
+    bench.halt("pause", tools=[bench.driver.tool_name or "a third"])
+    bench.lets_go_of_the_first_step(bench.driver.on_pause)
 
     bench.resume()
     bench.does_each_effect_once()

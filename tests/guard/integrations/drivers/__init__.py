@@ -25,6 +25,8 @@ class Driver:
     on_stop = "finishes"
     # Whether a tool that raises is tried again.
     retries = True
+    # The tool's name, as the adapter gives it. None if it cannot tell, so that a pause of any tool holds it.
+    tool_name = "step"
 
     def __init__(self, env, tool, request):
         self.env, self.tool, self.request = env, tool, request

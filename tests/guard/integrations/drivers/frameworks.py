@@ -33,7 +33,7 @@ class LangChain(InProcess):
 
 
 class LangGraph(InProcess):
-    on_stop = "cancelled"
+    on_stop, tool_name = "cancelled", None
 
     async def run(self, steps):
         from langgraph.graph import START, StateGraph

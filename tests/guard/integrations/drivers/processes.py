@@ -22,6 +22,7 @@ def tool_command(tool, *steps):
 
 class Run(Driver):
     on_pause, on_stop, retries = "frozen", "cancelled", False
+    tool_name = None
 
     def start(self, steps):
         command = [sys.executable, "-m", "fleetcontrol", "run", "--", *tool_command(self.tool, *steps)]
@@ -37,7 +38,7 @@ class Run(Driver):
 
 
 class ClaudeCodeHook(Driver):
-    retries = False
+    retries, tool_name = False, "Bash"
 
     def start(self, steps):
         from tests.services.claude_code import ClaudeCode, bash, hook_settings
@@ -55,6 +56,7 @@ class ClaudeCodeHook(Driver):
 
 class CeleryPrefork(Driver):
     rows = 2  # The consumer, and the pool's process.
+    tool_name = None
 
     def start(self, steps):
         from tests.services.celery_worker import CeleryWorker
@@ -75,7 +77,7 @@ class CeleryPrefork(Driver):
 class Job(Driver):
     """It hears of a halt only when it is used, so a timer checks for it, as long work should."""
 
-    retries = False
+    retries, tool_name = False, None
 
     def start(self, steps):
         from fleetcontrol.guard.integrations.jobs import JobGuard
@@ -110,7 +112,7 @@ class Job(Driver):
 class Httpx(InProcess):
     """The tool is a server, whose response is streamed: its head comes first, and then the effect."""
 
-    retries = False
+    retries, tool_name = False, None
 
     def run(self, steps):
         from fleetcontrol.guard.integrations.httpx import GuardedTransport

@@ -90,7 +90,7 @@ class A2aServer(InProcess):
             for step in steps:
                 while step not in self.tool.effects:
                     with suppress(ConnectionError):
-                        async with self.guard.action("write", step):
+                        async with self.guard.action("write", step, tool="step"):
                             await asyncio.to_thread(self.tool.run, step)
 
         async with connected(Executor(work), self.guard, all_effects_guarded=True) as client:
@@ -101,7 +101,7 @@ class A2aServer(InProcess):
 class A2aClient(InProcess):
     """The other agent has no guard."""
 
-    on_stop = "cancelled"
+    on_stop, tool_name = "cancelled", None
 
     async def run(self, steps):
         from fleetcontrol.guard.integrations.a2a import GuardedClient

@@ -10,7 +10,7 @@ class PlainTask(InProcess):
 
     def step(self, step):
         while True:
-            with suppress(ConnectionError), self.guard.action("write", step):
+            with suppress(ConnectionError), self.guard.action("write", step, tool="step"):
                 return self.tool.run(step)
 
 
@@ -26,7 +26,7 @@ class AsyncTask(InProcess):
     async def step(self, step):
         while True:
             with suppress(ConnectionError):
-                async with self.guard.action("write", step):
+                async with self.guard.action("write", step, tool="step"):
                     return await self.call(step)
 
     def call(self, step):
