@@ -31,7 +31,7 @@ BREAKAGES = [
     ("audited", "audit/writing.py", "stack.enter_context(transaction.atomic())", "pass"),
     ("stop_always_works", "epochs/publishing.py", "    record.save(", _WAIT_ON_REDIS + "    record.save("),
     ("reaches_whom_it_names", "epochs/only.py", "(*worker.forebears, (worker", "(*(), (worker"),
-    ("held_means_closed", "gateway/agents.py", "open=len(work) + sum(", "open=0 * sum("),
+    ("held_means_closed", "gateway/agents.py", "open=len(unfinished)", "open=0"),
     ("keys_stay_home", "gateway/exchange.py", "data = route.masked(", "data = bytes("),
     (
         "plain_workers_fail_safe",
