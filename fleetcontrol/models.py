@@ -10,8 +10,20 @@ from fleetcontrol.logins.models import Guesses
 from fleetcontrol.notifications.models import Attempt, Channel, Delivery
 from fleetcontrol.scopes.models import Grant, Invitation, OldSecret, Scope, Token, User
 from fleetcontrol.sweep.models import Probe, SweepState, Uptime
+from fleetcontrol.tripwires.models import Firing, Tripwire
 from fleetcontrol.verdicts.models import Attempts, HaltEnd, VerdictChange
-from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Traffic, Usage, Worker
+from fleetcontrol.workers.models import (
+    Ack,
+    Activity,
+    Attestation,
+    Count,
+    Evidence,
+    LastReport,
+    PastStay,
+    Traffic,
+    Usage,
+    Worker,
+)
 
 __all__ = [
     "Ack",
@@ -22,6 +34,7 @@ __all__ = [
     "Attempts",
     "Attestation",
     "Channel",
+    "Count",
     "Counter",
     "Credential",
     "Delivery",
@@ -31,6 +44,7 @@ __all__ = [
     "Escalation",
     "Evidence",
     "Fence",
+    "Firing",
     "Grant",
     "Guesses",
     "HaltEnd",
@@ -38,6 +52,7 @@ __all__ = [
     "Identity",
     "InForce",
     "Invitation",
+    "LastReport",
     "OldSecret",
     "PastStay",
     "Probe",
@@ -53,6 +68,7 @@ __all__ = [
     "Token",
     "Topic",
     "Traffic",
+    "Tripwire",
     "Unannounced",
     "Upstream",
     "Uptime",

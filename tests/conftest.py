@@ -13,6 +13,7 @@ from hypothesis import settings as hypothesis_settings
 from fleetcontrol.audit import clock as installation_time
 from fleetcontrol.audit.triggers import history_tables
 from fleetcontrol.sweep import health, steps
+from fleetcontrol.tripwires import reports, tripping
 from tests import planning
 from tests.client import Client
 from tests.fencing.switchboard import Switchboard
@@ -91,6 +92,8 @@ def _new_installation_time(request, monkeypatch):
         request.getfixturevalue("clock")
     monkeypatch.setattr(installation_time, "_clock", installation_time._Clock())
     monkeypatch.setattr(health, "_probe", health.WriteProbe())
+    monkeypatch.setattr(tripping, "_watch", tripping.Watch())
+    monkeypatch.setattr(reports, "_reporters", reports.Reporters())
     monkeypatch.setattr(steps, "_memory", steps.Memory())
 
 

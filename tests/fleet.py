@@ -15,6 +15,7 @@ from fleetcontrol.federation.upstreams import add_upstream
 from fleetcontrol.fencing.applying import FENCES
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.fencing.fences import fence_workers
+from fleetcontrol.guard.counting import AGENT_TOTALS
 from fleetcontrol.models import Scope, Worker
 from fleetcontrol.notifications.channels import add_channel
 from fleetcontrol.notifications.deliveries import DELIVERIES
@@ -25,6 +26,10 @@ from fleetcontrol.scopes.tokens import add_scope_token, add_user_token
 from fleetcontrol.scopes.tree import add_scope
 from fleetcontrol.sweep.auto_fencing import keep_fences
 from fleetcontrol.sweep.steps import sweep
+from fleetcontrol.tripwires.models import Terms
+from fleetcontrol.tripwires.reports import take_reports
+from fleetcontrol.tripwires.tripping import check_after_use
+from fleetcontrol.tripwires.wires import add_tripwire
 from fleetcontrol.verdicts.decisions import publish
 from fleetcontrol.verdicts.events import Event
 from fleetcontrol.verdicts.gate import Attempt, ask_gate
@@ -37,6 +42,7 @@ from fleetcontrol.workers.agents import add_agent
 from fleetcontrol.workers.enrolment import Application, join
 from fleetcontrol.workers.feed import Feeds
 from fleetcontrol.workers.gateways import AgentReport, GatewayFeed, GatewayReport, Route, note_read, store_report
+from fleetcontrol.workers.usage import UseReport
 from tests.jobs import run_on_this_thread, run_until_done
 
 
@@ -89,11 +95,21 @@ class Fleet:
         row = self.row(gateway)
         feed, said = GatewayFeed.of(row), {"open": 0} | said
         note_read(row, feed, feed.version)
+        if totals := {name: (0, said.pop(name)) for name in AGENT_TOTALS if name in said}:
+            said["use"] = UseReport(instance, totals)
         agents = [AgentReport(each["id"], each["stop_epoch"], **said) for each in feed.agents]
         stopped = feed.own["state"] != "run" and not said["open"]
         routes = [Route("openai", "openai"), Route("claude", "anthropic")]
-        report = GatewayReport(instance, row.highest_seq + 1, feed.own["stop_epoch"], stopped, routes, agents)
-        store_report(actor=row, report=report)
+        report = GatewayReport(row.highest_seq + 1, feed.own["stop_epoch"], stopped, routes, agents)
+        check_after_use(store_report(actor=row, report=report))
+
+    def tripwire(self, measure, limit, per_seconds=60, scope="fleet", **terms):
+        return add_tripwire(actor=self.owner, terms=Terms(scope, measure, limit, per_seconds, **terms))
+
+    def use(self, worker, *, age=0, **amounts):
+        """Report so much more use, as a guard does."""
+        counts = {name: (0, amount) for name, amount in amounts.items()}
+        take_reports([(worker.pk, UseReport(uuid4().hex, counts, age))])
 
     def crowd(self, size, scope="fleet"):
         """Many workers, quickly: copies of one that enrolled."""

@@ -7,12 +7,13 @@ _QUICK = re.compile(
     r"tests/(audit|demo|epochs|escalation|scopes|sweep|workers)/|tests/api/test_conventions|tests/front/test_pools"
     r"|tests/board/test_(decisions|scope)|tests/fencing/test_(fences|policy|returning)|tests/reports/test_incident"
     r"|tests/guard/test_(action|handoffs|promises)|tests/verdicts/test_(evidence|verdicts|narrow_halts|resumes)"
+    r"|tests/tripwires/test_tripping"
 )
 _DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "either"}
 # These take long, and what they prove does not depend on the database. docs/contributing.md lists them.
 _SQLITE_ONLY = re.compile(
     r"^tests/(guard|gateway|cli|deploy)/|test_proxies|test_agreement|with_no_room_for_a_stop|tests/sweep/test_idle"
-    r"|test_real_workers"
+    r"|test_real_workers|tests/tripwires/test_for_real.py::(?!test_counts|test_a_report)"
     r"|test_access.py::(?!test_bad_input)"
     r"|::test_killing_serve_alone|test_real_installations.py::(?!test_a_crash|test_a_link_cut)|^tests/front/.*[-\[]drf\b"
 )
@@ -39,6 +40,7 @@ _LONGEST = (
     "tests/operations",
     "tests/logins/test_on_real_servers.py",
     "tests/demo",
+    "tests/tripwires/test_for_real.py",
     "tests/drills/test_on_a_real_server.py",
     "tests/guard",
     "tests/front",

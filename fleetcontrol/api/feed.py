@@ -29,6 +29,7 @@ from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.guard.narrowing import UNDERSTANDS
 from fleetcontrol.sweep.health import require_storage
+from fleetcontrol.tripwires.tripping import check_after_use
 from fleetcontrol.validation.refusals import Invalid, Unavailable
 from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.feed import NONCE, REREAD_SECONDS, Feed, Feeds, note_contact
@@ -117,7 +118,7 @@ class AcksView(WorkerEndpoint):
     @extend_schema(summary="Acknowledge", request=struct_body(Claim), responses={201: Stored})
     def post(self, request: Request) -> Response:
         """A worker, at any time. 201 once it is durable; a repeat is harmless. 409 for an epoch never published."""
-        claim = _read_struct(self.json, Claim)
+        claim = read_struct(self.json, Claim)
         if refusal := store_acks([(self.worker.pk, claim)])[0]:
             raise refusal
         return Response(STORED, 201)
@@ -170,7 +171,8 @@ class GatewayAcksView(WorkerEndpoint):
     @extend_schema(summary="Acknowledge for agents", request=struct_body(GatewayReport), responses={201: Stored})
     def post(self, request: Request) -> Response:
         """A gateway, for itself and its agents. 201 once it is durable; a repeat is harmless."""
-        store_report(actor=self.worker, report=_read_struct(self.json, GatewayReport))
+        if scopes := store_report(actor=self.worker, report=read_struct(self.json, GatewayReport)):
+            check_after_use(scopes)
         return Response(STORED, 201)
 
 
@@ -189,7 +191,7 @@ def _answer(body: bytes, nonce: str) -> HttpResponse:
     return HttpResponse(body, content_type="application/json", headers={"Fleetcontrol-Nonce": nonce} if nonce else {})
 
 
-def _read_struct(body: dict[str, Any], shape: type[S]) -> S:
+def read_struct(body: dict[str, Any], shape: type[S]) -> S:
     try:
         # Lone surrogates are dropped here, since msgspec cannot even name the field that holds one.
         return msgspec.convert(json.loads(json.dumps(body, ensure_ascii=False).encode(errors="ignore")), shape)

@@ -112,6 +112,13 @@ class Action(StrEnum):
     UPSTREAM_ENDED = "upstream.ended"
     UPSTREAM_LEFT = "upstream.left"
 
+    TRIPWIRE_ADDED = "tripwire.added"
+    TRIPWIRE_REMOVED = "tripwire.removed"
+    TRIPWIRE_TRIPPED = "tripwire.tripped", Stale.NOTHING, logging.WARNING
+    ALERTS_FIRED = "alerts.fired", Stale.NOTHING, logging.WARNING
+    ALERTS_RESOLVED = "alerts.resolved"
+    ALARM_RAISED = "worker.alarmed", Stale.NOTHING, logging.WARNING
+
     READINESS_CHECKED = "readiness.checked"
     DRILL_SCHEDULED = "drill.scheduled"
     DRILL_UNSCHEDULED = "drill.unscheduled"

@@ -111,6 +111,7 @@ ENTRIES = [
     Entry("Fleet", "Epochs", "board:epochs", "history"),
     Entry("Fleet", "History", "board:history", "ledger"),
     Entry("Fleet", "Schedules", "board:schedules", "waiting"),
+    Entry("Fleet", "Tripwires", "board:tripwires", "limit"),
     Entry("Fleet", "Channels", "board:channels", "bell"),
     Entry("Fleet", "Upstreams", "board:upstreams", "link"),
     Entry("Manage", "Scopes", "board:scopes", "folder", Act.ADMINISTER),

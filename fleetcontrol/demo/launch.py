@@ -23,7 +23,7 @@ from rich.text import Text
 from fleetcontrol.cli import Failure
 from fleetcontrol.cli.arguments import port
 from fleetcontrol.demo.agent import PROVIDER_KEY, Provider
-from fleetcontrol.demo.worker import CAST, CHATBOT, LATE_START_SECONDS, OWNER, Part
+from fleetcontrol.demo.worker import CAST, CHATBOT, LATE_START_SECONDS, LOOPER, OWNER, Part
 from fleetcontrol.guard.outbound import http_client
 
 _MANNERS = {
@@ -32,6 +32,7 @@ _MANNERS = {
     "offline": "starts late",
     "ignores": "ignores a halt",
     "unmodified": "has no guard",
+    "loops": "is stuck in a loop",
 }
 _STYLES = {"did": "green", "holding": "blue", "still": "yellow", "refused": "red"}
 _HOST = "127.0.0.1"
@@ -48,7 +49,8 @@ class Screen:
         print(
             f"Open this link to log in, then click Pause. Ctrl-C ends the demo and deletes its data.\n\n  {link}\n\n"
             f"It works once. After that, log in as {OWNER} with the password {password}\n"
-            f"For the commands: export FLEETCONTROL_URL={url} FLEETCONTROL_TOKEN={token}\n",
+            f"For the commands: export FLEETCONTROL_URL={url} FLEETCONTROL_TOKEN={token}\n\n"
+            "Press Enter here to let loose an agent that is stuck in a loop, and watch a tripwire pause it.\n",
             flush=True,
         )
 
@@ -59,7 +61,7 @@ class Screen:
 
     def __rich__(self) -> Table:
         table = Table("worker", "", "now", box=None)
-        for part, line in self._latest.items():
+        for part, line in self._latest.copy().items():
             style = _STYLES.get(line.replace(":", " ").split()[0], "dim")
             table.add_row(part.worker_id, Text(_MANNERS[part.manner], "dim"), Text(line, style))
         return table
@@ -88,7 +90,7 @@ class Processes:
 
     def start_worker(self, part: Part, url: str, token: str) -> None:
         settings = {"FLEETCONTROL_URL": url, "FLEETCONTROL_TOKEN": token, "FLEETCONTROL_WORKER_ID": part.worker_id}
-        self._start_part(part, ["worker", part.worker_id], settings)
+        self._start_part(part, ["worker", part.worker_id], settings | {"FLEETCONTROL_SCOPE": part.scope})
 
     def start_agent(self, url: str, gateway_token: str, key: str) -> None:
         """With its gateway, and the provider behind that."""
@@ -162,10 +164,22 @@ def _run(folder: str, port: int, processes: Processes, screen: Screen) -> None:
             for part in CAST:
                 if part != offline:
                     processes.start_worker(part, url, keys.workers[part.worker_id])
+            _on_enter(lambda: processes.start_worker(LOOPER, url, keys.join))
             _wait(server, lambda: api.get(f"/api/v1/scopes/{offline.scope}").json().get("state") in ("pause", "stop"))
             time.sleep(LATE_START_SECONDS)
             processes.start_worker(offline, url, keys.workers[offline.worker_id])
             _wait(server, lambda: False)
+
+
+def _on_enter(act: Callable[[], None]) -> None:
+    def wait() -> None:
+        with suppress(OSError):
+            if os.read(0, 1024):
+                act()
+
+    # In the background of a shell, reading the terminal then fails, and does not stop the demo.
+    signal.signal(signal.SIGTTIN, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _isolate(folder: str, url: str) -> None:

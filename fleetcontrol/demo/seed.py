@@ -3,7 +3,7 @@
 import secrets
 from dataclasses import dataclass
 
-from fleetcontrol.demo.worker import CAST, CHATBOT, OWNER, SETTINGS, TOP
+from fleetcontrol.demo.worker import CAST, CHATBOT, OWNER, REPEATS_A_MINUTE, SETTINGS, TOP
 from fleetcontrol.management.database import migrate
 from fleetcontrol.notifications.messages import board_link
 from fleetcontrol.scopes.actors import COMMAND_LINE, Actor
@@ -12,6 +12,8 @@ from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.people import add_user, hash_password
 from fleetcontrol.scopes.tokens import add_scope_token, add_user_token
 from fleetcontrol.scopes.tree import add_scope, change_settings
+from fleetcontrol.tripwires.models import Terms
+from fleetcontrol.tripwires.wires import add_tripwire
 from fleetcontrol.workers.agents import add_agent
 from fleetcontrol.workers.enrolment import Application, join
 
@@ -21,6 +23,7 @@ class Keys:
     link: str
     password: str
     token: str
+    join: str
     workers: dict[str, str]
     gateway: str
     agent: str
@@ -35,6 +38,12 @@ def seed() -> Keys:
     change_settings(actor=owner, scope=ROOT, settings=SETTINGS)
     for scope in sorted({part.scope for part in CAST}):
         add_scope(actor=owner, name=scope)
+    for terms in (
+        Terms(TOP, "repeats", REPEATS_A_MINUTE, 60, each="worker"),
+        Terms(TOP, "actions", 1500, 60),
+        Terms(TOP, "usd", 5, 600),
+    ):
+        add_tripwire(actor=owner, terms=terms)
     token, secret = add_scope_token(actor=owner, kind="join", scope=TOP, gated=True, name="demo fleet")
     applications = [Application(secret, part.worker_id, part.scope) for part in CAST]
     assert owner.user
@@ -42,6 +51,7 @@ def seed() -> Keys:
         link=board_link("board:invitation", invite(actor=owner, username=OWNER, purpose=Purpose.LOG_IN)),
         password=password,
         token=add_user_token(actor=owner, user=owner.user, name="demo")[1],
+        join=secret,
         workers={each.worker_id: join(actor=Actor.of_token(token), application=each).secret for each in applications},
         gateway=add_scope_token(actor=owner, kind="gateway", scope=TOP, name="demo gateway")[1],
         agent=add_agent(actor=owner, scope=CHATBOT.scope, worker_id=CHATBOT.worker_id)[1],

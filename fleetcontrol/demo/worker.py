@@ -24,7 +24,7 @@ class Part(NamedTuple):
     scope: str
     kind: str
     work: str
-    manner: Literal["obeys", "slow", "offline", "ignores", "unmodified"] = "obeys"
+    manner: Literal["obeys", "slow", "offline", "ignores", "unmodified", "loops"] = "obeys"
 
 
 CAST = (
@@ -42,14 +42,16 @@ CAST = (
     Part("refunder", f"{TOP}/billing", "spend", "refund order"),
 )
 CHATBOT = Part("chatbot", f"{TOP}/support", "spend", "answer question", "unmodified")
+LOOPER = Part("looper", f"{TOP}/research", "write", "search", "loops")
+REPEATS_A_MINUTE = 20
 
 
 def work(worker_id: str) -> None:
-    part = next(each for each in CAST if each.worker_id == worker_id)
+    part = next(each for each in (*CAST, LOOPER) if each.worker_id == worker_id)
     headers = {"Fleetcontrol-Token": os.environ["FLEETCONTROL_TOKEN"]}
     with Guard() as guard, http_client(base_url=os.environ["FLEETCONTROL_URL"], headers=headers) as gate:
         for number in count(random.randrange(100, 900)):
-            task = f"{part.work} {number}"
+            task = f"{part.work} {'for the same words' if part.manner == 'loops' else number}"
             if part.manner == "ignores":
                 # Its guard acknowledges each halt in the background, but nothing that it does goes through it.
                 time.sleep(3)
@@ -60,9 +62,9 @@ def work(worker_id: str) -> None:
 
 def _obey(guard: Guard, gate: httpx.Client, part: Part, task: str) -> None:
     try:
-        with guard.action(part.kind, task):
+        with guard.action(part.kind, task, tool=part.work, arguments=task):
             _act(gate, task)
-            time.sleep(random.uniform(0.5, 1.5))
+            time.sleep(0.2 if part.manner == "loops" else random.uniform(0.5, 1.5))
             if part.manner == "slow" and guard.state != "run":
                 print(f"still finishing: {task}", flush=True)
                 time.sleep(_SLOW_ENDING_SECONDS)

@@ -21,6 +21,8 @@ from fleetcontrol.scopes.models import Role, Scope, Token, TokenKind
 from fleetcontrol.scopes.names import chain
 from fleetcontrol.scopes.tokens import live_tokens, working_old_secrets, working_tokens
 from fleetcontrol.sweep.health import sweep_health
+from fleetcontrol.tripwires.figures import Hearing
+from fleetcontrol.tripwires.models import Tripwire
 from fleetcontrol.workers.agents import gateways_serving, usage_of
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
@@ -29,6 +31,7 @@ CONTACT = Check("contact", "Every worker is in contact")
 BOUNDARIES = Check("boundaries", "Every worker checks its guard")
 CREDENTIALS = Check("credentials", "Every worker can be fenced")
 AGENTS = Check("agents", "Every agent calls through a gateway")
+TRIPWIRES = Check("tripwires", "Something reports to every tripwire")
 NOBODY = ("No worker is known here.", "Give your workers a join token of this scope, and start them.")
 _ONLY_AGENTS = "There are only agents and gateways here, and a gateway checks every call."
 _GROUPS_SHOWN = 10
@@ -80,6 +83,18 @@ def check_agents(roster: Roster) -> Finding:
             "address and its agent key, and take the provider's key away from it.",
         )
     return AGENTS.passed(f"Agents: {len(agents):,}, through {some_of(sorted(each.worker_id for each in gateways))}.")
+
+
+def check_tripwires(wires: list[Tripwire]) -> Finding:
+    heard = [(f"Tripwire {wire.pk} on {wire.scope.name} ({wire.rule})", wire, Hearing.of(wire)) for wire in wires]
+    if silent := {name: wire.fed_by for name, wire, hearing in heard if hearing.is_silent}:
+        mend = " ".join([*dict.fromkeys(silent.values()), "Let some work be done, or remove the tripwire."])
+        return TRIPWIRES.failed(f"Nothing reports to: {some_of(list(silent))}.", mend)
+    if unpriced := [f"{name}: {hearing.unpriced:,} unpriced" for name, _, hearing in heard if hearing.unpriced]:
+        return TRIPWIRES.warned(
+            f"Calls whose cost is unknown are left out. {some_of(unpriced)}.", "Add a tripwire on tokens or requests."
+        )
+    return TRIPWIRES.passed(f"Tripwires: {len(wires):,}.")
 
 
 def check_contact(roster: Roster) -> Finding:

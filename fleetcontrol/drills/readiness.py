@@ -21,6 +21,7 @@ from fleetcontrol.drills.checks import (
     OWNER,
     SWEEP,
     TOKENS,
+    TRIPWIRES,
     check_agents,
     check_backends,
     check_boundaries,
@@ -31,6 +32,7 @@ from fleetcontrol.drills.checks import (
     check_owner,
     check_sweep,
     check_tokens,
+    check_tripwires,
     drills_failed,
     last_drills,
 )
@@ -39,6 +41,8 @@ from fleetcontrol.drills.results import Check, Finding, all_passed
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
+from fleetcontrol.scopes.names import at_or_below
+from fleetcontrol.tripwires.wires import live_tripwires
 from fleetcontrol.validation.refusals import Unavailable
 from fleetcontrol.verdicts.tally import roster_under
 
@@ -113,6 +117,8 @@ def _findings(scope: Scope) -> list[Finding]:
     }
     if roster.workers().filter(is_agent=True).exists():
         checks[AGENTS] = lambda: check_agents(roster)
+    if wires := list(live_tripwires().filter(at_or_below(scope.name, "scope__name"))):
+        checks[TRIPWIRES] = lambda: check_tripwires(wires)
     return [_made(check, make) for check, make in checks.items()]
 
 

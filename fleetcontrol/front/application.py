@@ -27,13 +27,14 @@ class Application:
         callers = Callers()
         self._scheduler, self._bodies, self._allowance = Scheduler(), Bodies(Timers()), Allowance(paths, callers)
         self._routes = routes = Routes(self._scheduler)
-        self._crowded = {paths.acks, paths.enrol}
+        self._crowded = {paths.acks, paths.enrol, paths.usage}
         self._fast: dict[Route, Callable[[Call], Awaitable[Answer | None]]] = {}
         if settings.FRONT:
             self._fast = {
                 paths.feed: routes.feed,
                 paths.gateway_feed: routes.gateway_feed,
                 paths.acks: routes.acks,
+                paths.usage: routes.usage,
                 paths.enrol: routes.enrol,
                 GATE: routes.gate,
             }

@@ -70,6 +70,7 @@ class Paths:
         self.feed, self.acks = self.named("GET", "api:feed"), self.named("POST", "api:acks")
         self.gateway_feed = self.named("GET", "api:gateway-feed")
         self.gateway_acks = self.named("POST", "api:gateway-acks")
+        self.usage = self.named("POST", "api:usage")
         self.activity = self.named("POST", "api:activity")
         self.enrol, self.sign_off = self.named("POST", "api:workers"), self.named("DELETE", "api:sign-off")
 

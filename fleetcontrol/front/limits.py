@@ -105,6 +105,7 @@ class Allowance:
         self._rates, self._other = dict.fromkeys([paths.feed, paths.gateway_feed, paths.sign_off], Rate()), Rate()
         # One call speaks for up to thousands of agents.
         self._rates[paths.gateway_acks] = Rate("A gateway may send 1 MB of acknowledgements a second.", share=10)
+        self._rates[paths.usage] = Rate()
         self._held: dict[str, int] = {}
 
     def admit(self, call: Call, route: Route) -> bool:

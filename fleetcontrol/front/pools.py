@@ -171,6 +171,9 @@ def pools_by_route(paths: Paths, callers: Callers) -> dict[Route, Pool]:
         **dict.fromkeys([paths.feed, paths.acks, paths.sign_off], fleet),
         paths.gateway_feed: pool(threads=2 if settings.FRONT else 200),
         paths.gateway_acks: pool(threads=2),
+        paths.usage: pool(threads=2),
+        # Each may pause, so neither waits behind people's pages or workers' reports.
+        **{paths.named("POST", name): pool(threads=2) for name in ("api:alerts", "api:alarm")},
         paths.enrol: pool(threads=2),
         GATE: pool(threads=4),
         # Judging a batch takes a while, so no one observer may hold every thread.

@@ -18,7 +18,9 @@ from fleetcontrol.audit import clock
 from fleetcontrol.front.batches import CONTACTS_PER_BATCH, Batches, Contacts, DatabaseThread, note_returns
 from fleetcontrol.front.http import Answer, Call, read_poll, read_query
 from fleetcontrol.front.scheduling import Scheduler
+from fleetcontrol.front.usage import Reports
 from fleetcontrol.front.view import View
+from fleetcontrol.guard.counting import RECEIPT_HEADER, REPORT_HEADER
 from fleetcontrol.guard.settings import pasted_token
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import TokenKind
@@ -37,6 +39,7 @@ _USUAL_BYTES = 16 * 1024
 # More would wait for longer than a guard does, and be served when it had already asked again.
 _JOINERS_WAITING = 2000
 _claims = msgspec.json.Decoder(Claim)
+_RECEIPT = RECEIPT_HEADER.lower().encode()
 _STORED = Answer(201, msgspec.json.encode(STORED))
 _ALLOWED = Answer(200, msgspec.json.encode(ALLOWED))
 
@@ -80,7 +83,8 @@ class Routes:
         self.claims = Batches(store_acks, scheduler, at_most=1000)
         self.attempts = Batches(ask_gate, scheduler, at_most=250)
         self.joiners = Batches(join_together, scheduler, at_most=200)
-        batches = (self.returns, self.claims, self.attempts, self.joiners)
+        self.reports = Reports(scheduler)
+        batches = (self.returns, self.claims, self.attempts, self.joiners, self.reports.batches)
         self.loops = (self.view.follow, self.contacts.run, *(each.run for each in batches))
 
     async def enrol(self, call: Call) -> Answer | None:
@@ -108,13 +112,23 @@ class Routes:
         if found is None or found[1].is_behind(after):
             return None
         self.contacts.saw(found[0].pk, first_lease := found[1].lease_seconds)
+        carried = self.reports.gather(found[0].pk, report) if (report := call.header(REPORT_HEADER)) else None
         while (left := arrived + found[1].hold_seconds(after, wait) - time.monotonic()) > 0.001:
             await self.view.changed(found[0], left)
             if (found := await self.view.lookup(secret, fresh=False, understands=understands)) is None:
                 return None
         if found[1].lease_seconds > first_lease:
             self.contacts.saw(found[0].pk, found[1].lease_seconds)
-        return Answer(200, body_to_serve(found[1]), [(b"fleetcontrol-nonce", nonce)] if nonce else ())
+        headers = [(b"fleetcontrol-nonce", nonce)] if nonce else []
+        if carried and (receipt := carried[0].receipt(carried[1])):
+            headers.append((_RECEIPT, receipt))
+        return Answer(200, body_to_serve(found[1]), headers)
+
+    async def usage(self, call: Call) -> Answer | None:
+        if (found := await self.view.lookup(call.secret, fresh=False)) is None:
+            return None
+        receipt = await self.reports.store(found[0].pk, call.body)
+        return Answer.refusing(receipt) if isinstance(receipt, Refusal) else Answer(201, receipt) if receipt else None
 
     async def gateway_feed(self, call: Call) -> Answer | None:
         """Park a gateway's poll, so that it holds no thread. DRF then answers it, with no wait of its own."""

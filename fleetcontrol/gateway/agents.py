@@ -15,6 +15,7 @@ from fleetcontrol.gateway.interruptions import LONGEST_TEXT, Interruptions
 from fleetcontrol.gateway.refusals import STOPPED, Refusal
 from fleetcontrol.gateway.settings import route_name
 from fleetcontrol.gateway.usage import Totals
+from fleetcontrol.guard.counting import AGENT_TOTALS, Meter, UseReport
 from fleetcontrol.guard.feed import (
     LONGEST_REASON,
     Answer,
@@ -63,7 +64,7 @@ class Listed(Struct):
 
 
 class Report(NamedTuple):
-    """What the server is told of one agent."""
+    """One agent's state, and its totals since this process started."""
 
     id: int
     enforced_epoch: int
@@ -106,6 +107,7 @@ class Agent:
         self.room = most_bytes  # For request bodies in memory.
         self.requests = self.refused = 0
         self.totals = Totals()
+        self.meter = Meter(lease_clock)
         self.changed = changed
         self._settling = False
         self._tools: tuple[str, ...] = ()
@@ -165,6 +167,8 @@ class Agent:
             return exchange.refuse(too_many(f"{MOST_OPEN:,} requests open"))
         self.open[exchange] = None
         self.requests += 1
+        if call.arguments:
+            self.meter.add_call(call.action.tool, call.arguments)
         if self.requests == 1:
             self.changed()
         return exchange.start()
@@ -259,6 +263,12 @@ class Agent:
             tools=self._tools,
             in_flight=tuple(map(_named, unfinished[:MOST_NAMED])) if view.halted else (),
         )
+
+    def use(self, report: Report) -> UseReport | None:
+        """What the server has not confirmed of the totals in a report, and of its repeated calls."""
+        for name in AGENT_TOTALS:
+            self.meter.raise_to(name, getattr(report, name))
+        return self.meter.report()
 
     def _note_cancel(self, work: "Work", stop: Refusal) -> None:
         # One whose request was open has been listed with that.

@@ -1,5 +1,6 @@
 """The APIs behind a route: which requests may pass, and the little that is read of them and of their answers."""
 
+import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,9 @@ from fleetcontrol.gateway import actions, usage
 from fleetcontrol.gateway.actions import Action
 from fleetcontrol.gateway.refusals import Refusal, bad_request
 from fleetcontrol.gateway.settings import Route
-from fleetcontrol.guard.integrations._mcp_messages import identity_of, protocol_meta, task_in, tools_in
+from fleetcontrol.guard.counting import fingerprint
+from fleetcontrol.guard.integrations._mcp_messages import identity_of, protocol_meta, task_in, tool_arguments, tools_in
+from fleetcontrol.guard.narrowing import ANY_TOOL
 
 ENDINGS = {"completed", "failed", "cancelled", "incomplete", "expired", "ended", "budget_exceeded"}
 # An interaction in one of these does nothing until the agent's next request.
@@ -71,6 +74,7 @@ class _McpParams(TypedDict, total=False):
     taskId: Any
     requestId: Any
     _meta: Any
+    arguments: msgspec.Raw
 
 
 class _McpAsked(TypedDict, total=False):
@@ -119,6 +123,7 @@ class Call:
     updates: object = None  # The id of the task that it gives input to.
     tools: Sequence[str] = ()  # The names of the MCP tools that it has called or listed.
     identity: Mapping[str, Any] = {}  # What to list it by, if its body says.
+    arguments = ""  # A hash of an MCP tool call's, to tell repeats by.
 
     def __init__(self, target: "Target") -> None:
         self.target, self.action = target, target.action
@@ -371,6 +376,8 @@ class Mcp(Call):
             self.cancels = params.get("requestId") if method == "notifications/cancelled" else None
             return body
         self.request_id, self.finished, self.meta = asked["id"], False, protocol_meta(params)
+        if method == "tools/call" and self.action.tool != ANY_TOOL:
+            self.arguments = _hashed(tool_arguments(params))
         self.listens = method == "subscriptions/listen"
         self.serves_open_work = method in ("tasks/get", "tasks/result", "tasks/cancel")
         if not method.startswith("tasks/"):
@@ -540,3 +547,12 @@ def _text_length(value: object, depth: int = 6) -> int:
     if isinstance(value, dict):
         value = [each for name, each in value.items() if name not in _NOT_WRITTEN]
     return sum(_text_length(each, depth - 1) for each in value) if depth and isinstance(value, list) else 0
+
+
+def _hashed(arguments: object) -> str:
+    """By their bytes, since parsing large arguments would hold up every other request."""
+    return (
+        hashlib.blake2b(arguments, digest_size=8).hexdigest()
+        if isinstance(arguments, msgspec.Raw)
+        else fingerprint(arguments)
+    )

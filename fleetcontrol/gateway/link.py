@@ -22,15 +22,17 @@ from fleetcontrol.gateway.provider_work import Follower
 from fleetcontrol.gateway.settings import Settings
 from fleetcontrol.guard.admission import Admission, Status
 from fleetcontrol.guard.connection import THREAD_PREFIX, Backoff, CallFailed, Connection, Rider
+from fleetcontrol.guard.counting import AGENT_TOTALS, UseReport
 from fleetcontrol.guard.feed import Answer, Row, Unreadable, lease_clock, read_feed
 from fleetcontrol.guard.narrowing import UNDERSTANDS
 from fleetcontrol.guard.session import LONGEST_DELAY, Enrolment, Poller
 from fleetcontrol.guard.settings import LONGEST_WORKER_ID
-from fleetcontrol.guard.state_folder import SavedState, StateFolder, StopLog, new_instance
+from fleetcontrol.guard.state_folder import SavedState, StateFolder, StopLog
 
 MOST_IN_A_CALL = 2000
 # Of work in flight, and again of interruptions. More could have the whole report refused for its size.
 MOST_DETAIL_BYTES = 100_000
+BYTES_IN_A_CALL = 600_000
 REPORT_SECONDS = 1.0
 # News that comes in a burst, such as 2,000 streams ending, goes in a few calls.
 SHORTEST_GAP = 0.02
@@ -90,7 +92,7 @@ class Link:
         self._finished = threading.Event()
         self._caller = ThreadPoolExecutor(1, f"{THREAD_PREFIX}-acks")
         self.highest_epoch = agents.highest_epoch()
-        self._instance, self._seq = new_instance(), 0
+        self._seq = 0
         self._told: dict[int, Report] = {}
         self._told_own: tuple[Row, int, bool] | None = None
 
@@ -172,19 +174,21 @@ class Link:
         """Tell the server what has changed. The reports are taken in one turn of the loop, which admits nothing."""
         row, view = self._enrolment.row, self.admission.view
         reports = [agent.report() for agent in self._agents.all()]
+        uses = {report.id: self._agents.with_id(report.id).use(report) for report in reports}
         if row is None or not view.heard:
             return
         own = (row, view.ack_epoch, view.state != "run" and not any(report.open for report in reports))
         if self._told_own is None or self._told_own[0] is not row:
             self._told = {}
-        changed = [report for report in reports if self._told.get(report.id) != report]
+        changed = [report for report in reports if uses[report.id] or self._told.get(report.id) != report]
         cut_short = self._agents.cut_short
         if not (changed or cut_short) and own == self._told_own:
             return
-        for start in range(0, len(changed) or 1, MOST_IN_A_CALL):
-            batch, self._seq = changed[start : start + MOST_IN_A_CALL], max(self._seq, row.seq) + 1
-            body = {"instance": self._instance, "seq": self._seq, "enforced_epoch": own[1], "believes_stopped": own[2]}
-            agents, outcomes = list(map(self._news_in, batch)), list(map(as_sent, told := cut_short.batch()))
+        news = {report.id: self._news_in(report, uses[report.id]) for report in changed}
+        for batch in _in_calls(changed, news):
+            self._seq = max(self._seq, row.seq) + 1
+            body: dict[str, Any] = {"seq": self._seq, "enforced_epoch": own[1], "believes_stopped": own[2]}
+            agents, outcomes = [news[report.id] for report in batch], list(map(as_sent, told := cut_short.batch()))
             for each in agents[_how_many_fit(each["in_flight"] for each in agents) :]:
                 each["in_flight"] = []
             told = told[: _how_many_fit(outcomes)]
@@ -194,16 +198,34 @@ class Link:
             for report in batch:
                 self._told.pop(report.id, None)
             await self._loop.run_in_executor(self._caller, self._acks.report, row, body)
-            self._told |= {report.id: report for report in batch}
+            for report in batch:
+                self._told[report.id] = report
+                if use := uses[report.id]:
+                    self._agents.with_id(report.id).meter.confirm(use)
             cut_short.delivered(told)
         self._told_own = own
         if cut_short:
             self._agents.news.set()
 
-    def _news_in(self, report: Report) -> dict[str, Any]:
+    def _news_in(self, report: Report, use: UseReport | None) -> dict[str, Any]:
         """The server keeps the tools that it was told of, and a busy agent is reported every second."""
         told = self._told.get(report.id)
-        return report.as_sent() | {"tools": report.tools[len(told.tools) if told else 0 :]}
+        state = {name: value for name, value in report.as_sent().items() if name not in AGENT_TOTALS}
+        return state | {"tools": report.tools[len(told.tools) if told else 0 :], "use": use}
+
+
+def _in_calls(reports: list[Report], news: dict[int, dict[str, Any]]) -> list[list[Report]]:
+    """At least one call, and none that the server would refuse for its size."""
+    calls: list[list[Report]] = [[]]
+    room = BYTES_IN_A_CALL
+    for report in reports:
+        size = len(json.dumps(news[report.id] | {"in_flight": []}))
+        if calls[-1] and (size > room or len(calls[-1]) == MOST_IN_A_CALL):
+            calls.append([])
+            room = BYTES_IN_A_CALL
+        calls[-1].append(report)
+        room -= size
+    return calls
 
 
 def _how_many_fit(details: Iterable[object]) -> int:

@@ -12,10 +12,11 @@ from typing import TypedDict
 from fleetcontrol.guard.masking import masked_text
 from fleetcontrol.guard.narrowing import KINDS
 
+AGENT_TOTALS = ("requests", "refused", "input_tokens", "output_tokens", "usd_micros", "unpriced")
 # Tool calls whose arguments are known, and so could be told to be repeats.
 CALLS = "calls"
 # A count's name is one of these, or "actions:KIND", or "repeats:" and a call's name.
-PLAIN = ("requests", "refused", "input_tokens", "output_tokens", "tokens", "usd_micros", "unpriced", CALLS)
+PLAIN = (*AGENT_TOTALS, "tokens", CALLS)
 # A poll may carry a report in the first, and its answer then has the second.
 REPORT_HEADER, RECEIPT_HEADER = "Fleetcontrol-Usage", "Fleetcontrol-Usage-Receipt"
 _ACTIONS = {kind: f"actions:{kind}" for kind in KINDS}
@@ -26,7 +27,7 @@ MOST_REPEATED = 50
 _encode = json.JSONEncoder(sort_keys=True).encode
 
 
-class Report(TypedDict):
+class UseReport(TypedDict):
     """Each count is a counter's value as last confirmed, and its value now. So sending it again adds nothing."""
 
     instance: str
@@ -119,15 +120,15 @@ class Meter:
                 del self._calls[next(iter(self._calls))]
             self._calls[call] = name or ""
 
-    def report(self) -> Report | None:
+    def report(self) -> UseReport | None:
         """All that the server has not confirmed, which now counts as sent."""
         with self._lock:
             counts = {name: (low, min(high, LARGEST)) for name, (low, high) in self._counters.items() if low < high}
             self._sent, self.unsent_since = {name: high for name, (_, high) in counts.items()}, None
             age = int(self._clock() - self._last_at)
-        return Report(instance=self._instance, age=age, counts=counts) if counts else None
+        return UseReport(instance=self._instance, age=age, counts=counts) if counts else None
 
-    def confirm(self, report: Report) -> None:
+    def confirm(self, report: UseReport) -> None:
         with self._lock:
             for name, (_, high) in report["counts"].items():
                 if report["instance"] == self._instance and (counter := self._counters.get(name)):

@@ -47,6 +47,8 @@ class MessageType(StrEnum):
     ESCALATION_PAGED = "escalation.paged"
     ESCALATION_TAKEN = "escalation.taken"
     ESCALATION_CLOSED = "escalation.closed"
+    TRIPWIRE_TRIPPED = "tripwire.tripped"
+    ALARM_RAISED = "worker.alarmed"
     FENCE_FAILED = "fence.failed"
     HALT_COUNTED = "halt.counted"
     HALT_ENDED = "halt.ended"

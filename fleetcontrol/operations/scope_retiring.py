@@ -18,6 +18,7 @@ from fleetcontrol.scopes.grants import revoke_grant
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import ROOT, at_or_below
 from fleetcontrol.scopes.tokens import live_tokens, revoke_token
+from fleetcontrol.tripwires.wires import live_tripwires, remove_tripwire
 from fleetcontrol.validation.refusals import Conflict
 from fleetcontrol.workers.roster import Roster
 
@@ -54,6 +55,8 @@ def retire_scope(*, actor: Actor, scope: str) -> None:
 def _end_belongings(actor: Actor, scope: Scope) -> None:
     for order in Schedule.objects.filter(scope=scope, status=Schedule.Status.PENDING):
         cancel_schedule(actor=actor, schedule_id=order.pk)
+    for wire in live_tripwires().filter(scope=scope):
+        remove_tripwire(actor=actor, tripwire_id=wire.pk)
     for channel in live_channels().filter(scope=scope):
         remove_channel(actor=actor, channel_id=channel.pk)
     for credential in live_credentials().filter(scope=scope):

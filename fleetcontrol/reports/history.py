@@ -169,6 +169,8 @@ def gist(entry: Entry) -> str:
     details = entry.details
     if entry.action == Action.EPOCH_PUBLISHED:
         return str(details["record"]["reason"])
+    if entry.action == Action.TRIPWIRE_TRIPPED:
+        return str(details["reason"])
     if entry.action == Action.DRILL_ENDED:
         return _outcome(f"The {Kind(details['kind']).label}", details["passed"], details["checks"])
     if entry.action == Action.READINESS_CHECKED:

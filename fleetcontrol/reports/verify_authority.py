@@ -24,6 +24,8 @@ from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Grant, Token
 from fleetcontrol.scopes.names import ROOT, chain
 from fleetcontrol.scopes.tokens import fingerprint
+from fleetcontrol.tripwires.models import Tripwire
+from fleetcontrol.tripwires.wires import audited_terms
 from fleetcontrol.workers.models import Worker
 
 _SAME_WRITE = timedelta(seconds=60)
@@ -167,7 +169,21 @@ def _drill(row: Drill, story: Story) -> bool:
     )
 
 
+def _tripwire(row: Tripwire, story: Story) -> bool:
+    return (
+        _made(story[Action.TRIPWIRE_ADDED], row.created_by, row.created_at, row.scope.name)
+        and _says(story[Action.TRIPWIRE_ADDED][0], **audited_terms(row))
+        and _happened(row.removed_at, story[Action.TRIPWIRE_REMOVED])
+    )
+
+
 _TABLES = (
+    Replayed(
+        "tripwire",
+        Tripwire.objects.select_related("scope"),
+        (Action.TRIPWIRE_ADDED, Action.TRIPWIRE_REMOVED),
+        _tripwire,
+    ),
     Replayed(
         "grant", Grant.objects.select_related("user", "scope"), (Action.GRANT_ADDED, Action.GRANT_REVOKED), _grant
     ),

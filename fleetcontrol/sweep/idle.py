@@ -22,6 +22,9 @@ from fleetcontrol.jobs.runner import due
 from fleetcontrol.notifications.models import Delivery
 from fleetcontrol.sweep.health import BREAK, RECONNECTING, up_since, when_up_for
 from fleetcontrol.sweep.models import SweepState, Uptime
+from fleetcontrol.tripwires.retention import tidying_times
+from fleetcontrol.tripwires.tripping import quiet_until
+from fleetcontrol.tripwires.wires import live_tripwires
 from fleetcontrol.verdicts.fence_plan import grace_ends
 from fleetcontrol.verdicts.log import RUSH
 from fleetcontrol.verdicts.tally import halted_roster
@@ -105,10 +108,15 @@ def _times(since: datetime) -> Iterator[datetime]:
     yield from _earliest(Schedule.objects.filter(status=Schedule.Status.PENDING), "effective_at")
     yield from _earliest(Resume.objects.all(), "due_at")
     yield from (link.heard_at + timedelta(seconds=link.lease_seconds) for link in _links())
+    yield from tidying_times()
     if came_up := up_since():
         yield from (when_up_for(seconds, since=heard) for seconds, heard in longest_silences())
     # These stay, so one that passed before the sweep began has been acted on.
-    passing = (*_halt_times(halted_roster(), came_up, since), *_paging_times(since))
+    passing = (
+        *_halt_times(halted_roster(), came_up, since),
+        *_paging_times(since),
+        *map(quiet_until, live_tripwires()),
+    )
     yield from (moment for moment in passing if moment >= since)
     yield from _earliest(Worker.objects.all(), "gate_closed_at", plus=_TRUSTED, since=since)
 

@@ -34,6 +34,8 @@ from fleetcontrol.sweep.health import (
 )
 from fleetcontrol.sweep.idle import Snapshot, Summary
 from fleetcontrol.sweep.models import SweepState
+from fleetcontrol.tripwires.retention import tidy_counts
+from fleetcontrol.tripwires.tripping import check_tripwires
 from fleetcontrol.verdicts.endings import endings
 from fleetcontrol.verdicts.log import log_verdicts
 from fleetcontrol.verdicts.resumes import carry_on_resumes
@@ -97,6 +99,7 @@ Step = Callable[[], object] | JobKind[Any]
 STEPS: list[Step] = [
     publish_schedules,
     pause_unheard,
+    check_tripwires,
     acknowledge_for_all,
     sound_fence_alarms,
     # Before fencing, which may account for a contradicted worker before anyone has been told of it.
@@ -110,6 +113,7 @@ STEPS: list[Step] = [
     DELIVERIES,
     log_verdicts,
     forget_workers,
+    tidy_counts,
     find_backends_in_use,
 ]
 JOB_KINDS = [step for step in STEPS if isinstance(step, JobKind)]

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from django.db.models import FloatField, Max, Q, QuerySet, Sum
-from django.db.models.functions import Cast
+from django.db.models import Q, QuerySet
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
@@ -29,7 +28,6 @@ from fleetcontrol.workers.roster import Roster
 
 HELD_DOES_NOT_COVER = "Whatever an agent does without the gateway, such as its local tools, or calls with another key."
 ROUTE = re.compile(r"[a-z0-9_-]{1,50}")
-FIGURES = ("requests", "refused", "input_tokens", "output_tokens", "usd_micros", "unpriced")
 
 
 def add_agent(
@@ -205,17 +203,14 @@ class Used(NamedTuple):
 
 
 def usage_of(agents: Iterable[int]) -> defaultdict[int, Used]:
-    # As floats, since a sum of absurd figures would overflow SQLite's integers.
-    sums = {f"all_{name}": Sum(Cast(name, FloatField())) for name in FIGURES}
-    by_agent = Usage.objects.filter(agent__in=bulk.among(agents)).values("agent")
-    rows: Iterable[Any] = by_agent.annotate(**sums, last=Max("last_at")).values_list("agent", *sums, "last")
-    return defaultdict(Used, {pk: Used._make([*map(int, figures), last]) for pk, *figures, last in rows})
+    rows: Iterable[Any] = Usage.objects.filter(agent__in=bulk.among(agents)).values_list("agent", *Used._fields)
+    return defaultdict(Used, {pk: Used(*figures) for pk, *figures in rows})
 
 
 def not_covered(held: Collection[int]) -> str:
     """What may go on although these agents are `held`, to be said wherever they are shown so."""
     if not held:
         return ""
-    unseen = len(held) - Usage.objects.filter(agent__in=bulk.among(held)).values("agent").distinct().count()
+    unseen = len(held) - Usage.objects.filter(agent__in=bulk.among(held)).count()
     never = f" No request has ever come through a gateway from {unseen:,} of those held." if unseen else ""
     return HELD_DOES_NOT_COVER + never

@@ -12,18 +12,19 @@ from django.utils import timezone
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from fleetcontrol.audit import bulk, clock
+from fleetcontrol.audit import bulk
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import snapshot, write
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import standings_under, strictest
-from fleetcontrol.scopes.tokens import hash_secret, working_old_secrets
+from fleetcontrol.scopes.tokens import working_old_secrets
 from fleetcontrol.validation.refusals import Forbidden
 from fleetcontrol.workers.acks import Claim, Number, Tools, Word, ends_vouching, published_among, store_acks, with_tools
-from fleetcontrol.workers.agents import FIGURES, ROUTE, acknowledge_for, agents_of, agents_on_roster
+from fleetcontrol.workers.agents import ROUTE, acknowledge_for, agents_of, agents_on_roster
 from fleetcontrol.workers.feed import feed_body, longest_hold, state_to_serve
-from fleetcontrol.workers.models import Traffic, Usage, Worker
+from fleetcontrol.workers.models import Traffic, Worker
 from fleetcontrol.workers.roster import Roster, must_enrol_again, standing_for
+from fleetcontrol.workers.usage import UseReport, store_use
 
 MAX_AGENTS_PER_CALL = 2000
 _STATE = ("enforced_epoch", "open", "at_provider", "waiting")
@@ -121,19 +122,12 @@ def note_read(gateway: Worker, feed: GatewayFeed, after: str) -> None:
 
 
 class AgentReport(Struct):
-    """The figures from `requests` on are totals since the gateway's process started."""
-
     id: Number
     enforced_epoch: Number
     open: Annotated[Number, Meta(description="Requests under way, and work left running at a provider.")]
     at_provider: Number = 0
     waiting: Number = 0
-    requests: Number = 0
-    refused: Number = 0
-    input_tokens: Number = 0
-    output_tokens: Number = 0
-    usd_micros: Number = 0
-    unpriced: Annotated[Number, Meta(description="Model calls whose cost is unknown.")] = 0
+    use: UseReport | None = None
     tools: Tools | None = None
 
 
@@ -145,7 +139,6 @@ class Route(Struct):
 class GatewayReport(Struct):
     """What a gateway says of itself, and of each agent for which something has changed."""
 
-    instance: Annotated[str, Meta(min_length=1, max_length=200, description="Random, for the process's life.")]
     seq: Annotated[Number, Meta(description="Grows with each call. An older call changes no state.")]
     enforced_epoch: Number
     believes_stopped: Annotated[bool, Meta(description="True when its own scope is halted and nothing is open.")]
@@ -153,8 +146,8 @@ class GatewayReport(Struct):
     agents: Annotated[list[AgentReport], Meta(max_length=MAX_AGENTS_PER_CALL)] = []
 
 
-def store_report(*, actor: Worker, report: GatewayReport) -> None:
-    """Only a change in who is held adds to the history. Counts overwrite their rows."""
+def store_report(*, actor: Worker, report: GatewayReport) -> set[int]:
+    """Only a change in who is held adds to the history. Returns the scopes in which it told of use."""
     with write(bulk=True):
         actor.refresh_from_db()
         _require_a_gateway(actor)
@@ -167,9 +160,9 @@ def store_report(*, actor: Worker, report: GatewayReport) -> None:
             pk: each if each.enforced_epoch in published else replace(each, enforced_epoch=0)
             for pk, each in said.items()
         }
-        _count(hash_secret(report.instance), said)
+        scopes = set(store_use([(pk, each.use) for pk, each in said.items() if each.use]).values())
         if report.seq < actor.highest_seq:
-            return
+            return scopes
         stands = (actor.ack_covers, actor.ack_stopped) == (report.enforced_epoch, report.believes_stopped)
         belies_an_owner = ends_vouching(actor.attested_halt, standing_for(actor).halt, stopped=report.believes_stopped)
         if report.enforced_epoch in published and (belies_an_owner or not stands):
@@ -190,18 +183,7 @@ def store_report(*, actor: Worker, report: GatewayReport) -> None:
             if (all_tools := with_tools(tools, said[pk].tools)) != tools:
                 Worker.objects.filter(pk=pk).update(tools=all_tools)
         acknowledge_for(agents_of(actor) if belies_an_owner else agents)
-
-
-def _count(instance: str, said: dict[int, AgentReport]) -> None:
-    stored = {each.agent_id: each for each in Usage.objects.filter(instance=instance, agent__in=bulk.among(said))}
-    changed = []
-    for pk, report in said.items():
-        before = _take(stored.get(pk) or Usage(), FIGURES)
-        if (after := {name: max(getattr(report, name), before[name]) for name in FIGURES}) != before:
-            changed.append(Usage(agent_id=pk, instance=instance, last_at=clock.now(), **after))
-    Usage.objects.bulk_create(
-        changed, update_conflicts=True, unique_fields=["agent", "instance"], update_fields=[*FIGURES, "last_at"]
-    )
+        return scopes
 
 
 def _take(source: object, names: tuple[str, ...]) -> dict[str, int]:

@@ -138,10 +138,9 @@ class Traffic(models.Model):
 
 
 class Usage(models.Model):
-    """What an agent has used through one gateway process. Each figure only grows, so a repeated report adds nothing."""
+    """What an agent has used since it was added."""
 
     agent = models.ForeignKey(Worker, models.PROTECT, related_name="usage", db_index=False)
-    instance = models.CharField(max_length=64)
     requests = models.BigIntegerField(default=0)
     refused = models.BigIntegerField(default=0)
     input_tokens = models.BigIntegerField(default=0)
@@ -152,7 +151,33 @@ class Usage(models.Model):
     last_at = models.DateTimeField(null=True)
 
     class Meta:
-        constraints = [models.UniqueConstraint(fields=["agent", "instance"], name="one_count_of_usage")]
+        constraints = [models.UniqueConstraint(fields=["agent"], name="one_total_of_usage")]
+
+
+class Count(models.Model):
+    """How much of one thing a scope's workers reported at one time, or, once merged, in a span of `seconds`."""
+
+    scope = models.ForeignKey(Scope, models.PROTECT, related_name="+", db_index=False)
+    name = models.CharField(max_length=30)
+    at = models.DateTimeField()
+    seconds = models.PositiveIntegerField(default=0)
+    total = models.FloatField()
+    # By worker id. For repeats, the id is followed by a line end and the call's name.
+    by = models.JSONField()
+
+    class Meta:
+        indexes = [
+            models.Index(fields=["scope", "name", "at"], name="counts_of_a_scope"),
+            models.Index(fields=["seconds", "at"], name="counts_to_merge"),
+        ]
+
+
+class LastReport(models.Model):
+    """The highest counters that one process has reported of one worker, so that a repeated report adds nothing."""
+
+    key = models.CharField(max_length=300, unique=True)
+    counters = models.JSONField()
+    at = models.DateTimeField(db_index=True)
 
 
 class PastStay(History):

@@ -37,7 +37,7 @@ EVERYONE = USERS | {
 EVENT = {"id": "1", "at": "2026-01-01T00:00:00Z", "action": "send", "worker_id": "worker"}
 REASON = {"reason": "a test"}
 LINK = {"scope": "fleet/a", "url": "{elsewhere}", "token": JOIN_TOKEN, "worker_id": "us"}
-REPORT = {"instance": "a", "seq": 1, "enforced_epoch": 1, "believes_stopped": True}
+REPORT = {"seq": 1, "enforced_epoch": 1, "believes_stopped": True}
 DECISION = {"scope": "fleet/a", **REASON}
 
 # The route as the schema names it, the call, its body, and who may make it. Roles and tokens are on `fleet`, except
@@ -86,6 +86,12 @@ ROUTES = [
     ("DELETE /schedules/{id}", "/schedules/{schedule}", None, OWNERS),
     ("GET /escalations", "/escalations?scope=fleet", None, READERS),
     ("POST /escalations/{id}/take", "/escalations/{escalation}/take", None, OWNERS | {"responder"}),
+    ("GET /tripwires", "/tripwires?scope=fleet", None, READERS),
+    ("POST /tripwires", "/tripwires", {"scope": "fleet", "measure": "usd", "limit": 9, "per_seconds": 60}, ADMINS),
+    ("DELETE /tripwires/{id}", "/tripwires/{tripwire}", None, ADMINS),
+    ("POST /alerts", "/alerts?scope=fleet/b", {"alerts": [{"status": "firing"}]}, OWNERS | {"responder"}),
+    ("POST /usage", "/usage", {"instance": "a", "counts": {"requests": [0, 1]}}, WORKERS),
+    ("POST /workers/me/alarm", "/workers/me/alarm", REASON, WORKERS),
     ("GET /channels", "/channels?scope=fleet", None, READERS),
     ("POST /channels", "/channels", {"scope": "fleet", "url": "http://127.0.0.1/hook"}, ADMINS),
     ("DELETE /channels/{id}", "/channels/{channel}", None, ADMINS),
@@ -177,6 +183,7 @@ def world(fleet, upstream, vault):
     ids = {
         "worker": worker.pk,
         "token": join.pk,
+        "tripwire": fleet.tripwire("tokens", 1000).pk,
         "schedule": fleet.schedule(60).pk,
         "escalation": page_again(actor=fleet.owner, scope=worker.scope, why="a test").pk,
         "channel": fleet.channel("http://127.0.0.1/hook").pk,

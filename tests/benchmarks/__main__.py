@@ -9,7 +9,18 @@ import pytest
 from rich import print as show
 from rich.table import Table
 
-from tests.benchmarks import comparing, flooding, gate, gateway, guarding, idling, on_the_stack, reading, stampede
+from tests.benchmarks import (
+    comparing,
+    flooding,
+    gate,
+    gateway,
+    guarding,
+    idling,
+    on_the_stack,
+    reading,
+    stampede,
+    tripwires,
+)
 
 PARTS = {
     "etcd": comparing.compare,
@@ -22,6 +33,7 @@ PARTS = {
     "stack": on_the_stack.on_the_stack,
     "idle": idling.idle,
     "gateway": gateway.gateway,
+    "tripwires": tripwires.tripwires,
 }
 WITH_TARGETS = list(PARTS)[:4]
 
@@ -31,7 +43,7 @@ def parse():
     parser.add_argument("parts", nargs="*", help=f"all, or any of {', '.join(PARTS)} (default: the first four)")
     parser.add_argument("--workers", type=int, nargs="+", default=[100, 1000, 10_000])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--minutes", type=int, default=10, help="of idling")
+    parser.add_argument("--minutes", type=int, default=10, help="of idling; of each run with tripwires, 3 at most")
     parser.add_argument(
         "--litellm", metavar="PROGRAM", help="the litellm of another environment, to run beside the gateway"
     )

@@ -12,14 +12,14 @@ class HttpConnection(asyncio.Protocol):
         self.transport, self._received, self._answer = transport, b"", None
         self._future = asyncio.get_running_loop().create_future
 
-    def call(self, line, token, body=b""):
+    def call(self, line, token, body=b"", headers=b""):
         """A future of the status and the body."""
         self._answer = self._future()
         if self.transport.is_closing():
             raise ConnectionResetError
         self.transport.write(
-            b"%b HTTP/1.1\r\nHost: bench\r\nAuthorization: Bearer %b\r\nContent-Length: %d\r\n\r\n%b"
-            % (line, token, len(body), body)
+            b"%b HTTP/1.1\r\nHost: bench\r\nAuthorization: Bearer %b\r\n%bContent-Length: %d\r\n\r\n%b"
+            % (line, token, headers, len(body), body)
         )
         return self._answer
 
@@ -32,7 +32,7 @@ class HttpConnection(asyncio.Protocol):
             # Chunks of JSON, which has no line ends of its own.
             body = b"".join(body.split(b"\r\n")[1::2])
         if whole and not self._answer.done():
-            self._received = b""
+            self._received, self.head = b"", head
             self._answer.set_result((int(head[9:12]), body))
 
     def connection_lost(self, error):

@@ -59,6 +59,15 @@ def routes(fleet, upstream, vault):
         page_again(actor=fleet.owner, scope=worker.scope, why="why"),
         fleet.channel("http://127.0.0.1/h"),
     )
+    wire = {
+        "scope": "{own}",
+        "measure": "usd",
+        "each": "scope",
+        "length": "1",
+        "unit": "60",
+        "limit": "5",
+        "then": "pause",
+    }
     link = fleet.follow(upstream, "fleet/b")
     following = {"scope": "{own}", "url": upstream.url, "token": JOIN_TOKEN, "worker_id": "us"}
 
@@ -69,6 +78,10 @@ def routes(fleet, upstream, vault):
         route("overview", who=ANYONE),
         route("pulse", who=ANYONE),
         route("scope", "fleet/a", who=READERS),
+        route("tripwires", who=READERS | {"outsider"}),
+        route("alerts", who=READERS | {"outsider"}),
+        route("add-tripwire", who=ADMINS | {"outsider"}, body=wire),
+        route("remove-tripwire", fleet.tripwire("tokens", 1000).pk, who=ADMINS, body={}),
         route("agents", who=READERS | {"outsider"}),
         route("add-agent", who=ADMINS | {"outsider"}, body={"worker_id": "b", "scope": "{own}", "address": "http://g"}),
         route("publish", scope="fleet/b", state="pause", who=PAUSERS, body=why),

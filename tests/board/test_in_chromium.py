@@ -264,6 +264,9 @@ def addresses(shared_server):
     server.post("/schedules", scope=scope, state="pause", reason=long, effective_at=tomorrow.isoformat())
     agent = server.post("/tokens", kind="agent", scope=scope, worker_id=long, routes=[long[:50]])
     server.post("/workers", server.post("/tokens", kind="gateway", scope=scope)["token"], worker_id=long)
+    wire = server.post("/tripwires", scope=scope, measure="tokens", limit=10**12, per_seconds=61, then="notify")
+    server.post("/tripwires", scope=scope, measure="repeats", limit=5, per_seconds=60)
+    server.post("/usage", worker["token"], instance="a", counts={"tokens": [0, 2**53 - 1]})
     epoch = server.publish(scope, "stop", reason=long * 5, decision_ref=long)["stop_epoch"]
     ack(server, worker, epoch, last_completed_action=long, outcomes=[{"task": long, "outcome": long}])
     yield [
@@ -274,6 +277,8 @@ def addresses(shared_server):
         *(f"/manage/scopes/settings/{scope}", f"/manage/people/{user}/remove", f"/manage/roles/{grant['id']}/revoke"),
         *(f"/manage/tokens/{token['id']}", "/manage/workers/add", "/account", "/account/password"),
         *("/agents", "/agents/add", f"/workers/{agent['worker']}", f"/manage/tokens/{agent['id']}"),
+        *("/tripwires", f"/tripwires/add?scope={scope}", f"/tripwires/alerts?scope={scope}"),
+        f"/tripwires/{wire['id']}/remove",
         *("/channels", "/schedules", "/upstreams", "/history", "/manage/credentials", f"/readiness/{scope}"),
     ]
     server.call("DELETE", f"/users/{user}")

@@ -18,7 +18,10 @@ def demo(tmp_path):
     env = os.environ | {"TMPDIR": str(tmp_path), "DATABASE_URL": "postgresql://127.0.0.1:1/real"}
     with output.open("w") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "fleetcontrol", "demo", "--port", str(port)], env=env, stdout=log
+            [sys.executable, "-m", "fleetcontrol", "demo", "--port", str(port)],
+            env=env,
+            stdin=subprocess.PIPE,
+            stdout=log,
         )
     try:
         process.said = output.read_text
@@ -29,6 +32,7 @@ def demo(tmp_path):
         eventually(lambda: all(not each.is_running() or each.status() == "zombie" for each in family))
     finally:
         process.kill()
+        process.stdin.close()
 
 
 def test_pausing_the_demo_shows_each_kind_of_worker_and_ctrl_c_leaves_nothing(tmp_path):
@@ -65,6 +69,11 @@ def test_pausing_the_demo_shows_each_kind_of_worker_and_ctrl_c_leaves_nothing(tm
         eventually(lambda: re.search(r"crawler-laptop +did", process.said()))
         eventually(lambda: process.said().count("did: answer") > answered)
         assert "refused at the gateway" not in process.said()
+
+        os.write(process.stdin.fileno(), b"\n")
+        eventually(lambda: re.search(r"looper +holding", process.said()))
+        [trip] = http.get(f"{url}/api/v1/epochs?after=2").json()["results"]
+        assert (trip["only"], "The tool is search." in trip["reason"]) == ({"workers": ["looper"]}, True)
         process.send_signal(signal.SIGINT)
     assert (process.returncode, [each.name for each in tmp_path.iterdir()]) == (0, ["output"])
 
