@@ -102,7 +102,7 @@ class InForce(Shape):
     at = Time()
     state = Choice(State.values)
     stop_epoch = serializers.IntegerField()
-    records = Record(many=True, help_text="Those in force on the scope's chain. The strictest gives `state`.")
+    records = Record(many=True, help_text="Those in force on the scope's chain. A narrow one leaves `state` as it is.")
 
 
 class InForceView(Endpoint):
@@ -112,5 +112,5 @@ class InForceView(Endpoint):
         then = in_force(self.authority(), **self.query(InForceQuery))
         standing = then.standing
         state = {"state": standing.state, "stop_epoch": standing.stop_epoch}
-        records = [record.as_published() for record in standing.records]
+        records = [record.as_published() for record in standing.all_records]
         return Response({"scope": standing.scope.name, "at": rfc3339(then.at), **state, "records": records})

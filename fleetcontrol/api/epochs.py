@@ -2,7 +2,6 @@
 
 from datetime import datetime
 
-from django.db.models import Q
 from django.utils import timezone
 from drf_spectacular.utils import OpenApiParameter, extend_schema
 from rest_framework import serializers
@@ -158,8 +157,10 @@ class ResumesView(Endpoint):
     def get(self, request: Request) -> Response:
         """Any role. By default, those that wait for a second owner or are under way."""
         authority, query = self.authority(), self.query(ResumeQuery)
-        which = {"any": Q(), "open": Q(due_at__isnull=False)}.get(query["status"], Q(status=query["status"]))
-        return self.page(visible_resumes(authority, query["scope"]).filter(which), query, Resume)
+        rows = visible_resumes(authority, query["scope"], open_only=query["status"] == "open")
+        return self.page(
+            rows if query["status"] in ("open", "any") else rows.filter(status=query["status"]), query, Resume
+        )
 
 
 class ResumeView(Endpoint):

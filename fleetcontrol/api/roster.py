@@ -9,12 +9,12 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from fleetcontrol.api.endpoint import Endpoint, Limit, Paging, page_of
-from fleetcontrol.api.epochs import Record
+from fleetcontrol.api.epochs import Record, Resume
 from fleetcontrol.api.fields import Choice, Labels, Number, Reason, Shape, Time
 from fleetcontrol.epochs.models import State
-from fleetcontrol.epochs.standing import state_under
 from fleetcontrol.scopes.models import TokenKind
 from fleetcontrol.verdicts.gate import with_refusals
+from fleetcontrol.verdicts.resumes import visible_resumes
 from fleetcontrol.verdicts.swarms import swarms_of, workers_at
 from fleetcontrol.verdicts.tally import Caveats, roster_under, tallies
 from fleetcontrol.verdicts.verdict import having, judged, verdict_of, worst_first
@@ -116,6 +116,8 @@ class Reconciliation(Shape):
         child=serializers.IntegerField(),
         help_text="The epochs of narrow halts that reach no worker, or name a tool that none has. No all-clear.",
     )
+    only_some_actions = serializers.IntegerField(help_text="Of those expected, how many go on with other actions.")
+    resumes = Resume(many=True, help_text="Those that wait for a second owner or are under way.")
     expected = serializers.IntegerField(help_text="Workers that are not `running`. Zero is not an all-clear.")
     unaccounted = serializers.IntegerField()
     counts = serializers.DictField(child=serializers.IntegerField(), help_text="By verdict.")
@@ -138,7 +140,7 @@ class ReconciliationView(Endpoint):
         scope = authority.find(query["scope"])
         roster = roster_under(scope.name)
         standing, in_force, misfits = roster.standings[scope.pk], roster.in_force(), fitting_nobody(roster)
-        on_its_chain = sorted((*standing.records, *standing.narrow), key=lambda record: record.stop_epoch)
+        on_its_chain = standing.all_records
         show = showing(roster)
         if "epoch" in query:
             roster = roster.part(lambda each: any(record.stop_epoch == query["epoch"] for record in each.records))
@@ -151,11 +153,13 @@ class ReconciliationView(Endpoint):
         return Response(
             {
                 "scope": scope.name,
-                "state": state_under(standing.whole_records),
+                "state": standing.state,
                 "stop_epoch": standing.stop_epoch,
                 "records": [record.as_published() for record in on_its_chain],
                 "records_below": [each.as_published() for each in in_force if each not in on_its_chain],
                 "fitting_nobody": [record.stop_epoch for record in misfits],
+                "only_some_actions": caveats.only_some_actions,
+                "resumes": Resume(visible_resumes(authority, scope.name, open_only=True), many=True).data,
                 "expected": tally.expected,
                 "unaccounted": tally.unaccounted,
                 "counts": tally.by_name(),

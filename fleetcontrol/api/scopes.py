@@ -11,7 +11,7 @@ from rest_framework.response import Response
 from fleetcontrol.api.endpoint import Endpoint, ScopePaging, page_of
 from fleetcontrol.api.fields import Choice, Number, Seconds, Strict
 from fleetcontrol.epochs.models import State
-from fleetcontrol.epochs.standing import Standing, standing_of, standings_under, state_under
+from fleetcontrol.epochs.standing import Standing, standing_of, standings_under
 from fleetcontrol.operations.scope_retiring import retire_scope
 from fleetcontrol.scopes.models import Fencing
 from fleetcontrol.scopes.policy import own_settings
@@ -34,7 +34,7 @@ class NewScope(Settings):
 
 
 class Scope(NewScope):
-    state = Choice(State.values, help_text="The strictest record with no `only` that is in force on its chain.")
+    state = Choice(State.values, help_text="The strictest record in force on its chain that is not narrow.")
     stop_epoch = serializers.IntegerField()
     effective = Settings(help_text="Its settings, with what it inherits filled in.")
 
@@ -42,7 +42,7 @@ class Scope(NewScope):
 def _show(standing: Standing) -> dict[str, Any]:
     return {
         "name": standing.scope.name,
-        "state": state_under(standing.whole_records),
+        "state": standing.state,
         "stop_epoch": standing.stop_epoch,
         **own_settings(standing.scope),
         "effective": asdict(standing.policy),

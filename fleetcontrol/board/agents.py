@@ -47,6 +47,7 @@ class AgentForm(Form):
     scope = scope_field()
     address = name_field("The gateway's address", "As the agent will reach it.")
     routes = name_field("Routes", "Those that it may use, such as: openai, github. Empty for all.", required=False)
+    labels = name_field("Labels", "For a narrow halt to name it by, such as version=1.4.2.", required=False)
 
     def clean_address(self) -> str:
         try:

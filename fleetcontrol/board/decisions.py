@@ -11,6 +11,7 @@ from typing import Any
 
 from django import forms
 from django.contrib import messages
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 
@@ -18,19 +19,25 @@ from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.board.fencing.scope import fenced_after_resume, fenced_by_stop
 from fleetcontrol.board.forms import VERBATIM, Form, ProseField, number_field, reason_field
+from fleetcontrol.board.narrowing import decision_url, only_asked
 from fleetcontrol.board.pages import form_page
 from fleetcontrol.epochs import publishing
 from fleetcontrol.epochs.counter import last_epoch, move_counter, workers_ahead
-from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, InForce, Record, Resume, State
+from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, Record, Resume, State
+from fleetcontrol.epochs.only import WHOLE, Only
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.validation.refusals import Conflict, Invalid
 from fleetcontrol.verdicts import decisions
-from fleetcontrol.verdicts.tally import roster_under
-from fleetcontrol.verdicts.verdict import unaccounted
+from fleetcontrol.verdicts.resumes import gist, takes_two_owners
+from fleetcontrol.verdicts.tally import Tally, roster_under, tallies
+from fleetcontrol.workers.misfits import warnings_about
+from fleetcontrol.workers.models import TELLS_ACTIONS_APART, Worker
 from fleetcontrol.workers.roster import Roster
+from fleetcontrol.workers.verdict_names import Verdict
 
 READY_REASONS = ("Agents are misbehaving", "Provider incident", "Runaway cost", "Security concern")
 _VERBS = {"run": "resume", "pause": "pause", "stop": "stop"}
@@ -67,13 +74,32 @@ class DecisionForm(Form):
         return given
 
 
+class ResumeForm(DecisionForm):
+    spare_percent = number_field("Let only a share run, in percent", "From 1 to 99. The rest stay paused.")
+    over_seconds = number_field("Or let them go in steps, over so many seconds", "Any new pause calls off the rest.")
+
+    @property
+    def has_care(self) -> bool:
+        return bool(self.data.get("spare_percent") or self.data.get("over_seconds"))
+
+    def decision(self) -> dict[str, Any]:
+        given = super().decision()
+        if (share := given["spare_percent"]) is not None and given["over_seconds"] is not None:
+            raise Invalid("Give a share or a period, and not both.", field="over_seconds")
+        for name in ("spare_percent", "over_seconds"):
+            if given[name] is not None and given[name] < 1:
+                raise Invalid("Use 1 or more, or leave this empty.", field=name)
+        return given | ({"state": State.PAUSE.value} if share else {})
+
+
 @dataclass(frozen=True)
 class Reach:
-    """`freed` and `remaining` say what lifting `lifted` would do: the workers let go, and the records that stay."""
+    """Whom a decision is about. The rest says what lifting `lifted` would do, and what is still open in its halt."""
 
+    roster: Roster
     workers: int
     scopes: int
-    unaccounted: int
+    tally: Tally
     freed: int
     remaining: Sequence[Record]
 
@@ -81,15 +107,31 @@ class Reach:
     def still_halted(self) -> int:
         return self.workers - self.freed
 
+    @property
+    def contradicted(self) -> int:
+        return self.tally.counts[Verdict.CONTRADICTED]
 
-def reach_of(roster: Roster, lifted: Record | None = None) -> Reach:
+    @property
+    def named(self) -> QuerySet[Worker]:
+        return self.roster.workers().order_by("worker_id", "pk")[:10]
+
+    @property
+    def plain(self) -> int:
+        """How many have not said that they can tell their actions apart."""
+        return self.roster.workers().exclude(TELLS_ACTIONS_APART).count()
+
+
+def reach_of(whole: Roster, record: Record | None = None, *, lifted: Record | None = None) -> Reach:
+    """Of a `record` that is still to be published, or of lifting one that is in force."""
+    roster = whole.part(lambda each: lifted in each.records) if lifted else whole.reached_by(record or Record())
     counts = list(roster.count(roster.workers()))
     return Reach(
+        roster=roster,
         workers=sum(count for _, count in counts),
         scopes=len({standing.scope for standing, _ in counts}),
-        unaccounted=unaccounted(roster).count() if lifted else 0,
+        tally=tallies(roster)[lifted.scope_id] if lifted else Tally(),
         freed=sum(count for standing, count in counts if not standing.halts_without(lifted)),
-        remaining=[record for record in roster.in_force() if record != lifted],
+        remaining=[each for each in whole.in_force() if each != lifted],
     )
 
 
@@ -111,29 +153,35 @@ def counter(request: HttpRequest, authority: Authority) -> HttpResponse:
 
 @form_page
 def publish(request: HttpRequest, authority: Authority) -> HttpResponse:
-    """The query names the `scope` and the `state`."""
+    """The query names the `scope`, the `state`, and any `only`."""
     state = request.GET.get("state", "").strip().lower()
     if state not in State.values:
         raise Invalid("Choose Pause, Stop or Resume on a scope's page.")
     scope = authority.find(request.GET.get("scope", ""), Act.PAUSE if state == State.PAUSE else Act.DECIDE)
-    form = DecisionForm.of(request)
+    only = only_asked(request, authority)
+    form = (ResumeForm if state == State.RUN else DecisionForm).of(request)
     if form.is_valid():
         with form.catching_refusals():
-            announce(request, _publish_once(authority.actor, form, scope=scope.name, state=state))
+            announce(request, _publish_once(authority.actor, form, scope=scope.name, state=state, only=only))
             return redirect("board:scope", scope.name)
-    roster = roster_under(scope.name)
+    roster, record = roster_under(scope.name), publishing.draft(state=state, reason="A preview.", only=only)
     standing = roster.standings[scope.pk]
-    lifted = own if Record(state=state).loosens(own := standing.own_record(LOCAL)) else None
+    lifted = own if record.loosens(own := standing.own_record(LOCAL, only)) else None
     if lifted and not authority.may(Act.DECIDE, scope.name):
         raise Conflict(f"'{scope.name}' is already stopped, which is stricter than a pause. Only an owner can ease it.")
+    reach = reach_of(roster, record, lifted=lifted)
     return form.page(
         request,
         f"board/decisions/{'ease' if lifted and state == State.PAUSE else _VERBS[state]}.html",
         scope=scope,
+        only=only,
         policy=standing.policy,
         lifted=lifted,
-        reach=reach_of(roster, lifted),
-        fencing=_fencing(authority, roster, state, lifted),
+        two_owners=lifted and takes_two_owners(lifted),
+        reach=reach,
+        misses=warnings_about(only, roster) if record.halts else [],
+        stop_url=decision_url(scope.name, State.STOP, only),
+        fencing=fencing_after(authority, scope, reach.roster, record, lifted),
         ready_reasons=READY_REASONS,
     )
 
@@ -160,28 +208,38 @@ def pause_everything(request: HttpRequest, authority: Authority) -> HttpResponse
     return form.page(request, "board/decisions/everything.html", tops=tops, reach=reach, ready_reasons=READY_REASONS)
 
 
-def announce(request: HttpRequest, *records: Record) -> None:
-    for record in records:
-        messages.info(request, f"Published epoch {record.stop_epoch}: {_VERBS[record.state]} '{record.scope.name}'.")
-    for warning in dict.fromkeys(warning for record in records for warning in record.warnings):
+def announce(request: HttpRequest, *decided: Record | Resume) -> None:
+    for each in decided:
+        if isinstance(each, Resume):
+            messages.info(request, f"Your decision to {gist(each)} is {each.get_status_display()}.")
+        else:
+            what = f"'{each.scope.name}', {each.extent}" if each.is_narrow else f"'{each.scope.name}'"
+            messages.info(request, f"Published epoch {each.stop_epoch}: {_VERBS[each.state]} {what}.")
+    for warning in dict.fromkeys(warning for each in decided for warning in each.warnings):
         messages.warning(request, warning)
 
 
-def _fencing(authority: Authority, roster: Roster, state: str, lifted: Record | None) -> dict[str, Any]:
-    if state == State.STOP:
-        return fenced_by_stop(authority, roster)
-    return fenced_after_resume(authority, roster, lifted) if lifted and state == State.RUN else {}
+def fencing_after(
+    authority: Authority, scope: Scope, reached: Roster, record: Record, lifted: Record | None
+) -> dict[str, Any]:
+    if record.state == State.STOP:
+        return fenced_by_stop(authority, reached, record.named, scope.name)
+    return fenced_after_resume(authority, reached, lifted) if lifted and record.state == State.RUN else {}
 
 
-def _publish_once(actor: Actor, form: DecisionForm, **what: Any) -> Record:
-    """A repeat gets the first click's record while that is in force. After that, the same form is a new decision."""
-    decision = form.decision() | what
+def _publish_once(actor: Actor, form: DecisionForm, *, only: Only = WHOLE, **what: Any) -> Record | Resume:
+    """A repeat gets the first click's answer while that stands. After that, the same form is a new decision."""
+    decision = what | form.decision()
     key = form.cleaned_data["key"] or form.next_key
-    with write():
-        while True:
-            key = digest([key, decision])
-            record = decisions.publish(actor=actor, idempotency_key=key, **decision)
-            if isinstance(record, Resume):
-                raise Conflict("This takes a second owner.")
-            if InForce.objects.filter(record=record).exists():
-                return record
+    before = last_epoch()
+    while True:
+        key = digest([key, decision, only.key])
+        decided = decisions.publish(actor=actor, only=only, idempotency_key=key, **decision)
+        if _stands(decided, before):
+            return decided
+
+
+def _stands(decided: Record | Resume, before: int) -> bool:
+    if isinstance(decided, Resume):
+        return decided.status != Resume.Status.CALLED_OFF
+    return not Record.objects.filter(**decided.line, pk__gt=decided.pk, pk__lte=before).exists()

@@ -1,21 +1,24 @@
 """The front page: every scope that the visitor can see."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
+from fleetcontrol.board.halts import halts_listed
 from fleetcontrol.board.manage.tokens import FirstScopeForm
 from fleetcontrol.board.pages import page
 from fleetcontrol.board.summary import Summary, summaries
 from fleetcontrol.drills.readiness import Latest, latest_readiness
-from fleetcontrol.epochs.models import LOCAL
+from fleetcontrol.epochs.models import LOCAL, Record
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import ROOT
-from fleetcontrol.verdicts.tally import Tally, roster_under
+from fleetcontrol.verdicts.tally import Caveats, Tally, roster_under
+from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.roster import Roster
 
 
@@ -40,7 +43,7 @@ class Branch:
     @property
     def halted_itself(self) -> bool:
         own = self.summary.standing.own_record(LOCAL)
-        return own is not None and own.halts
+        return own is not None and own.halts and not own.is_narrow
 
     @property
     def inherits_state(self) -> bool:
@@ -53,11 +56,11 @@ class Branch:
         return range(self.depth)
 
 
-def branches_of(roster: Roster, top: Scope | None = None) -> list[Branch]:
+def branches_of(roster: Roster, misfits: Iterable[Record], top: Scope | None = None) -> list[Branch]:
     latest = latest_readiness(roster.standings)
     return [
         Branch(summary, sum(scope.pk in roster.standings for scope in summary.standing.chain[:-1]), latest.get(pk))
-        for pk, summary in summaries(roster).items()
+        for pk, summary in summaries(roster, misfits).items()
         if not summary.standing.scope.retired_at or summary.standing.scope == top
     ]
 
@@ -67,17 +70,21 @@ def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
     if not authority.tops():
         return render(request, "board/no_roles.html")
     roster = roster_under(*authority.tops())
-    branches = branches_of(roster)
+    misfits, records = fitting_nobody(roster), roster.in_force()
+    branches, narrow = branches_of(roster, misfits), frozenset(record for record in records if record.is_narrow)
     tally = Tally(sum((branch.summary.tally.counts for branch in branches if not branch.depth), Counter()))
     halted = sum(1 for branch in branches if branch.summary.standing.halt)
     is_new = len(branches) == 1 and not tally.total and authority.may(Act.ADMINISTER, ROOT)
     context = {
         "roster": roster,
         "branches": branches,
-        "summary": Summary(Standing(), tally, halted, any(branch.summary.backlog for branch in branches)),
+        "summary": Summary(
+            Standing(), tally, halted, any(branch.summary.backlog for branch in branches), narrow, len(misfits)
+        ),
         "all_halted": halted == len(branches),
         "sees_all": authority.may(Act.READ, ROOT),
-        "records": roster.in_force(),
+        "halts": halts_listed(request, roster, records, misfits),
+        "caveats": Caveats(roster, tally),
         "may_pause": bool(authority.tops(Act.PAUSE)),
         "may_administer": bool(authority.tops(Act.ADMINISTER)),
         "first_scope": FirstScopeForm() if is_new else None,

@@ -15,6 +15,7 @@ from django.template import RequestContext
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.board.decisions import DecisionForm
 from fleetcontrol.board.forms import Form, scope_field
+from fleetcontrol.board.narrowing import OnlyForm
 from fleetcontrol.board.pages import authority_of, form_page, page, paged
 from fleetcontrol.epochs.models import Schedule, State
 from fleetcontrol.epochs.schedules import add_schedule, cancel_schedule, find_schedule, visible_schedules
@@ -59,7 +60,7 @@ def _read(typed: str) -> datetime:
     return wall
 
 
-class ScheduleForm(DecisionForm):
+class ScheduleForm(DecisionForm, OnlyForm):
     scope = scope_field()
     state = forms.ChoiceField(
         label="What",
@@ -106,7 +107,8 @@ def add(request: HttpRequest, authority: Authority) -> HttpResponse:
     form.fields["zone"].widget.attrs["data-own-zone"] = not form.is_bound
     if form.is_valid():
         with form.catching_refusals():
-            terms = form.decision()
+            terms = {name: value for name, value in form.decision().items() if name not in OnlyForm.base_fields}
+            terms["only"] = form.only()
             del terms["seen_epoch"]
             terms["effective_at"] = moment_in(terms.pop("zone"), terms["effective_at"])
             order = _order_once(authority.actor, form.cleaned_data["key"], terms)

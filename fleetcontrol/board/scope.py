@@ -4,6 +4,7 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from fleetcontrol.board.fencing.scope import fencing_of
+from fleetcontrol.board.halts import halts_listed
 from fleetcontrol.board.overview import branches_of
 from fleetcontrol.board.pages import page
 from fleetcontrol.board.vouching import AttestForm
@@ -12,6 +13,7 @@ from fleetcontrol.epochs.models import LOCAL
 from fleetcontrol.scopes.authority import Authority
 from fleetcontrol.verdicts.tally import Caveats, roster_under
 from fleetcontrol.verdicts.verdict import unaccounted
+from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.roster import earliest_deadlines
 
 
@@ -19,23 +21,24 @@ from fleetcontrol.workers.roster import earliest_deadlines
 def scope(request: HttpRequest, authority: Authority, name: str) -> HttpResponse:
     found = authority.find(name, retired_too=True)
     roster = roster_under(found.name)
-    top, *below = branches_of(roster, found)
+    misfits = fitting_nobody(roster)
+    top, *below = branches_of(roster, misfits, found)
     standing = top.summary.standing
     own = standing.own_record(LOCAL)
-    in_force = sorted((r for r in standing.records if r.halts), key=lambda r: (r != standing.ruling, -r.stop_epoch))
+    in_force = sorted(roster.in_force(), key=lambda r: (r != standing.ruling, r.is_narrow, r not in standing.records))
     context = {
         "scope": found,
         "standing": standing,
         "summary": top.summary,
         "caveats": Caveats(roster, top.summary.tally),
         "own": own,
-        "in_force": in_force,
-        "halts_below": [record for record in roster.in_force() if record not in in_force],
+        "halts": halts_listed(request, roster, in_force, misfits),
+        "stays_halted": standing.halts_without(own),
         "branches": [branch for branch in below if branch.depth == 1],
         "deadlines": earliest_deadlines(roster, unaccounted(roster)) if top.summary.tally.unaccounted else None,
         "roster": roster,
         "now": roster.now,
-        "table": worker_table(request, roster),
+        "table": worker_table(request, roster, found),
         "attest_form": AttestForm(),
         "fencing": fencing_of(request, authority, roster),
     }

@@ -1,8 +1,10 @@
 """How one scope is doing, with everything below it: what the lead and the bar say."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.verdicts.observers import with_backlog
 from fleetcontrol.verdicts.tally import Tally, tallies
@@ -32,10 +34,17 @@ class Summary:
     tally: Tally
     halted_below: int
     backlog: bool = False
+    # The narrow halts in force on its chain or below it, and how many of those miss what they name.
+    narrow: frozenset[Record] = frozenset()
+    misfits: int = 0
+
+    @property
+    def has_a_halt(self) -> bool:
+        return bool(self.standing.halt or self.halted_below or self.narrow)
 
     @property
     def partly_halted(self) -> bool:
-        return not self.standing.halt and self.halted_below > 0
+        return self.has_a_halt and not self.standing.halt
 
     @property
     def tone(self) -> str:
@@ -43,15 +52,16 @@ class Summary:
         counts = self.tally.counts
         if counts[Verdict.CONTRADICTED] or counts[Verdict.OVERDUE]:
             return "alarm"
-        if not (self.standing.halt or self.halted_below):
+        if not self.has_a_halt:
             return "calm"
-        return "caution" if self.tally.unaccounted or not self.tally.expected or self.backlog else "held"
+        in_doubt = self.tally.unaccounted or not self.tally.expected or self.backlog or self.misfits
+        return "caution" if in_doubt else "held"
 
     @property
     def accounting(self) -> str:
         """The second half of the lead."""
         tally, counts = self.tally, self.tally.counts
-        if not (self.standing.halt or self.halted_below):
+        if not self.has_a_halt:
             return f"{_workers(tally.total)} on the roster." if tally.total else "No workers are known here."
         if not tally.expected:
             return "No halted workers are known, so nothing is confirmed stopped."
@@ -65,6 +75,9 @@ class Summary:
         }
         lead = f"{tally.unaccounted:,} of {tally.expected:,} unaccounted for"
         waiting = " That may change: an observer's reports are waiting to be judged." if self.backlog else ""
+        if self.misfits:
+            some = "a narrow halt misses what it names" if self.misfits == 1 else "narrow halts miss what they name"
+            waiting += f" That is no all-clear: {some}."
         return "; ".join([lead, *(f"{count:,} {words}" for words, count in parts.items() if count)]) + f".{waiting}"
 
     @property
@@ -78,13 +91,21 @@ class Summary:
         ]
 
 
-def summaries(roster: Roster) -> dict[int, Summary]:
+def summaries(roster: Roster, misfits: Iterable[Record] = ()) -> dict[int, Summary]:
     """By scope id and in tree order."""
     counted = tallies(roster)
     halted = [each for each in roster.standings.values() if each.halt and not each.scope.retired_at]
     below = Counter(scope.pk for standing in halted for scope in standing.chain[:-1])
     behind = with_backlog(roster)
-    return {pk: Summary(standing, counted[pk], below[pk], pk in behind) for pk, standing in roster.standings.items()}
+    narrow = defaultdict[int, set[Record]](set)
+    for standing in roster.standings.values():
+        for scope in standing.chain if standing.narrow else ():
+            narrow[scope.pk].update(standing.narrow)
+    missing = Counter(scope.pk for record in misfits for scope in roster.standings[record.scope_id].chain)
+    return {
+        pk: Summary(standing, counted[pk], below[pk], pk in behind, frozenset(narrow[pk]), missing[pk])
+        for pk, standing in roster.standings.items()
+    }
 
 
 def _workers(count: int) -> str:

@@ -55,9 +55,11 @@ def decision_badge(state: str) -> str:
 
 @register.filter
 def record_badge(record: Record) -> str:
-    """`decision_badge`, but a drill's record never passes for a real decision."""
+    """`decision_badge`, but a drill's record never passes for a real decision, nor a narrow one for a whole one."""
+    if record.is_narrow and record.halts:
+        return badge("partly", f"Partly {_STATES[record.state].lower()}")
     if not record.drill:
-        return decision_badge(record.state)
+        return badge("run", "Part resumed") if record.only else decision_badge(record.state)
     words = decision_badge(record.state) if is_rehearsal(record.scope.name) else badge(record.state, "Roll call")
     return format_html('{} <span class="tag is-caution">drill</span>', words)
 

@@ -5,13 +5,17 @@ from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
 
-from django.db.models import Case, Q, QuerySet, When
+from django.db.models import Case, Count, Q, QuerySet, When
 from django.http import HttpRequest
 
+from fleetcontrol.board.narrowing import decision_url
 from fleetcontrol.board.pages import Paged, paged
 from fleetcontrol.board.summary import Summary
+from fleetcontrol.epochs.models import Record, State
+from fleetcontrol.epochs.only import Only
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.fencing.coverage import unfenceable
+from fleetcontrol.scopes.models import Scope
 from fleetcontrol.validation.refusals import Invalid
 from fleetcontrol.validation.text import MAX_NAME, clean
 from fleetcontrol.verdicts.gate import with_refusals
@@ -36,6 +40,7 @@ _GROUPS = {
 }
 _KEPT = "No longer in this view, and kept here while you use them"
 _MAX_KEPT = 200
+_MOST_LABELS = 12
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,11 @@ class Row:
         return self.verdict in UNACCOUNTED
 
     @property
+    def may_be_paused(self) -> bool:
+        """Whether a pause of this worker alone would add to what holds it."""
+        return not (self.standing.bars_every_action or self.worker.is_gateway or self.worker.left_at)
+
+    @property
     def below(self) -> Below:
         return swarms_of(self.roster).below(self.worker.pk)
 
@@ -69,20 +79,36 @@ class Row:
 
 
 @dataclass(frozen=True)
+class LabelFilter:
+    """`query` chooses it beside the others that are chosen, or drops it."""
+
+    words: str
+    count: int
+    is_chosen: bool
+    query: str
+
+
+@dataclass(frozen=True)
 class WorkerTable:
     search: str
     verdict: str
     page: Paged
     rows: list[Row]
+    labels: list[LabelFilter]
+    # Where to pause the workers that the chosen labels fit, if any are chosen.
+    pause_url: str
 
 
-def worker_table(request: HttpRequest, roster: Roster) -> WorkerTable:
+def worker_table(request: HttpRequest, roster: Roster, scope: Scope) -> WorkerTable:
     search = clean(request.GET.get("q", ""))[: MAX_NAME + 1]
     verdict = request.GET.get("verdict", "").strip().lower()
     if verdict and verdict not in _FILTERS:
         raise Invalid(f"Filter by one of: {', '.join(_FILTERS)}.", field="verdict")
     group = Case(*(When(fits, then=index) for index, fits in enumerate(_GROUPS.values())))
-    workers = with_refusals(worst_first(_narrowed(judged(roster), search, verdict)), roster).annotate(group=group)
+    labels = {key: value for typed in request.GET.getlist("label") for key, _, value in [typed.partition("=")] if typed}
+    only = Only.parse({"labels": labels} if labels else None)
+    labelled = judged(roster.reached_by(Record(only=only.as_json())))
+    workers = with_refusals(worst_first(_narrowed(labelled, search, verdict)), roster).annotate(group=group)
     page = paged(request, workers.order_by("group", "rank", "worker_id", "pk"))
     names = list(_GROUPS)
     shown = [(worker, names[worker.group]) for worker in page.rows]
@@ -90,7 +116,23 @@ def worker_table(request: HttpRequest, roster: Roster) -> WorkerTable:
         shown += [(worker, _KEPT) for worker in worst_first(judged(roster).filter(pk__in=kept))]
     used = usage_of(agents) if (agents := [worker.pk for worker, _ in shown if worker.is_agent]) else {}
     rows = [Row(worker, roster.standing_for(worker), roster, name, used.get(worker.pk)) for worker, name in shown]
-    return WorkerTable(search, verdict, page, rows)
+    pause_url = decision_url(scope.name, State.PAUSE, only) if only else ""
+    return WorkerTable(search, verdict, page, rows, _label_filters(request, roster, only), pause_url)
+
+
+def _label_filters(request: HttpRequest, roster: Roster, chosen: Only) -> list[LabelFilter]:
+    """The chosen labels and the commonest others, in an order that holds still as workers come and go."""
+    counts = Counter[tuple[str, str]]()
+    for labels, count in roster.workers().exclude(labels={}).values_list("labels").annotate(Count("pk")):
+        counts.update(dict.fromkeys(labels.items(), count))
+    filters = []
+    for key, value in sorted({*chosen.labels, *(label for label, _ in counts.most_common(_MOST_LABELS))}):
+        is_chosen, query = (key, value) in chosen.labels, request.GET.copy()
+        others = [f"{each}={its}" for each, its in chosen.labels if each != key]
+        query.setlist("label", others if is_chosen else [*others, f"{key}={value}"])
+        query.pop("page", None)
+        filters.append(LabelFilter(f"{key}={value}", counts[key, value], is_chosen, query.urlencode()))
+    return filters
 
 
 def _narrowed(workers: QuerySet[Judged], search: str, verdict: str) -> QuerySet[Judged]:

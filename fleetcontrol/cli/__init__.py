@@ -16,6 +16,8 @@ _COMMANDS: dict[str, tuple[str | None, str]] = {
     "pause": ("fleetcontrol.cli.decisions", "let work in flight finish, and start no more"),
     "stop": ("fleetcontrol.cli.decisions", "cancel work in flight too, and fence credentials"),
     "resume": ("fleetcontrol.cli.decisions", "let a scope run again"),
+    "approve": ("fleetcontrol.cli.decisions", "be the second owner of a resume"),
+    "override": (None, "stand in for the second owner, on the server's host; everyone is told"),
     "status": ("fleetcontrol.cli.status", "show a scope's state, and who is unaccounted for"),
     "run": ("fleetcontrol.cli.run", "guard a program that has no guard of its own"),
     "gateway": ("fleetcontrol.cli.gateway", "hold or cut the model and tool calls of unmodified agents"),

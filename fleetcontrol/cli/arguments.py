@@ -1,7 +1,7 @@
 """Types for command-line arguments."""
 
 import math
-from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace, _ActionsContainer
 from typing import Any
 
 from fleetcontrol.guard.settings import checked_labels
@@ -25,7 +25,7 @@ def seconds(typed: str) -> float:
     return number
 
 
-def add_labels(parser: ArgumentParser, meaning: str) -> None:
+def add_labels(parser: _ActionsContainer, meaning: str) -> None:
     """`--label KEY=VALUE`, any number of times, gathered in `labels`."""
     parser.add_argument("--label", dest="labels", action=_Label, default={}, metavar="KEY=VALUE", help=meaning)
 

@@ -4,6 +4,7 @@ import json
 from argparse import ArgumentParser
 from typing import Any
 
+from fleetcontrol.cli.only import as_options
 from fleetcontrol.cli.remote import Remote
 
 STATES = {"run": "running", "pause": "paused", "stop": "stopped"}
@@ -27,18 +28,45 @@ def main(command: str, arguments: list[str]) -> int:
         print(json.dumps(report, indent=2))
         return 0
     below = report.get("records_below", [])
-    halted = ", ".join(dict.fromkeys(f"{each['scope']} is {STATES[each['state']]}" for each in below))
-    print(f"{report['scope']} is {STATES[report['state']]}{f'. Below it, {halted}' if below else ''}.")
+    halted = ", ".join(dict.fromkeys(f"{each['scope']} is {_state_under([each])}" for each in below))
+    print(f"{report['scope']} is {_state_under(report['records'])}{f'. Below it, {halted}' if below else ''}.")
     for record in (*report["records"], *below):
         if record["state"] != "run":
             print(f"  {describe(record)}")
+    for resume in report.get("resumes", ()):
+        print(describe_resume(resume))
     print_workers(report)
     return 0
 
 
+def is_narrow(record: dict[str, Any]) -> bool:
+    return bool(record.get("only") or record.get("spare_percent"))
+
+
+def _state_under(records: list[dict[str, Any]]) -> str:
+    """A scope with a narrow halt reads neither as running nor as wholly halted."""
+    whole = max((each["state"] for each in records if not is_narrow(each)), key=list(STATES).index, default="run")
+    return "partly halted" if whole == "run" and any(map(is_narrow, records)) else STATES[whole]
+
+
+def _extent(record: dict[str, Any]) -> str:
+    spared = f", sparing {share}%" if (share := record.get("spare_percent")) else ""
+    only = f" {as_options(record['only'])}" if record.get("only") else ""
+    return f"{record['scope']}{only}{spared}"
+
+
+def describe_resume(resume: dict[str, Any]) -> str:
+    stands = {
+        "requested": f"waits for a second owner, who can run: fleetcontrol approve {resume['id']}",
+        "under_way": f"is under way, over {resume['over_seconds']:,} s. A new pause calls it off.",
+        "done": f"is done, by epoch {resume['stop_epoch']}.",
+    }.get(resume["status"], f"was called off. {resume['note']}")
+    return f"Resume {resume['id']} of {_extent(resume)}, by {resume['stop_owner']}, {stands}"
+
+
 def describe(record: dict[str, Any]) -> str:
     return (
-        f"epoch {record['stop_epoch']}: {record['state']} on {record['scope']}, by {record['stop_owner']} "
+        f"epoch {record['stop_epoch']}: {record['state']} on {_extent(record)}, by {record['stop_owner']} "
         f"at {record['effective_at'][:19]}Z: {' '.join(record['reason'].split())}"
     )
 
@@ -54,6 +82,10 @@ def summary(report: dict[str, Any]) -> str:
 
 
 def _print_caveats(report: dict[str, Any]) -> None:
+    for epoch in report.get("fitting_nobody", ()):
+        print(f"Epoch {epoch} fits nobody, or names a tool that no worker is known to have. That is not an all-clear.")
+    if count := report.get("only_some_actions"):
+        print(f"Workers that are paused only in some actions, and go on with the rest: {count}.")
     if gone := [worker["worker_id"] for worker in report.get("presumed_gone", ())]:
         more = f" and {len(gone) - _SHOWN} more" if len(gone) > _SHOWN else ""
         print(f"Presumed gone, from silence alone: {', '.join(gone[:_SHOWN])}{more}.")

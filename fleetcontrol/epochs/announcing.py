@@ -8,7 +8,7 @@ from django.db import Error, transaction
 
 from fleetcontrol.audit.writing import require_unbroken_transaction, write
 from fleetcontrol.epochs.models import Record, State, Unannounced, strictness
-from fleetcontrol.epochs.standing import Standing, standings_of, state_under
+from fleetcontrol.epochs.standing import Standing, standings_of
 from fleetcontrol.notifications.messages import Message, board_link, inert, post, when
 from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.notifications.recipients import Directory
@@ -91,7 +91,7 @@ def _message(record: Record, standing: Standing) -> Message:
     if record.is_narrow and (newest := later.last()):
         lines.append(f"This message is late. Since then, {decision(newest)}")
     elif not record.is_narrow and record not in standing.records:
-        now = "running" if (state := state_under(standing.whole_records)) == State.RUN else DONE[state]
+        now = "running" if standing.state == State.RUN else DONE[standing.state]
         lines.append(f"This message is late. {standing.scope.name} is now {now}, at epoch {standing.stop_epoch}.")
     else:
         lines += what_stays(record, standing)

@@ -87,6 +87,11 @@ class Standing:
         return _in_order((*self.records, *(record for record in self.narrow if not record.only)))
 
     @property
+    def all_records(self) -> list[Record]:
+        """Every record in force on a scope's chain, narrow or not, oldest first."""
+        return _in_order((*self.records, *self.narrow))
+
+    @property
     def owed(self) -> int:
         """The epoch that a worker's acknowledgement must cover, or 0 outside a halt."""
         return max((record.stop_epoch for record in self.records if record.halts), default=0)
@@ -116,7 +121,7 @@ class Standing:
     def own_record(self, source: str, only: Only = WHOLE) -> Record | None:
         """The record that the next one from this source, with this `only`, would supersede."""
         line = (self.scope.pk, source, only.key)
-        return next((r for r in (*self.records, *self.narrow) if (r.scope_id, r.source, r.only_key) == line), None)
+        return next((r for r in self.all_records if (r.scope_id, r.source, r.only_key) == line), None)
 
     def of(self, worker: Member) -> "Standing":
         """The standing of one of its workers. Workers that the same records reach get the same object."""

@@ -160,7 +160,7 @@ def _of_endings(resume: Record, posts: Posts) -> Iterator[Post]:
 def _of_halts(topic: Topic, posts: Posts) -> Iterator[Post]:
     """A stop may never be resumed, so counts also go out once they settle, and again if that proves wrong."""
     whole = roster_under(posts.scope)
-    records = (record for standing in whole.standings.values() for record in (*standing.records, *standing.narrow))
+    records = (record for standing in whole.standings.values() for record in standing.all_records)
     if any(record.stop_epoch > topic.posted_epoch and not record.drill for record in records):
         return  # Its records go first.
     earlier, topic.posted_counts = topic.posted_counts, {}

@@ -168,7 +168,9 @@ def gist(entry: Entry) -> str:
     """A record's reason, a drill's or a check's outcome, or else the details that a person can use."""
     details = entry.details
     if entry.action == Action.EPOCH_PUBLISHED:
-        return str(details["record"]["reason"])
+        record = details["record"]
+        extent = Record(only=record.get("only"), spare_percent=record.get("spare_percent", 0)).extent
+        return f"({extent}) {record['reason']}" if extent else str(record["reason"])
     if entry.action == Action.TRIPWIRE_TRIPPED:
         return str(details["reason"])
     if entry.action == Action.DRILL_ENDED:

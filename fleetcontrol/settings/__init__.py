@@ -131,7 +131,12 @@ TEMPLATES = [
         "DIRS": [_assets / "templates"],
         "APP_DIRS": True,
         "OPTIONS": {
-            "builtins": ["fleetcontrol.board.tags", "django.contrib.humanize.templatetags.humanize"],
+            "builtins": [
+                "fleetcontrol.board.tags",
+                "fleetcontrol.board.narrowing",
+                "fleetcontrol.board.resumes",
+                "django.contrib.humanize.templatetags.humanize",
+            ],
             "libraries": {"calls": "fleetcontrol.board.paging", "schedules": "fleetcontrol.board.schedules"},
             "context_processors": [
                 "django.template.context_processors.request",

@@ -44,7 +44,7 @@ def checked_reason(text: str) -> str:
     return mask_secrets(checked(text, field="reason", limit=MAX_REASON))
 
 
-def checked_labels(typed: Mapping[str, str], *, field: str = "labels") -> dict[str, str]:
+def checked_labels(typed: Mapping[str, str] | str, *, field: str = "labels") -> dict[str, str]:
     try:
         labels = settings.checked_labels(typed, "This field")
     except ValueError as error:

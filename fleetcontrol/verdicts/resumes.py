@@ -39,8 +39,8 @@ def open_resumes() -> QuerySet[Resume]:
     return _resumes().filter(due_at__isnull=False).order_by("pk")
 
 
-def visible_resumes(authority: Authority, scope: str = "") -> QuerySet[Resume]:
-    return _resumes().filter(bearing_on(authority, scope, "lifts__scope__name"))
+def visible_resumes(authority: Authority, scope: str = "", *, open_only: bool = False) -> QuerySet[Resume]:
+    return (open_resumes() if open_only else _resumes()).filter(bearing_on(authority, scope, "lifts__scope__name"))
 
 
 def find_resume(authority: Authority, resume_id: int, act: Act = Act.READ) -> Resume:

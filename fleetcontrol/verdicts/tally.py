@@ -15,7 +15,6 @@ from fleetcontrol.verdicts.evidence import FENCE_HOLDS
 from fleetcontrol.verdicts.observers import unresolved, with_backlog
 from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
 from fleetcontrol.workers.agents import Serving, gateways_serving, not_covered
-from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -80,8 +79,10 @@ class Caveats:
         return self.roster.presumed_gone().select_related("scope").order_by("-left_at", "pk")
 
     @cached_property
-    def fitting_nobody(self) -> list[Record]:
-        return fitting_nobody(self.roster)
+    def only_some_actions(self) -> int:
+        """How many workers are paused only in some of their actions."""
+        partly = self.roster.part(lambda each: each.halt and not each.bars_every_action)
+        return partly.workers().count() if partly else 0
 
     @cached_property
     def backlog(self) -> bool:

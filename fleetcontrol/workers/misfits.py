@@ -6,7 +6,7 @@ from fleetcontrol.audit import bulk
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.only import Only, lineage
 from fleetcontrol.validation.text import did_you_mean
-from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.models import TELLS_ACTIONS_APART, Worker
 from fleetcontrol.workers.roster import Roster, Traits
 
 _MOST_WARNINGS = 5
@@ -24,8 +24,9 @@ def warnings_about(only: Only, roster: Roster) -> list[str]:
 
 
 def fitting_nobody(roster: Roster) -> list[Record]:
-    """The narrow halts in force on a whole roster that reach none of its workers, or name a tool that none has."""
-    records = {record for each in roster.standings.values() if not each.halt for record in each.narrow if record.only}
+    """The narrow halts of a whole roster's scopes that reach none of its workers, or name a tool that none has."""
+    running = (each for each in roster.standings.values() if not each.halt)
+    records = {r for each in running for r in each.narrow if r.only and r.scope_id == each.scope.pk}
     if not records:
         return []
     reached = {record for standing, _ in roster.count(roster.workers()) for record in standing.records}
@@ -36,7 +37,7 @@ def _misses_a_tool(record: Record, roster: Roster) -> bool:
     """A worker that cannot tell its tools apart pauses wholly, so misses nothing."""
     if not record.named.tools:
         return False
-    theirs = roster.workers().filter(roster.where(lambda each: record in each.records), tools__isnull=False)
+    theirs = roster.workers().filter(roster.where(lambda each: record in each.records), TELLS_ACTIONS_APART)
     lists = list(theirs.values_list("tools", flat=True).distinct())
     return bool(lists) and not record.named.actions.tools <= {
         tool.casefold() for tools in lists for tool in tools or ()

@@ -9,6 +9,8 @@ from fleetcontrol.scopes.models import Scope, Token, User
 # Once either is set, its token gets 401, which makes a guard that is still alive enrol again.
 _ENDS_OF_CALLING = ("signed_off_at", "left_at")
 MAY_CALL = models.Q(**dict.fromkeys(_ENDS_OF_CALLING))
+# An agent's gateways do that for it.
+TELLS_ACTIONS_APART = models.Q(tools__isnull=False) | models.Q(is_agent=True)
 
 
 class Worker(models.Model):

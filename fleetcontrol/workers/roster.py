@@ -185,6 +185,12 @@ class Roster:
         still_holds = Q(attested_epoch__gte=self._by_halt(lambda standing, halt: standing.widened, 0))
         return Q(still_holds | Q(retired_at__isnull=False), attested_halt=self.halt_epoch)
 
+    def reached_by(self, record: Record) -> "Roster":
+        """The roster of those that a record of its highest scope would bind, whether or not it is in force."""
+        if not record.is_narrow:
+            return self
+        return self.among(Q(pk__in=bulk.among(row.id for row in self.traits() if record.reaches(row))))
+
     def traits(self) -> list[Traits]:
         """Of each of its workers, for a record that is not in force."""
         return bulk.select(self.workers(), Traits)
@@ -199,9 +205,7 @@ class Roster:
 
     def in_force(self) -> list[Record]:
         """Every pause and stop in force on these scopes, newest first."""
-        records = {
-            record for standing in self.each() for record in (*standing.records, *standing.narrow) if record.halts
-        }
+        records = {record for standing in self.each() for record in standing.all_records if record.halts}
         return sorted(records, key=lambda record: -record.stop_epoch)
 
     def presumed_gone(self) -> QuerySet[Worker]:

@@ -20,6 +20,7 @@ from tests.benchmarks import (
     reading,
     stampede,
     tripwires,
+    narrowing,
 )
 
 PARTS = {
@@ -34,6 +35,7 @@ PARTS = {
     "idle": idling.idle,
     "gateway": gateway.gateway,
     "tripwires": tripwires.tripwires,
+    "narrow": narrowing.narrowing,
 }
 WITH_TARGETS = list(PARTS)[:4]
 

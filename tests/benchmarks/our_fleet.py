@@ -14,8 +14,8 @@ class OurWorker:
     def __init__(self, connection, worker_id, token=b""):
         self.connection, self.worker_id, self.token, self.epoch = connection, worker_id, token, 0
 
-    async def enrol(self, join_token):
-        body = msgspec.json.encode({"worker_id": self.worker_id, "instance": f"instance-of-{self.worker_id}"})
+    async def enrol(self, join_token, **fields):
+        body = msgspec.json.encode({"worker_id": self.worker_id, "instance": f"instance-of-{self.worker_id}", **fields})
         self.token = (await self._call(b"POST /api/v1/workers", join_token.encode(), body))["token"].encode()
 
     async def poll(self, wait=15):

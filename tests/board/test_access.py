@@ -68,6 +68,8 @@ def routes(fleet, upstream, vault):
         "limit": "5",
         "then": "pause",
     }
+    fleet.scope("fleet/careful", owners_to_resume=2), fleet.pause("fleet/careful")
+    resume = fleet.resume("fleet/careful", actor=fleet.person("owner", "fleet/careful", "asking"))
     link = fleet.follow(upstream, "fleet/b")
     following = {"scope": "{own}", "url": upstream.url, "token": JOIN_TOKEN, "worker_id": "us"}
 
@@ -85,6 +87,10 @@ def routes(fleet, upstream, vault):
         route("agents", who=READERS | {"outsider"}),
         route("add-agent", who=ADMINS | {"outsider"}, body={"worker_id": "b", "scope": "{own}", "address": "http://g"}),
         route("publish", scope="fleet/b", state="pause", who=PAUSERS, body=why),
+        route("narrow", "fleet/b", who=PAUSERS, body={"labels": "version=1"}),
+        route("resume", resume.pk, who=READERS),
+        route("approve-resume", resume.pk, who=OWNERS, body={}),
+        route("call-off-resume", resume.pk, who=PAUSERS, body={}),
         route("publish", scope="fleet/b", state="stop", who=OWNERS, body=why),
         route("publish", scope="fleet/a", state="run", who=OWNERS, body=why | {"seen_epoch": epoch}),
         route("pause-everything", who=PAUSERS | {"outsider"}, body=why),

@@ -267,9 +267,19 @@ def addresses(shared_server):
     wire = server.post("/tripwires", scope=scope, measure="tokens", limit=10**12, per_seconds=61, then="notify")
     server.post("/tripwires", scope=scope, measure="repeats", limit=5, per_seconds=60)
     server.post("/usage", worker["token"], instance="a", counts={"tokens": [0, 2**53 - 1]})
+    only = {"workers": [long], "labels": {long[:100]: long[:100]}, "tools": [long]}
+    server.enrol(scope, long, labels=only["labels"])
+    narrow = server.publish(scope, only=only)["stop_epoch"]
+    server.call("PATCH", f"/scopes/{scope}", json={"owners_to_resume": 2})
     epoch = server.publish(scope, "stop", reason=long * 5, decision_ref=long)["stop_epoch"]
     ack(server, worker, epoch, last_completed_action=long, outcomes=[{"task": long, "outcome": long}])
+    resume = server.publish(scope, "run", seen_epoch=narrow, only=only)["id"]
     yield [
+        *(
+            f"/publish/part/{scope}?as={narrow}",
+            f"/publish?scope={scope}&state=pause&as={narrow}",
+            f"/resumes/{resume}",
+        ),
         *("/", f"/scopes/{scope}", f"/workers/{worker['id']}", f"/workers/{worker['id']}/retire", "/counter"),
         *(f"/publish?scope={scope}&state={state}" for state in ("run", "pause", "stop")),
         *("/publish/everything", f"/attest/{scope}?worker={worker['id']}:{epoch}", "/epochs", f"/epochs/{epoch}"),

@@ -299,7 +299,7 @@ def test_no_sweep_does_more_for_halts_that_have_ended(fleet, up, told, vault, at
         return len(counted)
 
     attach("a", fleet.enrol(scope="fleet/a")), fleet.enrol(scope="fleet/a"), attach("b", fleet.enrol(scope="fleet/b"))
-    halt_and_resume(1)
+    halt_and_resume(1), cost()
     before = cost()
     halt_and_resume(3)
     assert cost() == before

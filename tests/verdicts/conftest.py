@@ -1,5 +1,7 @@
 import pytest
 
+from tests.escalation.conftest import after, hook  # noqa: F401
+from tests.fencing.conftest import attach, run  # noqa: F401
 from tests.services.stand_in import StandIn
 
 

@@ -9,6 +9,8 @@ from django.http import HttpRequest
 from fleetcontrol.board.fencing.credentials import toll_of
 from fleetcontrol.board.pages import paged
 from fleetcontrol.epochs.models import Record, State
+from fleetcontrol.epochs.only import Only
+from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.fencing.coverage import (
     caught,
     failing,
@@ -31,6 +33,7 @@ from fleetcontrol.verdicts.fence_plan import (
     plan_at_the_escalation,
     plan_now,
     short_of_killing,
+    taken_by_a_narrow_stop,
     taken_by_a_stop,
 )
 from fleetcontrol.verdicts.observers import unresolved
@@ -63,7 +66,7 @@ def fencing_of(request: HttpRequest, authority: Authority, roster: Roster) -> di
 
 def fences_in(roster: Roster) -> QuerySet[Fence]:
     """First those that `stays` marks as outlasting a halt. A descendant's is left out where its ancestor's is shown."""
-    scopes = list(roster.standings)
+    scopes = {each.scope.pk for each in roster.each()}
     fences = live_fences().filter(scope_id__in=scopes).exclude(~caught(), origin__scope_id__in=scopes)
     return (
         fences.annotate(stays=outlasting(), caught=caught())
@@ -106,18 +109,22 @@ def _at_the_escalation(roster: Roster) -> dict[str, Any]:
     }
 
 
-def fenced_by_stop(authority: Authority, roster: Roster) -> dict[str, Any]:
+def fenced_by_stop(authority: Authority, roster: Roster, only: Only, scope: str) -> dict[str, Any]:
     workers = roster.workers()
+    taken = taken_by_a_narrow_stop(roster, only, scope) if only else taken_by_a_stop(roster)
     return {
-        "toll": toll_of(authority, taken_by_a_stop(roster).filter(target__wanted=False), workers),
+        "toll": toll_of(authority, taken.filter(target__wanted=False), workers),
         "only_proposed": workers.filter(~roster.where(is_automatic), fenceable()).count(),
         "bare": workers.filter(unfenceable()).count(),
     }
 
 
 def fenced_after_resume(authority: Authority, roster: Roster, lifted: Record) -> dict[str, Any]:
-    fences = fences_in(roster)
-    staying = fences.filter(Q(stays=True) | on_roster(roster.part(lambda each: each.halts_without(lifted))))
+    def stays_barred(standing: Standing) -> bool:
+        return any(record.halts and record.named.actions.are_all and record != lifted for record in standing.records)
+
+    fences = fences_in(roster).filter(on_roster(roster))
+    staying = fences.filter(Q(stays=True) | on_roster(roster.part(stays_barred)))
     all_staying = with_followers(staying)
     return {
         "lifted": fences.exclude(pk__in=staying.values("pk")).count(),
