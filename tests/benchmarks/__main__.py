@@ -16,11 +16,11 @@ from tests.benchmarks import (
     gateway,
     guarding,
     idling,
+    narrowing,
     on_the_stack,
     reading,
     stampede,
     tripwires,
-    narrowing,
 )
 
 PARTS = {

@@ -147,7 +147,9 @@ def test_a_second_owner_approves_from_the_link_in_their_notification(fleet, seco
     asked, retried = (api("POST", "/epochs", secret, body, **{"Idempotency-Key": "k"}) for _ in range(2))
     assert (asked.status_code, asked.json(), fleet.standing().state) == (202, retried.json(), "pause")
     after()
-    assert receiver.taken(event="resume.requested")[0]["data"]["link"].endswith(path := f"/resumes/{asked.json()['id']}")
+    assert receiver.taken(event="resume.requested")[0]["data"]["link"].endswith(
+        path := f"/resumes/{asked.json()['id']}"
+    )
     for _ in range(2):
         assert api("POST", f"{path}/approve", fleet.secret_of(second)).json()["status"] == "done"
     record = fleet.standing().ruling

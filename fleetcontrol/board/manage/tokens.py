@@ -60,7 +60,9 @@ class TokenForm(Form):
         label="Gated",
         help_text="For a join token: every side effect of its workers passes through a proxy that asks the gate.",
     )
-    labels = name_field("Labels", "For a join token: those that its workers carry, such as team=support.", required=False)
+    labels = name_field(
+        "Labels", "For a join token: those that its workers carry, such as team=support.", required=False
+    )
     expires_at = expiry_field(help_text="Workers that have enrolled by then carry on, but no more can.")
 
 
