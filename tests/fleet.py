@@ -43,6 +43,7 @@ from fleetcontrol.workers.enrolment import Application, join
 from fleetcontrol.workers.feed import Feeds
 from fleetcontrol.workers.gateways import AgentReport, GatewayFeed, GatewayReport, Route, note_read, store_report
 from fleetcontrol.workers.usage import UseReport
+from fleetcontrol.workers.witnesses import report_end
 from tests.jobs import run_on_this_thread, run_until_done
 
 
@@ -161,13 +162,25 @@ class Fleet:
         note_shown(self.owner, [self.row(worker)])
         attest(actor=self.owner, worker=worker.pk, reason=reason)
 
-    def observe(self, *events, scope="fleet"):
-        """Report actions. Each event has the fields in which it differs from one of `worker`, just now."""
+    def end(self, worker, reason="saw it end"):
+        """As a watcher that has seen its process end."""
+        report_end(actor=self._observer("fleet"), worker=worker.pk, reason=reason)
+
+    def interruption(self, scope="fleet"):
+        """That of a worker which was seen to end as it ran."""
+        self.end(worker := self.enrol("killed", scope))
+        return worker.interruptions.get()
+
+    def _observer(self, scope):
         if scope not in self._observers:
             self._observers[scope] = Actor.of_token(add_scope_token(actor=self.owner, kind="observer", scope=scope)[0])
+        return self._observers[scope]
+
+    def observe(self, *events, scope="fleet"):
+        """Report actions. Each event has the fields in which it differs from one of `worker`, just now."""
         usual = {"at": timezone.now(), "action": "send", "worker_id": "worker"}
         events = [Event(**usual | {"id": uuid4().hex} | each) for each in events or [{}]]
-        return report_activity(actor=self._observers[scope], events=events)
+        return report_activity(actor=self._observer(scope), events=events)
 
     def channel(self, url, scope="fleet", **options):
         return add_channel(actor=self.owner, scope=scope, url=url, **options)

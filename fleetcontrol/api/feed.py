@@ -99,7 +99,7 @@ class FeedView(WorkerEndpoint):
 
     def _read(self, *, understands: bool) -> Feed:
         with snapshot():
-            self.worker.refresh_from_db(fields=["signed_off_at", "left_at", "labels", "least_epoch"])
+            self.worker.refresh_from_db(fields=["signed_off_at", "ended_at", "left_at", "labels", "least_epoch"])
             if not self.worker.may_call:
                 raise must_enrol_again()
             return Feeds(standing_of(self.worker.scope)).of(self.worker, understands=understands)
@@ -163,7 +163,7 @@ class GatewayFeedView(WorkerEndpoint):
         return _answer(read().body(), query["nonce"])
 
     def _read(self, *, understands: bool) -> GatewayFeed:
-        self.worker.refresh_from_db(fields=["signed_off_at", "left_at", "gate_closed_at"])
+        self.worker.refresh_from_db(fields=["signed_off_at", "ended_at", "left_at", "gate_closed_at"])
         return GatewayFeed.of(self.worker, understands=understands)
 
 

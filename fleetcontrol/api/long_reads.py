@@ -4,13 +4,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from django.db.models import QuerySet
 from django.http import HttpRequest, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
 from fleetcontrol.audit.models import Entry
-from fleetcontrol.reports.exports import FORMATS, export
+from fleetcontrol.reports.exports import FORMATS, export, export_interruptions
 from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.validation.refusals import Unavailable
 
@@ -64,10 +65,18 @@ class _Download:
 
 def export_response(request: HttpRequest, entries: QuerySet[Entry], format: str) -> StreamingHttpResponse:
     head = current_head()
+    response = _file(request, export(entries, format, head, give_way), f"history-to-{head.entry}", format)
+    response["Fleetcontrol-Checkpoint"] = str(head)
+    return response
+
+
+def interruptions_response(request: HttpRequest, rows: QuerySet[Any], format: str) -> StreamingHttpResponse:
+    return _file(request, export_interruptions(rows, format), "interruptions", format)
+
+
+def _file(request: HttpRequest, chunks: Iterator[bytes], name: str, format: str) -> StreamingHttpResponse:
     headers = {
         "Content-Type": FORMATS[format].media_type,
-        "Content-Disposition": content_disposition_header(True, f"fleetcontrol-history-to-{head.entry}.{format}"),
-        "Fleetcontrol-Checkpoint": str(head),
+        "Content-Disposition": content_disposition_header(True, f"fleetcontrol-{name}.{format}"),
     }
-    chunks = () if request.method == "HEAD" else _Download(export(entries, format, head, give_way))
-    return StreamingHttpResponse(chunks, headers=headers)
+    return StreamingHttpResponse(() if request.method == "HEAD" else _Download(chunks), headers=headers)

@@ -35,6 +35,18 @@ class Ack(Shape):
     stop_log_ref = serializers.CharField(allow_blank=True)
     counts = serializers.DictField(child=serializers.IntegerField(), allow_null=True)
     outcomes = serializers.ListField(child=serializers.DictField(), allow_null=True)
+    in_flight = serializers.ListField(
+        child=serializers.DictField(),
+        allow_null=True,
+        help_text="Each with kind, description, and age in seconds then.",
+    )
+    dying = serializers.BooleanField(help_text="Its process was ending with work unfinished.")
+
+
+class End(Shape):
+    at = Time(help_text="When the server was told.")
+    by = serializers.CharField()
+    reason = serializers.CharField()
 
 
 class VerdictField(Choice):
@@ -67,6 +79,8 @@ class Worker(Shape):
     unknown = serializers.BooleanField(help_text="It never enrolled: an observer saw it act.")
     enrolled_at = Time()
     signed_off_at = Time(allow_null=True)
+    ended = End(source="end", allow_null=True, help_text="A witness's word that its process has ended.")
+    witness_wrong_at = Time(allow_null=True, help_text="When it was heard from, after a witness had said so.")
     retired_at = Time(allow_null=True)
 
 

@@ -1,5 +1,8 @@
 """Enrolling and signing off."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from drf_spectacular.utils import extend_schema
 from rest_framework import serializers
 from rest_framework.request import Request
@@ -7,7 +10,7 @@ from rest_framework.response import Response
 
 from fleetcontrol.api.authentication import WORKER
 from fleetcontrol.api.endpoint import Endpoint, ScopePaging, page_of
-from fleetcontrol.api.fields import Labels, Optional, Shape
+from fleetcontrol.api.fields import Labels, Optional, Shape, Time
 from fleetcontrol.api.roster import Worker, showing
 from fleetcontrol.federation.lineage import refuse_loop
 from fleetcontrol.scopes.models import TokenKind
@@ -16,8 +19,9 @@ from fleetcontrol.verdicts.gate import with_refusals
 from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.verdicts.verdict import judged
 from fleetcontrol.workers import models
-from fleetcontrol.workers.enrolment import Application, Enrolled, declare, enrol_from, join
+from fleetcontrol.workers.enrolment import Application, Enrolled, declare, enrol_from, join, predecessors_of
 from fleetcontrol.workers.leaving import sign_off
+from fleetcontrol.workers.witnesses import note_call
 
 
 class WorkerEndpoint(Endpoint):
@@ -27,6 +31,10 @@ class WorkerEndpoint(Endpoint):
     def worker(self) -> models.Worker:
         assert self.caller.worker
         return self.caller.worker
+
+    def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
+        super().initial(request, *args, **kwargs)
+        note_call(self.worker)
 
 
 class NewWorker(Shape):
@@ -38,6 +46,17 @@ class NewWorker(Shape):
     )
     follower = Optional(help_text="Sent by an installation: its scope's mark. 409 if following would be a loop.")
     labels = Labels(help_text="For narrow halts to name it by. At most 20, of 100 characters. Its token's own win.")
+    process = Optional(
+        help_text="Names the calling process, for witnesses. Those of one host start alike, up to a colon."
+    )
+    pod_uid = Optional(help_text="Its pod's, for a watcher.")
+    container = Optional(help_text="Its container's name, if the pod has several.")
+    alive_at = Time(required=False, allow_null=True, help_text="Now, by its own host's clock.")
+
+
+class Predecessor(Shape):
+    id = serializers.IntegerField()
+    process = serializers.CharField()
 
 
 class Enrolment(Shape):
@@ -47,9 +66,10 @@ class Enrolment(Shape):
     token = serializers.CharField(help_text="The worker's own. Use it for every other call.")
     seq = serializers.IntegerField(help_text="The highest that this row has acknowledged with. Count on from it.")
     labels = Labels(help_text="With its token's.")
+    predecessors = Predecessor(many=True, help_text="Earlier rows of its name and host. Report any that is gone.")
 
 
-def show_enrolment(enrolled: Enrolled) -> dict[str, object]:
+def show_enrolment(enrolled: Enrolled, predecessors: Mapping[int, object]) -> dict[str, object]:
     row, token = enrolled.worker, enrolled.secret
     return {
         "id": row.pk,
@@ -58,19 +78,25 @@ def show_enrolment(enrolled: Enrolled) -> dict[str, object]:
         "token": token,
         "seq": row.highest_seq,
         "labels": row.labels,
+        "predecessors": predecessors[row.pk],
     }
+
+
+class RosterQuery(ScopePaging):
+    worker_id = Optional(help_text="Only the rows with this one.")
 
 
 class WorkersView(Endpoint):
     token_kinds = (TokenKind.JOIN, TokenKind.GATEWAY, WORKER, TokenKind.USER)
 
-    @extend_schema(summary="List the roster", parameters=[ScopePaging], responses=page_of(Worker))
+    @extend_schema(summary="List the roster", parameters=[RosterQuery], responses=page_of(Worker))
     def get(self, request: Request) -> Response:
         """Any role. In order of enrolment."""
-        authority, query = self.authority(), self.query(ScopePaging)
+        authority, query = self.authority(), self.query(RosterQuery)
         tops = [authority.find(query["scope"]).name] if query["scope"] else authority.tops()
         roster = roster_under(*tops)
-        return self.page(with_refusals(judged(roster), roster).select_related("scope", "ack"), query, showing(roster))
+        rows = judged(roster).filter(worker_id=query["worker_id"]) if query["worker_id"] else judged(roster)
+        return self.page(with_refusals(rows, roster).select_related("scope", "ack"), query, showing(roster))
 
     @extend_schema(summary="Enrol a worker", request=NewWorker, responses={201: Enrolment})
     def post(self, request: Request) -> Response:
@@ -93,7 +119,7 @@ class WorkersView(Endpoint):
             enrolled = declare(
                 actor=self.actor, worker_id=body["worker_id"], scope=body["scope"], labels=body["labels"]
             )
-        return Response(show_enrolment(enrolled), 201)
+        return Response(show_enrolment(enrolled, predecessors_of([enrolled.worker])), 201)
 
 
 class SignOffView(WorkerEndpoint):

@@ -62,6 +62,8 @@ class Action(StrEnum):
     WORKER_DECLARED = "worker.declared"
     WORKER_TOOK_UP = "worker.took_up", Stale.WORKERS, logging.DEBUG
     WORKER_SIGNED_OFF = "worker.signed_off", Stale.WORKERS, logging.DEBUG
+    WORKER_ENDED = "worker.ended", Stale.WORKERS, logging.DEBUG
+    WORKER_WITNESS_WRONG = "worker.witness_wrong", Stale.WORKERS, logging.WARNING
     WORKER_FORGOTTEN = "worker.forgotten", Stale.WORKERS, logging.DEBUG
     WORKER_RETIRED = "worker.retired", Stale.WORKERS
     WORKER_RESUMED = "worker.resumed", Stale.WORKERS, logging.DEBUG
@@ -74,6 +76,8 @@ class Action(StrEnum):
 
     ACK_STORED = "ack.stored", Stale.NOTHING, logging.NOTSET
     ACTIVITY_STORED = "activity.stored", Stale.NOTHING, logging.NOTSET
+    INTERRUPTIONS_STORED = "interruptions.stored", Stale.NOTHING, logging.NOTSET
+    INTERRUPTION_DEALT_WITH = "interruption.dealt_with"
     VERDICTS_LOGGED = "verdicts.logged", Stale.NOTHING, logging.NOTSET
 
     BACKEND_ASSIGNED = "backend.assigned"
@@ -133,6 +137,6 @@ class Action(StrEnum):
 
 
 # What a fleet adds by the thousand. None of it is worth waking anyone for.
-ROUTINE = frozenset({Action.ACK_STORED, Action.VERDICTS_LOGGED, Action.WORKER_ENROLLED})
+ROUTINE = frozenset({Action.ACK_STORED, Action.INTERRUPTIONS_STORED, Action.VERDICTS_LOGGED, Action.WORKER_ENROLLED})
 # All the steps of a fence.
 FENCING = tuple(action for action in Action if action.name.startswith("FENCE_"))

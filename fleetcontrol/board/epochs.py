@@ -54,6 +54,7 @@ def _report(request: HttpRequest, authority: Authority, number: int, size: int) 
         "timeline": report.timeline,
         "workers": report.workers,
         "unattributed": report.unattributed(),
+        "interruptions": report.interruptions(),
         "outcomes": report.outcomes,
         "deliveries": report.deliveries(),
         "fences": report.fences(),

@@ -108,6 +108,7 @@ class Entry:
 ENTRIES = [
     Entry("Fleet", "Overview", "board:overview", "tree", act=None),
     Entry("Fleet", "Agents", "board:agents", "held"),
+    Entry("Fleet", "Interruptions", "board:interruptions", "cut"),
     Entry("Fleet", "Epochs", "board:epochs", "history"),
     Entry("Fleet", "History", "board:history", "ledger"),
     Entry("Fleet", "Schedules", "board:schedules", "waiting"),

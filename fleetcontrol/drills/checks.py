@@ -55,7 +55,7 @@ def in_contact(roster: Roster) -> Q:
     """Rows that have been heard within their lease. An agent need not call: `check_agents` asks after its gateways."""
     by_lease = roster.parts(lambda standing: timedelta(seconds=standing.policy.lease_seconds))
     heard = [Q(part.everyone(), last_seen__gte=roster.now - lease) for lease, part in by_lease.items()]
-    return Q(*heard, Q(is_agent=True), _connector=Q.OR) & Q(signed_off_at=None)
+    return Q(*heard, Q(is_agent=True), _connector=Q.OR) & Q(signed_off_at=None, ended_at=None)
 
 
 def guarded(roster: Roster) -> QuerySet[Worker]:

@@ -35,9 +35,9 @@ def follow_roll_call(drill: Drill) -> None:
 
 
 def _called(record: Record) -> QuerySet[Worker]:
-    """Those on the roster when it was published. As in a halt, falling silent since then is no way out."""
+    """Those on the roster when it was published. As in a halt, falling silent is no way out, but a witnessed end is."""
     present = present_during(record.stop_epoch, record.stop_epoch)
-    return Worker.objects.filter(present, roster_under(record.scope.name).everyone())
+    return Worker.objects.filter(present, roster_under(record.scope.name).everyone(), ended_at=None)
 
 
 def _acks(record: Record) -> QuerySet[Ack]:

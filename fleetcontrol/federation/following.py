@@ -40,7 +40,7 @@ _SHORTEST_ROUND = 0.2
 _REPORT_SECONDS = 0.5
 _LONGEST_BACKOFF = 1.0
 # Release 0.1.0 refuses a verdict that it does not know, so it gets one that is no more favourable.
-_UNLESS_KNOWN = {Verdict.HELD: Verdict.CLAIMED}
+_UNLESS_KNOWN = {Verdict.HELD: Verdict.CLAIMED, Verdict.ENDED: Verdict.CLAIMED}
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 
 import msgspec
@@ -29,9 +29,10 @@ from fleetcontrol.sweep.health import require_storage
 from fleetcontrol.validation.refusals import Forbidden, Refusal, Unavailable
 from fleetcontrol.verdicts.gate import TOKEN_HEADER, Attempt, ask_gate, describe_call, may_act
 from fleetcontrol.workers.acks import Claim, store_acks
-from fleetcontrol.workers.enrolment import Application, Enrolled, join_all
+from fleetcontrol.workers.enrolment import Application, Enrolled, join_all, predecessors_of
 from fleetcontrol.workers.gateways import GatewayFeed, note_read
 from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.roster import must_enrol_again
 
 _bodies = msgspec.json.Decoder(dict[str, str | dict[str, str] | None])
 # Cleaning the text of a larger acknowledgement would hold up the event loop.
@@ -49,8 +50,12 @@ def join_together(calls: Sequence[Call]) -> list[Answer | None]:
     shape, caller_with = NewWorker(), cache(identify)
     asked = [_read(call, shape, caller_with) for call in calls]
     usual = [each for each in asked if each]
-    outcomes = iter(join_all(usual) if usual else ())
-    return [_answer(next(outcomes)) if each else None for each in asked]
+    joined = join_all(usual) if usual else []
+    outcomes, predecessors = (
+        iter(joined),
+        predecessors_of([each.worker for each in joined if isinstance(each, Enrolled)]),
+    )
+    return [_answer(next(outcomes), predecessors) if each else None for each in asked]
 
 
 def _read(call: Call, shape: NewWorker, caller_with: Callable[[str], Caller]) -> tuple[Actor, Application] | None:
@@ -63,8 +68,10 @@ def _read(call: Call, shape: NewWorker, caller_with: Callable[[str], Caller]) ->
         return None
 
 
-def _answer(outcome: Enrolled | Refusal) -> Answer | None:
-    return Answer(201, msgspec.json.encode(show_enrolment(outcome))) if isinstance(outcome, Enrolled) else None
+def _answer(outcome: Enrolled | Refusal, predecessors: Mapping[int, object]) -> Answer | None:
+    if isinstance(outcome, Refusal):
+        return None
+    return Answer(201, msgspec.json.encode(show_enrolment(outcome, predecessors)))
 
 
 def _gateway_hold(pk: int, after: str, wait: float, understands: bool) -> float:
@@ -116,7 +123,8 @@ class Routes:
         while (left := arrived + found[1].hold_seconds(after, wait) - time.monotonic()) > 0.001:
             await self.view.changed(found[0], left)
             if (found := await self.view.lookup(secret, fresh=False, understands=understands)) is None:
-                return None
+                # Not left to DRF, which would take this old poll for a new sign of life.
+                return Answer.refusing(must_enrol_again())
         if found[1].lease_seconds > first_lease:
             self.contacts.saw(found[0].pk, found[1].lease_seconds)
         headers = [(b"fleetcontrol-nonce", nonce)] if nonce else []

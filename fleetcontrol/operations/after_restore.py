@@ -29,10 +29,12 @@ from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import Authority, live_grants, live_scopes
 from fleetcontrol.scopes.grants import revoke_grant
 from fleetcontrol.scopes.models import Invitation
+from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.tokens import live_tokens, revoke_token, rotate_token
 from fleetcontrol.validation.refusals import Refusal
 from fleetcontrol.validation.text import MAX_REASON
 from fleetcontrol.verdicts.decisions import publish
+from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.workers.enrolment import declare
 from fleetcontrol.workers.models import Worker
 
@@ -154,6 +156,7 @@ def recheck_workers(taken_at: datetime) -> None:
     """In a halt that the backup was taken in, workers may since have been started again and fences lifted."""
     Worker.objects.filter(retired_at=None).exclude(attested_halt=0).update(attested_halt=0)
     Worker.objects.filter(retired_at=None, signed_off_epoch__isnull=False).update(signed_off_epoch=None)
+    roster_under(ROOT).workers().exclude(ended_at=None).update(ended_at=None)
     Target.objects.filter(wanted=True).update(read_back_at=None, due_at=clock.now(), claimed_until=None)
     sync_fences(COMMAND_LINE)
     # Otherwise vouching by a lost worker's number would vouch for whoever is given that number next.

@@ -19,12 +19,12 @@ from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import covers
 from fleetcontrol.verdicts.models import Attempts, HaltEnd, VerdictChange
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
-from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, PastStay, Worker
+from fleetcontrol.workers.models import Ack, Activity, Attestation, End, Evidence, PastStay, Worker
 from fleetcontrol.workers.roster import Roster, Traits, present_during
 from fleetcontrol.workers.verdict_names import Verdict
 
 _SAID = ("row_id", "received_at", "enforced_epoch", "seq", "believes_stopped")
-_TOLD = ("last_completed_action", "stop_log_ref", "counts", "outcomes")
+_TOLD = ("last_completed_action", "stop_log_ref", "counts", "outcomes", "in_flight")
 _LANDMARKS = (Action.WORKER_ENROLLED, Action.WORKER_TOOK_UP, Action.WORKER_SIGNED_OFF, Action.WORKER_UNATTESTED)
 
 
@@ -180,6 +180,8 @@ class Conduct:
     enrolled_at: datetime | None = None
     restarted_at: datetime | None = None
     signed_off_at: datetime | None = None
+    end: End | None = None
+    witness_wrong_at: datetime | None = None
     late: bool = False
     outcomes: list[dict[str, Any]] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
@@ -198,6 +200,8 @@ class Conduct:
         said = self.stopped_at or self.signed_off_at
         if verdict in (Verdict.CLAIMED, Verdict.HELD) and said and all(earlier <= said for earlier, _ in self.verdicts):
             at = min(at, said)
+        if verdict == Verdict.ENDED and self.end and all(earlier <= self.end.at for earlier, _ in self.verdicts):
+            at = min(at, self.end.at)
         self.verdict = verdict
         self.verdicts.append((at, verdict))
 
@@ -208,9 +212,13 @@ def conduct_in(span: Span, record: Record, first_entry: int) -> list[Conduct]:
     rows = {pk: Conduct(pk, name, scope, unknown, is_agent, ended_at) for pk, name, scope, unknown, is_agent in names}
     _add_claims(rows, span, record, first_entry)
     _add_landmarks(rows, span, first_entry)
+    _add_ends(rows, Q(pk__gt=first_entry, pk__lt=span.last_entry))
     _add_evidence(rows, span)
     _add_activity(rows, span)
     _add_verdicts(rows, span, record)
+    # A row that stays on the roster may have been seen to end long before the halt.
+    earlier = [f"worker:{pk}" for pk, row in rows.items() if row.verdict == Verdict.ENDED and not row.end]
+    _add_ends(rows, Q(subject__in=earlier, pk__lt=first_entry))
     for row in rows.values():
         row.late |= row.pk in span.late
     return list(rows.values())
@@ -246,6 +254,17 @@ def _add_landmarks(rows: dict[int, Conduct], span: Span, first_entry: int) -> No
             row.taken_back_at = at
         else:
             row.signed_off_at = at
+
+
+def _add_ends(rows: dict[int, Conduct], among: Q) -> None:
+    entries = Entry.objects.filter(among, action__in=(Action.WORKER_ENDED, Action.WORKER_WITNESS_WRONG))
+    for entry in entries.order_by("pk"):
+        if (row := rows.get(Worker.pk_in(entry.subject) or 0)) is None:
+            continue
+        if entry.action == Action.WORKER_ENDED:
+            row.end, row.witness_wrong_at = End(entry.at, entry.actor, entry.details["reason"]), None
+        else:
+            row.witness_wrong_at = entry.at
 
 
 def _add_evidence(rows: dict[int, Conduct], span: Span) -> None:

@@ -1,10 +1,10 @@
-"""The history as JSON Lines or CSV, a batch at a time."""
+"""The history, or interruptions, as JSON Lines or CSV, a batch at a time."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,8 +16,14 @@ from fleetcontrol.audit.hashing import HASHED, rfc3339
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.reports.verify_chain import Checkpoint
 from fleetcontrol.reports.verify_database import Progress
+from fleetcontrol.workers.interruptions import as_shown
+from fleetcontrol.workers.models import Effect
 
 _COLUMNS = (*HASHED[:6], "state", "worker_id", "reason", *HASHED[6:], "hash")
+_OF_INTERRUPTIONS = (
+    *("id", "at", "effect", "scope", "worker", "worker_id", "task", "action", "ref", "effects", "reason"),
+    *("stop_epoch", "dealt_with_at", "dealt_with_by", "note"),
+)
 # A spreadsheet that expects semicolons or tabs starts a cell after each of those, and after each line end.
 _FORMULA = re.compile(r"""(^|[;\t\r\n])(?=[\s"]*[-=+@\uff1d\uff0b\uff0d\uff20])""")
 
@@ -44,20 +50,36 @@ def _json_lines(entries: list[dict[str, Any]]) -> bytes:
     return "".join(json.dumps(entry, separators=(",", ":")) + "\n" for entry in entries).encode()
 
 
+def export_interruptions(rows: QuerySet[Any], format: str) -> Iterator[bytes]:
+    """Unknown effects first, and of each effect the oldest."""
+    yield _heading(_OF_INTERRUPTIONS) if format == "csv" else b""
+    for batch in (batch for effect in Effect for batch in batches(rows.filter(effect=effect))):
+        shown = list(map(as_shown, batch))
+        flat = (each | {"effects": "; ".join(each["effects"])} for each in shown)
+        yield _table(flat, _OF_INTERRUPTIONS) if format == "csv" else _json_lines(shown)
+
+
 def _csv(entries: list[dict[str, Any]]) -> bytes:
+    return _table(map(_cells, entries), _COLUMNS)
+
+
+def _cells(entry: dict[str, Any]) -> dict[str, Any]:
+    details: dict[str, Any] = entry["details"]
+    return {**details, **details.get("record", {}), **entry, "details": msgspec.json.encode(details).decode()}
+
+
+def _table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> bytes:
     text = io.StringIO()
-    csv.writer(text).writerows(map(_cells, entries))
+    csv.writer(text).writerows([_FORMULA.sub(r"\1'", str(row.get(name) or "")) for name in columns] for row in rows)
     return text.getvalue().encode()
 
 
-def _cells(entry: dict[str, Any]) -> list[str]:
-    details = entry["details"]
-    cells = details | details.get("record", {}) | entry | {"details": msgspec.json.encode(details).decode()}
-    return [_FORMULA.sub(r"\1'", str(cells.get(column) or "")) for column in _COLUMNS]
+def _heading(columns: Sequence[str]) -> bytes:
+    # Without the byte order mark, Excel does not read it as UTF-8.
+    return f"{','.join(columns)}\r\n".encode("utf-8-sig")
 
 
 FORMATS = {
     "jsonl": Format("application/jsonl", b"", _json_lines),
-    # Without the byte order mark, Excel does not read it as UTF-8.
-    "csv": Format("text/csv; charset=utf-8", f"{','.join(_COLUMNS)}\r\n".encode("utf-8-sig"), _csv),
+    "csv": Format("text/csv; charset=utf-8", _heading(_COLUMNS), _csv),
 }

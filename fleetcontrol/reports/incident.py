@@ -15,7 +15,7 @@ from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.history import find_record
-from fleetcontrol.epochs.models import Record
+from fleetcontrol.epochs.models import MAX_EPOCH, Record
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.fencing.coverage import not_stopped_by_fences
 from fleetcontrol.fencing.models import Fence
@@ -27,6 +27,7 @@ from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.scopes.authority import Act, Authority, visible_entries
 from fleetcontrol.verdicts.tally import Tally
 from fleetcontrol.workers.agents import not_covered
+from fleetcontrol.workers.interruptions import listed
 from fleetcontrol.workers.models import Activity, Worker
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
@@ -34,12 +35,14 @@ _COLUMNS = 400
 # Each layer includes those in front of it, which are drawn after it.
 _LAYERS = {
     Verdict.CLAIMED: set(Verdict) - {*UNACCOUNTED, Verdict.RUNNING},
-    Verdict.HELD: {Verdict.HELD, Verdict.ATTESTED, Verdict.FENCED},
+    Verdict.HELD: {Verdict.HELD, Verdict.ENDED, Verdict.ATTESTED, Verdict.FENCED},
+    Verdict.ENDED: {Verdict.ENDED, Verdict.ATTESTED, Verdict.FENCED},
     Verdict.ATTESTED: {Verdict.ATTESTED, Verdict.FENCED},
     Verdict.FENCED: {Verdict.FENCED},
 }
 _BOOKKEEPING = (
     Action.ACK_STORED,
+    Action.INTERRUPTIONS_STORED,
     Action.VERDICTS_LOGGED,
     Action.ACTIVITY_STORED,
     Action.DELIVERY_RECORDED,
@@ -211,7 +214,17 @@ class Incident:
 
     @cached_property
     def outcomes(self) -> list[dict[str, Any]]:
-        return [outcome | {"worker_id": row.worker_id} for row in self.workers for outcome in row.outcomes]
+        """Of tasks. Those of single actions are only among the interruptions."""
+        every = (outcome | {"worker_id": row.worker_id} for row in self.workers for outcome in row.outcomes)
+        return [each for each in every if each["task"] != each.get("action")]
+
+    def interruptions(self) -> QuerySet[Any]:
+        """By the epoch that cut each short, since some are told only after the resume."""
+        during = (
+            Q(row__in=span.workers(), epoch__range=(span.halt_epoch, span.resume.pk - 1 if span.resume else MAX_EPOCH))
+            for span in self.spans
+        )
+        return listed(Q(Q(pk__in=[]), *during, _connector=Q.OR))
 
     def unattributed(self) -> QuerySet[Activity]:
         """Actions by one of several workers, of which only some should have stopped."""

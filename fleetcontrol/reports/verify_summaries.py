@@ -41,6 +41,8 @@ def check_workers() -> Finding | None:
             name=Concat(Value("worker:"), Cast("pk", CharField())),
             took_up=_last_entry(Action.WORKER_TOOK_UP),
             signed_off=_last_entry(Action.WORKER_SIGNED_OFF),
+            ended=_last_entry(Action.WORKER_ENDED),
+            witness_wrong=_last_entry(Action.WORKER_WITNESS_WRONG),
         )
         .annotate(
             stands=Subquery(standing.values("pk")[:1]),
@@ -48,6 +50,8 @@ def check_workers() -> Finding | None:
             stopped_for=Coalesce(Subquery(acks.filter(believes_stopped=True).values("enforced_epoch")[:1]), 0),
             vouched=Exists(Attestation.objects.filter(row=OuterRef("pk"), halt_epoch=OuterRef("attested_halt"))),
             came_back=Exists(PastStay.objects.filter(worker=OuterRef("pk"))),
+            witness=Subquery(Entry.objects.filter(pk=OuterRef("ended")).values("actor")),
+            witnessed=Subquery(Entry.objects.filter(pk=OuterRef("ended")).values("details")),
             said_epoch=F("ack__enforced_epoch"),
             said_seq=F("ack__seq"),
             said_stopped=F("ack__believes_stopped"),
@@ -69,7 +73,10 @@ def _check_worker(row: dict[str, Any]) -> Finding | None:
         "a deadline as met that it never met": row["deadlines_met"] > row["stopped_for"],
         "an attestation that nobody made": row["attested_halt"] and not row["vouched"],
         "a sign-off that it never made": row["signed_off_epoch"] is not None and row["signed_off"] <= row["took_up"],
-        "a return that it never made": row["came_back"] and not row["took_up"],
+        "a return that it never made": row["came_back"] and not (row["took_up"] or row["witness_wrong"]),
+        "an end that nobody saw": row["ended_at"] and row["ended"] <= max(row["took_up"], row["witness_wrong"]),
+        "words that its witness never said": row["ended_by"]
+        and (row["ended_by"], row["ended_reason"]) != (row["witness"], (row["witnessed"] or {}).get("reason")),
     }
     if shown := next((fault for fault, found in faults.items() if found), None):
         entry = Entry.objects.filter(Q(pk=row["stands_in"]) if row["stands_in"] else Q(subject=row["name"])).last()

@@ -21,7 +21,8 @@ from fleetcontrol.verdicts.log import changes_digest
 from fleetcontrol.verdicts.models import VerdictChange
 from fleetcontrol.verdicts.observers import activity_digest
 from fleetcontrol.workers.acks import batch_digest
-from fleetcontrol.workers.models import Ack, Activity, Attestation, Evidence, Worker
+from fleetcontrol.workers.interruptions import interruptions_digest
+from fleetcontrol.workers.models import Ack, Activity, Attestation, DealtWith, Evidence, Interruption, Worker
 
 # A row's own time is read a moment before its entry's, and the chain holds only the entry's.
 _SAME_WRITE = timedelta(seconds=60)
@@ -111,6 +112,10 @@ def _evidence(row: Evidence, entry: Entry) -> bool:
     return _done(entry, row.by, f"worker:{row.row_id}", row.recorded_at) and _says(entry, **facts)
 
 
+def _dealt_with(row: DealtWith, entry: Entry) -> bool:
+    return _done(entry, row.by, f"interruption:{row.interruption_id}", row.at) and _says(entry, note=row.note)
+
+
 def _take(row: Take, entry: Entry) -> bool:
     return (
         _done(entry, row.by, f"escalation:{row.escalation_id}", row.at)
@@ -147,6 +152,7 @@ SINGLE = (
         Q(action=Action.WORKER_ATTESTED) | (Q(action=Action.WORKER_RETIRED) & ~Q(details__halt_epoch=None)),
         _attestation,
     ),
+    Single("mark on an interruption", DealtWith.objects.all(), Q(action=Action.INTERRUPTION_DEALT_WITH), _dealt_with),
     Single("evidence", Evidence.objects.all(), Q(action=Action.WORKER_CONTRADICTED), _evidence),
     Single("taking of an escalation", Take.objects.select_related("scope"), Q(action=Action.ESCALATION_TAKEN), _take),
     Single(
@@ -155,6 +161,7 @@ SINGLE = (
 )
 BATCHED = (
     Batched("acknowledgements", Ack.objects.all(), Action.ACK_STORED, batch_digest),
+    Batched("interruptions", Interruption.objects.all(), Action.INTERRUPTIONS_STORED, interruptions_digest),
     Batched("observed actions", Activity.objects.all(), Action.ACTIVITY_STORED, activity_digest),
     Batched("logged verdicts", VerdictChange.objects.all(), Action.VERDICTS_LOGGED, changes_digest),
 )

@@ -23,6 +23,7 @@ class Act(Enum):
     ADMINISTER = "administer"
     ENROL = "enrol workers"
     OBSERVE = "report activity"
+    WITNESS = "report that workers have ended"
 
 
 # Each act's roles, strongest first, and then its kinds of token.
@@ -36,6 +37,7 @@ _ALLOWED: dict[Act, tuple[str, ...]] = {
     Act.ADMINISTER: (Role.ADMIN,),
     Act.ENROL: (Role.ADMIN, TokenKind.JOIN, TokenKind.GATEWAY),
     Act.OBSERVE: (TokenKind.OBSERVER,),
+    Act.WITNESS: (TokenKind.OBSERVER,),
 }
 
 

@@ -89,10 +89,11 @@ class Obligations:
         return periods
 
     def should_have_stopped(self, row: Worker) -> list[Period]:
-        """Then too, once its fence was read back, and once it had had both its deadline and a lease."""
+        """Then too, once it was fenced or seen to end, and once it had had both its deadline and a lease."""
         periods = self.said_to_have_stopped(row) + while_fenced(row)
         standing = self._roster.standing_for(row)
         if standing.halt:
+            periods += [Period(row.ended_at)] if row.ended_at else []
             had_a_lease = max(standing.halt.started_at, row.enrolled_at) + timedelta(
                 seconds=standing.policy.lease_seconds
             )

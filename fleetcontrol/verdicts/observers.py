@@ -29,6 +29,7 @@ from fleetcontrol.validation.text import MAX_REF, checked, checked_name, mask_se
 from fleetcontrol.verdicts.events import Event, Finding, Past
 from fleetcontrol.verdicts.evidence import OBSERVER_SKEW, Sighting, contradict
 from fleetcontrol.workers.acks import tidy
+from fleetcontrol.workers.enrolment import come_back
 from fleetcontrol.workers.models import Activity, Evidence, Worker
 from fleetcontrol.workers.roster import Roster
 
@@ -75,6 +76,7 @@ def report_activity(*, actor: Actor, events: Sequence[Event]) -> Receipt:
         findings = [(event, past.finding(event)) for event in fresh]
         _contradict(actor, [(event, each) for event, each in findings if _nobody_else_did(event, each)])
         _note_working_credentials(findings)
+        _note_wrong_witnesses(findings)
         for start in range(0, len(findings), _EVENTS_PER_WRITE):
             _store(actor, dict(findings[start : start + _EVENTS_PER_WRITE]), now)
     return Receipt(len(fresh), len(events) - len(fresh), sum(event.is_ahead for event in fresh))
@@ -239,6 +241,18 @@ def _note_working_credentials(findings: list[tuple[Event, Finding]]) -> None:
         with write(bulk=True):
             if used.update(used_at=at):
                 sync_fences(SYSTEM)
+
+
+def _note_wrong_witnesses(findings: list[tuple[Event, Finding]]) -> None:
+    """An action that fits only rows which were said to have ended by then puts them back."""
+    alive: dict[int, datetime | None] = {}
+    for event, finding in findings:
+        if all(row.ended_at and row.ended_at < event.at - OBSERVER_SKEW for row in finding.fits):
+            alive |= {row.pk: row.ended_at for row in finding.fits}
+    for pk, ended_at in alive.items():
+        with write(bulk=True):
+            for row in Worker.objects.filter(pk=pk, ended_at=ended_at):
+                come_back(row)
 
 
 def _store(actor: Actor, findings: dict[Event, Finding], now: datetime) -> None:

@@ -40,6 +40,7 @@ def judged(roster: Roster) -> QuerySet[Judged]:
     of_a_halt = Exists(halting.filter(Q(only_key="", spare_percent=0) | was_halted))
     says_it_stopped = Q(ack_stopped=True, ack_covers__gte=owed) & ~roster.unheard_installations()
     busy = Q(Q(ack_covers__gte=halt) | Q(roster.halted(), of_a_halt), ack_stopped=False) & ~signed_off & ~KILLED
+    busy &= Q(ended_at=None)
     # Gateways hold keys of their own, so no fence of an agent's cuts off what they have open.
     busy |= Q(~says_it_stopped, is_agent=True)
     first_that_fits = {
@@ -47,6 +48,7 @@ def judged(roster: Roster) -> QuerySet[Judged]:
         Verdict.FENCED: FENCE_HOLDS & ~busy,
         Verdict.RUNNING: ~roster.halted(),
         Verdict.ATTESTED: roster.vouched_for(),
+        Verdict.ENDED: Q(ended_at__isnull=False, is_installation=False),
         Verdict.HELD: Q(says_it_stopped, is_agent=True),
         Verdict.CLAIMED: says_it_stopped | signed_off,
         Verdict.OVERDUE: roster.missed("ack_required_by"),

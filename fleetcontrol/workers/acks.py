@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 from django.db.models import Q
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
@@ -20,10 +20,12 @@ from fleetcontrol.epochs.standing import Halt, standings_of
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.validation.refusals import Conflict, Forbidden, Refusal
 from fleetcontrol.validation.text import MAX_NAME, clean, mask_secrets
-from fleetcontrol.workers.models import MAY_CALL, Ack, Worker
+from fleetcontrol.workers.interruptions import MOST_IN_FLIGHT, Told, store_interruptions
+from fleetcontrol.workers.models import MAY_CALL, Ack, Effect, Worker
 from fleetcontrol.workers.roster import Roster, must_enrol_again
 
 MAX_TEXT = 500
+_LONGEST_AGE = 10**8
 MAX_TOOLS = 100
 # Retiring in a halt vouches for a worker, so until that halt ends it must be able to say that it is still busy.
 _RETIRED = Q(retired_at__isnull=False, signed_off_at=None)
@@ -70,10 +72,48 @@ class Outcome(Struct):
     outcome: Text
     reason: Text | None = ""
     effects: Annotated[list[Text], Meta(max_length=1000)] | None = None
+    effect: Annotated[str, Meta(description="If it was cut short: none, done or unknown.")] | UnsetType | None = UNSET
+    action: Text | UnsetType | None = UNSET
+    within: Annotated[str, Meta(description="The outermost task around it.")] | UnsetType | None = UNSET
+    ref: Annotated[str, Meta(description="The runtime's own run or trace id.")] | UnsetType | None = UNSET
+    call: Annotated[str, Meta(description="Random, and shared by all who see the call.")] | UnsetType | None = UNSET
+    epoch: Annotated[Number, Meta(description="Of the halt that cut it short.")] | UnsetType | None = UNSET
 
     def __post_init__(self) -> None:
         self.task, self.outcome, self.reason = tidy(self.task), tidy(self.outcome).lower(), tidy(self.reason)
         self.effects = [tidy(effect) for effect in self.effects or ()]
+        for name in ("effect", "action", "within", "ref", "call"):
+            setattr(self, name, tidy(getattr(self, name) or "") or UNSET)
+
+    def as_interruption(self, row: int, at: datetime, owed: int) -> Told | None:
+        """An older worker says nothing of the effect, so any work of its that fails in a halt is listed as unknown."""
+        if not self.effect and (not owed or self.outcome in ("completed", "input_required")):
+            return None
+        effect = (self.effect or "").lower()
+        if effect not in Effect.values or (effect == Effect.NONE and self.effects):
+            effect = Effect.UNKNOWN
+        task = self.within or ("" if self.task == self.action else self.task)
+        words = (self.action or "", self.ref or "", self.reason or "")
+        return Told(row, at, self.epoch or owed, effect, task, *words, self.effects or [], self.call or "")
+
+
+class InFlight(Struct):
+    kind: Text
+    description: Text | None = ""
+    age: Annotated[float, Meta(description="The seconds since it began.")] = 0
+
+    def __post_init__(self) -> None:
+        self.kind, self.description = tidy(self.kind).lower(), tidy(self.description)
+        self.age = float(min(self.age, _LONGEST_AGE)) if self.age > 0 else 0.0
+
+
+WorkInFlight = Annotated[list[InFlight], Meta(max_length=1000, description=f"The first {MOST_IN_FLIGHT} are kept.")]
+
+
+def as_stored(in_flight: Sequence[InFlight] | None) -> list[dict[str, Any]] | None:
+    """With whole seconds, which every database gives back as they were."""
+    listed = (in_flight or ())[:MOST_IN_FLIGHT]
+    return [{"kind": each.kind, "description": each.description, "age": round(each.age)} for each in listed] or None
 
 
 class Claim(Struct):
@@ -92,6 +132,8 @@ class Claim(Struct):
     outcomes: Annotated[list[Outcome], Meta(max_length=1000)] | None = None
     kinds: Annotated[list[Word], Meta(max_length=30, description="The kinds of boundary that it checks.")] | None = None
     tools: Tools | None = None
+    in_flight: WorkInFlight | None = None
+    dying: Annotated[bool, Meta(description="It is ending, and its outcomes name all that this cuts short.")] = False
 
     def __post_init__(self) -> None:
         self.worker_id = self.worker_id.strip()
@@ -136,6 +178,8 @@ class _NewAck(bulk.Row):
     stop_log_ref: str
     counts: Any
     outcomes: Any
+    in_flight: Any
+    dying: bool
     entry_id: int = 0
     id: int = 0
 
@@ -156,6 +200,7 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
 
         refusals = [_refusal(rows.get(pk), claim, published) for pk, claim in batch]
         new: list[_NewAck] = []
+        cut_short: list[Told | None] = []
         standing: dict[int, _NewAck] = {}
         for (pk, claim), fingerprint, refusal in zip(batch, fingerprints, refusals, strict=True):
             if refusal:
@@ -166,6 +211,8 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
             if fingerprint == row.ack_digest and not belies_an_owner:
                 continue
             new.append(ack := _ack(pk, claim, now))
+            if claim.outcomes:
+                cut_short += (each.as_interruption(pk, now, roster.standing_for(row).owed) for each in claim.outcomes)
             if _summarise(row, ack, claim, fingerprint):
                 standing[pk] = ack
                 row.attested_halt = 0 if belies_an_owner else row.attested_halt
@@ -173,6 +220,8 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
                 row.late_halt = halt.epoch
         _audit(new, rows)
         bulk.insert(Ack, new)
+        if told := [each for each in cut_short if each]:
+            store_interruptions(told, {pk: row.scope__name for pk, row in rows.items()})
         for pk, ack in standing.items():
             rows[pk].ack_id = ack.id
         changed = [rows[pk] for pk in {ack.row_id for ack in new}]
@@ -188,6 +237,7 @@ def batch_digest(acks: Sequence[Ack | _NewAck]) -> str:
             [
                 *(a.row_id, spelled(a.received_at), a.enforced_epoch, a.believes_stopped, a.seq),
                 *(a.last_completed_action, a.stop_log_ref, a.counts, a.outcomes),
+                *((a.in_flight, a.dying) if a.in_flight or a.dying else ()),
             ]
             for a in acks
         ]
@@ -215,6 +265,8 @@ def _ack(pk: int, claim: Claim, now: datetime) -> _NewAck:
         stop_log_ref=claim.stop_log_ref or "",
         counts=claim.counts,
         outcomes=msgspec.to_builtins(claim.outcomes) if claim.outcomes else None,
+        in_flight=as_stored(claim.in_flight) if claim.in_flight else None,
+        dying=claim.dying,
     )
 
 

@@ -21,7 +21,7 @@ from fleetcontrol.scopes.names import at_or_below
 from fleetcontrol.scopes.tokens import issue_token, new_secret
 from fleetcontrol.validation.refusals import Invalid
 from fleetcontrol.validation.text import checked_labels, checked_name
-from fleetcontrol.workers.acks import Claim, store_acks
+from fleetcontrol.workers.acks import Claim, InFlight, store_acks
 from fleetcontrol.workers.enrolment import NewRows
 from fleetcontrol.workers.models import Traffic, Usage, Worker
 from fleetcontrol.workers.roster import Roster
@@ -71,7 +71,7 @@ def agents_on_roster(agents: QuerySet[Worker], standings: dict[int, Standing]) -
     """Those of these agents that are on the roster of these scopes, in order, with a roster of just them."""
     earliest = min(each.earliest_halt for each in standings.values())
     lately = agents.filter(Q(left_epoch=None) | Q(left_epoch__gte=earliest), scope__in=list(standings))
-    rows = list(lately.select_related("scope", "join_token").order_by("pk"))
+    rows = list(lately.select_related("scope", "join_token", "ack").order_by("pk"))
     roster = Roster(standings, clock.now(), rows)
     return roster, [row for row in rows if _stays(row, roster.standing_for(row))]
 
@@ -170,12 +170,22 @@ def _changes(agents: QuerySet[Worker]) -> tuple[list[tuple[int, Claim]], list[Wo
         epoch = _owed(row, roster)
         answered = bool(serving) and not any(each.is_awaited for each in serving)
         held = answered and standing.halt is not None and all(each.is_closed for each in serving)
-        if epoch and (answered or row.ack_covers >= epoch) and (row.ack_covers < epoch or row.ack_stopped != held):
-            claims.append((row.pk, Claim(row.worker_id, max(epoch, row.ack_covers), held, seq=row.highest_seq + 1)))
+        doing = [work for each in serving if not each.is_closed for work in each.traffic.in_flight or ()]
+        is_news = row.ack_covers < epoch or row.ack_stopped != held or (doing and _names_none_of(row, doing))
+        if epoch and (answered or row.ack_covers >= epoch) and is_news:
+            claim = Claim(row.worker_id, max(epoch, row.ack_covers), held, seq=row.highest_seq + 1)
+            claim.in_flight = [InFlight(**work) for work in doing] or None
+            claims.append((row.pk, claim))
         is_dead = all(each.is_gone or (each.traffic.knows_revoked and not each.traffic.open) for each in serving)
         if row.join_token and row.join_token.revoked_at and is_dead and not standing.halt:
             revoked.append(row)
     return claims, revoked
+
+
+def _names_none_of(agent: Worker, doing: list[dict[str, Any]]) -> bool:
+    """Whether all that its acknowledgement names has ended. It is not renewed for less, since each is kept for good."""
+    named = {work["description"] for work in (agent.ack and agent.ack.in_flight) or ()}
+    return named.isdisjoint(work["description"] for work in doing)
 
 
 class Used(NamedTuple):

@@ -2,11 +2,12 @@
 
 import hmac
 from base64 import urlsafe_b64encode
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from functools import cache
-from typing import Self
+from typing import Any, Self
 
 from django.db.models import F, Max, Q
 
@@ -19,19 +20,28 @@ from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.only import lineage
 from fleetcontrol.epochs.standing import Standing, standing_of
-from fleetcontrol.scopes.actors import Actor
+from fleetcontrol.scopes.actors import SYSTEM, Actor
 from fleetcontrol.scopes.authority import Act, Authority, live_scopes, no_such_scope
 from fleetcontrol.scopes.models import Scope, Token, TokenKind
 from fleetcontrol.scopes.names import at_or_below, chain, covers, is_rehearsal, parse_name
 from fleetcontrol.scopes.tokens import hash_secret, new_secret, prefix_of
 from fleetcontrol.validation.refusals import Flooding, Forbidden, Invalid, Refusal, Unauthenticated
-from fleetcontrol.validation.text import checked_labels, checked_name
+from fleetcontrol.validation.text import checked, checked_labels, checked_name
 from fleetcontrol.workers.acks import deadlines_met_after
+from fleetcontrol.workers.interruptions import note_unfinished
 from fleetcontrol.workers.models import PastStay, Worker
-from fleetcontrol.workers.roster import is_on_roster, must_enrol_again, standing_for, worker_with_token
+from fleetcontrol.workers.roster import (
+    PRESUMED_GONE_FOR,
+    is_on_roster,
+    must_enrol_again,
+    standing_for,
+    worker_with_token,
+)
 
 MAX_DESCENDANTS = 1000
 MAX_DEPTH = 16
+MAX_PREDECESSORS = 50
+_WHEREABOUTS = ("process", "pod_uid", "container", "alive_at")
 
 
 class NewRows:
@@ -123,11 +133,26 @@ class Application:
     earlier_token: str = ""
     is_installation: bool = False
     labels: Mapping[str, str] = field(default_factory=dict)
+    process: str = ""
+    pod_uid: str = ""
+    container: str = ""
+    alive_at: datetime | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "worker_id", checked_name(self.worker_id, field="worker_id"))
         object.__setattr__(self, "instance", checked_name(self.instance, field="instance", required=False))
         object.__setattr__(self, "labels", checked_labels(self.labels or {}))
+        for name in ("process", "pod_uid", "container"):
+            object.__setattr__(self, name, checked(getattr(self, name), field=name, limit=100, required=False))
+        object.__setattr__(self, "pod_uid", self.pod_uid.lower())
+
+    def is_from_the_process_of(self, row: Worker) -> bool:
+        """A restart with a state folder has the same instance, and differs only in its `process`."""
+        return row.instance_hash == hash_secret(self.instance) and self.process in ("", row.process)
+
+    def place(self, row: Worker) -> None:
+        for name in _WHEREABOUTS:
+            setattr(row, name, getattr(self, name))
 
 
 def declare(*, actor: Actor, worker_id: str, scope: str, labels: Mapping[str, str] | None = None) -> Enrolled:
@@ -198,6 +223,8 @@ def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
     """Enrol with a worker's token: take up its row if that is free, or else become its child."""
     with write(bulk=True):
         actor.refresh_from_db()
+        if actor.ended_at and application.instance and application.is_from_the_process_of(actor):
+            come_back(actor, application)
         if not (actor.may_call or application.instance):
             raise must_enrol_again()
         _check_may_return(actor)
@@ -215,7 +242,7 @@ def enrol_from(*, actor: Worker, application: Application) -> Enrolled:
 
 def _is_free(row: Worker, application: Application) -> bool:
     """Whether no other process holds the row."""
-    return row.signed_off_at is not None or row.instance_hash in ("", hash_secret(application.instance))
+    return bool(row.signed_off_at or row.ended_at) or row.instance_hash in ("", hash_secret(application.instance))
 
 
 def _scope_below(top: Scope, typed: str) -> Scope:
@@ -250,6 +277,7 @@ def _add_once(new_rows: NewRows, actor: Actor, row: Worker, application: Applica
         earlier = new_rows.holder(secret)
         if earlier is None:
             row.instance_hash, row.last_seen = hash_secret(application.instance), clock.now()
+            application.place(row)
             return Enrolled(row, new_rows.add(actor, row, secret))
         # A row that was retired, or that another process has since taken up, is no longer this caller's.
         if earlier.retired_at is None and earlier.instance_hash == hash_secret(application.instance):
@@ -268,24 +296,25 @@ def _take_up(row: Worker, secret: str, application: Application) -> Enrolled:
     # A process with no labels keeps those that an admin or its parent gave its row.
     keeps_them = not application.labels and (row.declared or not row.instance_hash)
     labels = row.labels if keeps_them else _with_its_tokens(row, application.labels)
+    is_the_same = application.is_from_the_process_of(row)
+    if row.ended_at and is_the_same:
+        come_back(row, application)
+    if row.process and not (is_the_same or row.signed_off_at or row.ended_at):
+        note_unfinished(row, standing_for(row), "It ended without signing off, and another process took up its row.")
     if row.may_call and row.instance_hash == hash_secret(application.instance) and labels == row.labels:
+        if not is_the_same:
+            application.place(row)
+            row.save(update_fields=_WHEREABOUTS)
         return Enrolled(row, secret)
     before, was_on_roster, old_labels = standing_for(row), is_on_roster(row), row.labels
     row.labels, row.least_epoch = labels, _newest_epoch(row.scope.name)
     standing = standing_for(row)
     # Any other row keeps its deadlines, so that restarting in a loop postpones nothing.
-    owes_afresh = standing.halt and ((row.signed_off_epoch or 0) >= standing.halt.epoch or standing.halt != before.halt)
+    owes_afresh = standing.halt and (
+        row.ended_at or (row.signed_off_epoch or 0) >= standing.halt.epoch or standing.halt != before.halt
+    )
     if not was_on_roster or owes_afresh or labels != old_labels:
-        PastStay.objects.create(
-            worker=row,
-            enrolled_at=row.enrolled_at,
-            enrolled_epoch=row.enrolled_epoch,
-            left_at=row.left_at or clock.now(),
-            left_epoch=last_epoch() if row.left_epoch is None else row.left_epoch,
-            signed_off_at=row.signed_off_at,
-            taken_up_at=clock.now(),
-            labels=old_labels,
-        )
+        _keep_stay(row, old_labels)
     if not was_on_roster or owes_afresh:
         start_stay(row, standing, last_epoch())
     # Whatever was said by or of the process before says nothing of this one. Evidence and fences stay.
@@ -294,9 +323,64 @@ def _take_up(row: Worker, secret: str, application: Application) -> Enrolled:
     row.ack, row.ack_covers, row.ack_seq, row.ack_stopped, row.ack_digest, row.attested_halt = None, -1, 0, False, "", 0
     row.deadlines_met = deadlines_met_after(row.deadlines_met, standing.owed, stopped=False)
     row.signed_off_at = row.signed_off_epoch = row.left_at = row.left_epoch = None
+    if not is_the_same:
+        row.ended_at, row.ended_by, row.ended_reason, row.witness_wrong_at = None, "", "", None
+        application.place(row)
     row.instance_hash, row.fence_kills = hash_secret(application.instance), False
     row.last_seen = row.taken_up_at = clock.now()
     row.save()
     relabelled = {"labels": labels} if labels != old_labels else {}
     row.actor.audit(Action.WORKER_TOOK_UP, row.scope.name, row.subject, worker_id=row.worker_id, **relabelled)
     return Enrolled(row, secret)
+
+
+def _keep_stay(row: Worker, labels: Mapping[str, str]) -> None:
+    PastStay.objects.create(
+        worker=row,
+        enrolled_at=row.enrolled_at,
+        enrolled_epoch=row.enrolled_epoch,
+        left_at=row.left_at or clock.now(),
+        left_epoch=last_epoch() if row.left_epoch is None else row.left_epoch,
+        signed_off_at=row.signed_off_at,
+        taken_up_at=clock.now(),
+        labels=labels,
+    )
+
+
+def come_back(row: Worker, application: Application | None = None) -> None:
+    """Inside a `write()`: the process that was said to have ended is alive. What it said and owed holds again."""
+    if row.retired_at:
+        return
+    if not is_on_roster(row):
+        _keep_stay(row, row.labels)
+        start_stay(row, standing_for(row), last_epoch())
+    if application and application.process:
+        application.place(row)
+    row.ended_at = row.left_at = row.left_epoch = None
+    row.last_seen = row.witness_wrong_at = clock.now()
+    row.save()
+    facts = {"worker_id": row.worker_id, "witness": row.ended_by, "reason": row.ended_reason}
+    SYSTEM.audit(Action.WORKER_WITNESS_WRONG, row.scope.name, row.subject, **facts)
+
+
+def predecessors_of(rows: Sequence[Worker]) -> dict[int, list[dict[str, Any]]]:
+    """By row: the `id` and `process` of some earlier rows that it may find gone. The longest silent come first."""
+    found: defaultdict[object, list[dict[str, Any]]] = defaultdict(list)
+    if names := {row.worker_id for row in rows if _succession(row)}:
+        columns = ("id", "worker_id", "scope_id", "join_token_id", "parent_id", "process")
+        alike = Worker.objects.filter(worker_id__in=names, signed_off_at=None, ended_at=None, retired_at=None)
+        lately = alike.filter(Q(left_at=None) | Q(left_at__gt=clock.now() - PRESUMED_GONE_FOR))
+        for each in lately.order_by("last_seen", "pk").values_list(*columns, named=True):
+            if (line := _succession(each)) and len(found[line]) < MAX_PREDECESSORS:
+                found[line].append({"id": each.id, "process": each.process})
+    return {row.pk: [each for each in found[_succession(row)] if each["id"] < row.pk] for row in rows}
+
+
+def is_predecessor(earlier: Worker, row: Worker) -> bool:
+    return earlier.pk < row.pk and (line := _succession(row)) is not None and line == _succession(earlier)
+
+
+def _succession(row: Any) -> tuple[object, ...] | None:
+    """What the processes that follow one another have in common. The host is what comes before a colon in `process`."""
+    host, colon, _ = row.process.partition(":")
+    return (host, row.worker_id, row.scope_id, row.join_token_id, row.parent_id) if colon else None

@@ -12,16 +12,29 @@ from django.utils import timezone
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
-from fleetcontrol.audit import bulk
+from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import snapshot, write
 from fleetcontrol.epochs.models import State
 from fleetcontrol.epochs.standing import standings_under, strictest
 from fleetcontrol.scopes.tokens import working_old_secrets
 from fleetcontrol.validation.refusals import Forbidden
-from fleetcontrol.workers.acks import Claim, Number, Tools, Word, ends_vouching, published_among, store_acks, with_tools
+from fleetcontrol.workers.acks import (
+    Claim,
+    Number,
+    Outcome,
+    Tools,
+    Word,
+    WorkInFlight,
+    as_stored,
+    ends_vouching,
+    published_among,
+    store_acks,
+    with_tools,
+)
 from fleetcontrol.workers.agents import ROUTE, acknowledge_for, agents_of, agents_on_roster
 from fleetcontrol.workers.feed import feed_body, longest_hold, state_to_serve
+from fleetcontrol.workers.interruptions import store_interruptions
 from fleetcontrol.workers.models import Traffic, Worker
 from fleetcontrol.workers.roster import Roster, must_enrol_again, standing_for
 from fleetcontrol.workers.usage import UseReport, store_use
@@ -128,7 +141,14 @@ class AgentReport(Struct):
     at_provider: Number = 0
     waiting: Number = 0
     use: UseReport | None = None
+    in_flight: WorkInFlight | None = None
     tools: Tools | None = None
+
+
+class AgentOutcome(Outcome, kw_only=True):
+    """A request that was cut or refused."""
+
+    agent: Number
 
 
 class Route(Struct):
@@ -144,6 +164,7 @@ class GatewayReport(Struct):
     believes_stopped: Annotated[bool, Meta(description="True when its own scope is halted and nothing is open.")]
     routes: Annotated[list[Route], Meta(max_length=200)] | None = None
     agents: Annotated[list[AgentReport], Meta(max_length=MAX_AGENTS_PER_CALL)] = []
+    outcomes: Annotated[list[AgentOutcome], Meta(max_length=1000)] = []
 
 
 def store_report(*, actor: Worker, report: GatewayReport) -> set[int]:
@@ -161,6 +182,7 @@ def store_report(*, actor: Worker, report: GatewayReport) -> set[int]:
             for pk, each in said.items()
         }
         scopes = set(store_use([(pk, each.use) for pk, each in said.items() if each.use]).values())
+        _store_outcomes(actor, report.outcomes)
         if report.seq < actor.highest_seq:
             return scopes
         stands = (actor.ack_covers, actor.ack_stopped) == (report.enforced_epoch, report.believes_stopped)
@@ -172,10 +194,13 @@ def store_report(*, actor: Worker, report: GatewayReport) -> set[int]:
         routes = actor.routes if report.routes is None else {each.name: each.kind for each in report.routes}
         Worker.objects.filter(pk=actor.pk).update(highest_seq=report.seq, routes=routes)
         Traffic.objects.bulk_create(
-            [Traffic(gateway=actor, agent_id=pk, **_take(each, _STATE)) for pk, each in said.items()],
+            [
+                Traffic(gateway=actor, agent_id=pk, in_flight=as_stored(each.in_flight), **_take(each, _STATE))
+                for pk, each in said.items()
+            ],
             update_conflicts=True,
             unique_fields=["gateway", "agent"],
-            update_fields=_STATE,
+            update_fields=[*_STATE, "in_flight"],
         )
         for pk, tools in agents.filter(pk__in=[pk for pk in said if said[pk].tools is not None]).values_list(
             "pk", "tools"
@@ -184,6 +209,14 @@ def store_report(*, actor: Worker, report: GatewayReport) -> set[int]:
                 Worker.objects.filter(pk=pk).update(tools=all_tools)
         acknowledge_for(agents_of(actor) if belies_an_owner else agents)
         return scopes
+
+
+def _store_outcomes(gateway: Worker, outcomes: list[AgentOutcome]) -> None:
+    if outcomes:
+        theirs = agents_of(gateway).filter(pk__in=bulk.among(each.agent for each in outcomes))
+        scopes = dict(theirs.values_list("pk", "scope__name"))
+        told = (each.as_interruption(each.agent, clock.now(), 0) for each in outcomes if each.agent in scopes)
+        store_interruptions([each for each in told if each], scopes)
 
 
 def _take(source: object, names: tuple[str, ...]) -> dict[str, int]:

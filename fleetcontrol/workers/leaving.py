@@ -35,12 +35,17 @@ def sign_off(*, actor: Worker) -> None:
         now, epoch = clock.now(), last_epoch()
         mark_if_late(actor, Roster.of(actor, now=now))
         actor.signed_off_at, actor.signed_off_epoch, actor.last_seen = now, epoch, now
-        if not (actor.declared or actor.has_own_credentials or Ahead.objects.filter(worker=actor.pk).exists()):
-            actor.left_at, actor.left_epoch = now, epoch
+        leave_if_it_may(actor, now)
         actor.save()
         actor.actor.audit(Action.WORKER_SIGNED_OFF, actor.scope.name, actor.subject, worker_id=actor.worker_id)
         if actor.is_gateway:
             acknowledge_for(agents_of(actor))
+
+
+def leave_if_it_may(row: Worker, now: datetime) -> None:
+    """For a row whose process is over. Some leave only by being retired."""
+    if not (row.declared or row.has_own_credentials or Ahead.objects.filter(worker=row.pk).exists()):
+        row.left_at, row.left_epoch = now, last_epoch()
 
 
 def mark_if_late(row: Worker, roster: Roster) -> None:

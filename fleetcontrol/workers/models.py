@@ -1,16 +1,27 @@
 """The verdicts' names, workers' rows, and what workers, gateways, owners and observers have said of them."""
 
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple
+
 from django.db import models
 
 from fleetcontrol.audit.models import Entry, History
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import Scope, Token, User
 
-# Once either is set, its token gets 401, which makes a guard that is still alive enrol again.
-_ENDS_OF_CALLING = ("signed_off_at", "left_at")
+# Once any is set, its token gets 401, which makes a guard that is still alive enrol again.
+_ENDS_OF_CALLING = ("signed_off_at", "ended_at", "left_at")
 MAY_CALL = models.Q(**dict.fromkeys(_ENDS_OF_CALLING))
 # An agent's gateways do that for it.
 TELLS_ACTIONS_APART = models.Q(tools__isnull=False) | models.Q(is_agent=True)
+
+
+class End(NamedTuple):
+    """A witness's word that a process has ended."""
+
+    at: datetime
+    by: str
+    reason: str
 
 
 class Worker(models.Model):
@@ -53,6 +64,12 @@ class Worker(models.Model):
     # The end of the longest lease that it has been given, whatever its scope's setting has become since.
     lease_ends_at = models.DateTimeField(null=True)
 
+    # What its process said of itself, for witnesses. `alive_at` is by its own host's clock.
+    process = models.CharField(max_length=100, blank=True, default="")
+    pod_uid = models.CharField(max_length=100, blank=True, default="")
+    container = models.CharField(max_length=100, blank=True, default="")
+    alive_at = models.DateTimeField(null=True)
+
     enrolled_at = models.DateTimeField()
     enrolled_epoch = models.BigIntegerField()
     taken_up_at = models.DateTimeField(null=True)
@@ -87,6 +104,11 @@ class Worker(models.Model):
 
     signed_off_at = models.DateTimeField(null=True)
     signed_off_epoch = models.BigIntegerField(null=True)
+    ended_at = models.DateTimeField(null=True)
+    ended_by = models.TextField(blank=True, default="")
+    ended_reason = models.TextField(blank=True, default="")
+    # When it was heard from after all. Only `ended_at` is cleared then.
+    witness_wrong_at = models.DateTimeField(null=True)
     retired_at = models.DateTimeField(null=True)
     # Set during a halt, it takes effect when that halt ends.
     left_epoch = models.BigIntegerField(null=True, db_index=True)
@@ -96,6 +118,7 @@ class Worker(models.Model):
         indexes = [
             models.Index(fields=["scope"], condition=models.Q(is_agent=True), name="agents"),
             models.Index(fields=["left_epoch"], condition=models.Q(is_gateway=True), name="gateways"),
+            models.Index(fields=["pod_uid"], condition=models.Q(pod_uid__gt=""), name="workers_in_pods"),
         ]
 
     @property
@@ -117,6 +140,10 @@ class Worker(models.Model):
         return bool(self.fenced_since and self.contradicted_at and self.contradicted_at > self.fenced_since)
 
     @property
+    def end(self) -> End | None:
+        return End(self.ended_at, self.ended_by, self.ended_reason) if self.ended_at else None
+
+    @property
     def may_call(self) -> bool:
         return not any(getattr(self, name) for name in _ENDS_OF_CALLING)
 
@@ -132,6 +159,7 @@ class Traffic(models.Model):
     at_provider = models.BigIntegerField(default=0)
     # Requests that wait for a resume.
     waiting = models.BigIntegerField(default=0)
+    in_flight = models.JSONField(null=True)
     # The gateway has read that the agent's key was revoked.
     knows_revoked = models.BooleanField(default=False)
 
@@ -209,6 +237,51 @@ class Ack(History):
     stop_log_ref = models.TextField(blank=True)
     counts = models.JSONField(null=True)
     outcomes = models.JSONField(null=True)
+    in_flight = models.JSONField(null=True)
+    # Its process was ending with work unfinished, and its outcomes have named all of that.
+    dying = models.BooleanField(default=False)
+
+    @property
+    def work_in_flight(self) -> list[dict[str, Any]]:
+        return [each | {"since": self.received_at - timedelta(seconds=each["age"])} for each in self.in_flight or ()]
+
+
+class Effect(models.TextChoices):
+    """In the order in which they are listed."""
+
+    UNKNOWN = "unknown", "unknown"
+    DONE = "done", "happened"
+    NONE = "none", "did not happen"
+
+
+class Interruption(History):
+    """One word on work that was cut short. Its audit entry holds the digest of the batch that it was stored in."""
+
+    row = models.ForeignKey(Worker, models.PROTECT, related_name="interruptions", db_index=False)
+    entry = models.ForeignKey(Entry, models.PROTECT, related_name="interruptions")
+    at = models.DateTimeField(db_index=True)
+    # One of the halt's, or 0 outside any.
+    epoch = models.BigIntegerField(db_index=True)
+    effect = models.CharField(max_length=10, choices=Effect)
+    task = models.TextField(blank=True)
+    action = models.TextField(blank=True)
+    ref = models.TextField(blank=True)
+    reason = models.TextField(blank=True)
+    effects = models.JSONField()
+    # The same in every word on one call, whoever saw it.
+    call = models.CharField(max_length=32, db_index=True)
+
+    class Meta:
+        indexes = [models.Index(fields=["row", "at"], name="interruptions_of_a_worker")]
+
+
+class DealtWith(History):
+    """An owner has seen to an interruption."""
+
+    interruption = models.OneToOneField(Interruption, models.PROTECT, related_name="dealt_with")
+    at = models.DateTimeField()
+    by = models.TextField()
+    note = models.TextField(blank=True)
 
 
 class Attestation(History):

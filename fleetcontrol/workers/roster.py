@@ -210,7 +210,9 @@ class Roster:
 
     def presumed_gone(self) -> QuerySet[Worker]:
         """Rows of halted scopes that were forgotten in the last day. Silence is all that says that they have ended."""
-        forgotten = Q(signed_off_at=None, retired_at=None, declared=False, left_epoch__lt=self.halt_epoch)
+        forgotten = Q(
+            signed_off_at=None, ended_at=None, retired_at=None, declared=False, left_epoch__lt=self.halt_epoch
+        )
         return Worker.objects.filter(self.halted(), self._among, forgotten, left_at__gt=self.now - PRESUMED_GONE_FOR)
 
     def missed(self, deadline: Deadline) -> Q:
@@ -440,4 +442,4 @@ def is_on_roster(worker: Worker) -> bool:
 
 
 def must_enrol_again() -> Unauthenticated:
-    return Unauthenticated("This worker signed off, was forgotten or was retired. Enrol again.")
+    return Unauthenticated("This worker signed off, was seen to end, was forgotten or was retired. Enrol again.")

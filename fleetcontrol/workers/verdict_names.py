@@ -12,6 +12,7 @@ class Verdict(models.TextChoices):
     DRAINING = "draining", "finishing work"
     CLAIMED = "claimed", "says it stopped"
     HELD = "held", "held at the gateway"
+    ENDED = "ended", "seen to end"
     ATTESTED = "attested", "vouched for"
     FENCED = "fenced", "fenced"
     RUNNING = "running", "running"

@@ -30,7 +30,7 @@ for (const button of document.querySelectorAll("[data-copy]")) {
 
 document.addEventListener("change", ({ target }) => {
   if (!target.matches("[data-tick-all]")) return;
-  const boxes = target.form.querySelectorAll(target.checked ? "[data-unaccounted]" : "[name=worker]");
+  const boxes = target.form.querySelectorAll(target.checked ? "[data-unaccounted], [data-tick=with-all]" : "[name=worker], [data-tick]");
   for (const box of boxes) box.checked = target.checked;
 });
 

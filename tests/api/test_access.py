@@ -115,6 +115,12 @@ ROUTES = [
     ("POST /workers/{id}/retire", "/workers/{worker}/retire", REASON, OWNERS),
     ("POST /workers/{id}/retire", "/workers/{declared}/retire", REASON, OWNERS | {"observer"}),
     ("DELETE /workers/{id}/attest", "/workers/{worker}/attest", None, OWNERS),
+    ("POST /workers/{id}/ended", "/workers/{worker}/ended", REASON, {"observer", "worker"}),
+    ("GET /processes", "/processes", None, WORKERS | {"observer"}),
+    ("GET /interruptions", "/interruptions?scope=fleet", None, READERS),
+    ("GET /interruptions/export", "/interruptions/export?scope=fleet", None, READERS),
+    ("POST /interruptions/{id}/dealt-with", "/interruptions/{interruption}/dealt-with", {"note": "a test"}, OWNERS),
+    ("GET /epochs/{epoch}/report", "/epochs/1/report", None, READERS),
     ("DELETE /workers/me", "/workers/me", None, WORKERS),
     # Its worker is paused. tests/front/test_gate.py has one that runs.
     ("GET /gate", "/gate", None, set()),
@@ -192,6 +198,7 @@ def world(fleet, upstream, vault):
     }
     fenced = fleet.enrol("fenced", "fleet/b")
     fence_workers(actor=fleet.owner, workers=[fenced.pk], reason="a test")
+    ids["interruption"] = fleet.interruption("fleet/b").pk
     ids["fence"] = fenced.fences.get().pk
     ids["assignment"] = assign_backend(actor=fleet.owner, backend="vault", scope="fleet").pk
     ids["credential"] = attach_credential(actor=fleet.owner, backend="vault", ref="b", worker=ids["declared"]).pk

@@ -12,7 +12,7 @@ def manifests(names=("server.yaml", "celery.yaml")):
 
 def containers():
     """By name."""
-    every = [*manifests(), *manifests(["gateway.yaml"])]
+    every = [*manifests(), *manifests(["gateway.yaml", "watch.yaml"])]
     pods = [each["spec"]["template"]["spec"] for each in every if each["kind"] in ("Deployment", "StatefulSet")]
     return {container["name"]: container for pod in pods for container in pod["containers"]}
 
