@@ -15,11 +15,13 @@ from fleetcontrol.epochs.models import State
 from fleetcontrol.scopes.models import TokenKind
 from fleetcontrol.verdicts.gate import with_refusals
 from fleetcontrol.verdicts.resumes import visible_resumes
+from fleetcontrol.verdicts.returns import returns_to
 from fleetcontrol.verdicts.swarms import swarms_of, workers_at
 from fleetcontrol.verdicts.tally import Caveats, roster_under, tallies
 from fleetcontrol.verdicts.verdict import having, judged, verdict_of, worst_first
 from fleetcontrol.verdicts.vouching import attest, note_shown, retire, take_back, withdraw
 from fleetcontrol.workers import models
+from fleetcontrol.workers.interruptions import count_unknown_lately
 from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.roster import Roster, find_worker
 from fleetcontrol.workers.verdict_names import Verdict
@@ -120,6 +122,14 @@ class Named(Shape):
     worker_id = serializers.CharField()
 
 
+class Returns(Shape):
+    stop_epoch = serializers.IntegerField(source="resume.stop_epoch", help_text="The resume's.")
+    total = serializers.IntegerField(help_text="The workers that it freed.")
+    running = serializers.IntegerField()
+    words = serializers.CharField()
+    not_back = Named(many=True, help_text="The silent before those that ended. At most 1,000.")
+
+
 class Reconciliation(Shape):
     scope = serializers.CharField()
     state = Choice(State.values)
@@ -136,6 +146,8 @@ class Reconciliation(Shape):
     unaccounted = serializers.IntegerField()
     counts = serializers.DictField(child=serializers.IntegerField(), help_text="By verdict.")
     presumed_gone = GoneWorker(many=True, help_text="Forgotten in the last day for silence alone. The latest 1,000.")
+    returns = Returns(allow_null=True, help_text="For a day after a resume from which someone has not come back.")
+    unknown_effects = serializers.IntegerField(help_text="Interruptions of the last day that nobody has dealt with.")
     backlog = serializers.BooleanField(help_text="An observer's reports are waiting to be judged. No all-clear.")
     unresolved_actions = serializers.IntegerField(help_text="Seen in this halt, but of a group or dated ahead.")
     fences_do_not_stop = serializers.ListField(child=serializers.CharField(), help_text="If any worker is `fenced`.")
@@ -178,6 +190,8 @@ class ReconciliationView(Endpoint):
                 "unaccounted": tally.unaccounted,
                 "counts": tally.by_name(),
                 "presumed_gone": GoneWorker(caveats.presumed_gone[:1000], many=True).data,
+                "returns": Returns(returns).data if (returns := returns_to(roster)) else None,
+                "unknown_effects": count_unknown_lately(roster),
                 "backlog": caveats.backlog,
                 "unresolved_actions": caveats.unresolved_actions,
                 "fences_do_not_stop": caveats.fences_do_not_stop,

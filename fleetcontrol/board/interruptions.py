@@ -24,24 +24,34 @@ class DealtWithForm(Form):
     note = ProseField(label="What did you find, or do?", help_text="Kept in the history.", required=False)
 
 
-@form_page
+@page
 def interruptions(request: HttpRequest, authority: Authority) -> HttpResponse:
-    rows, form = _asked_for(request, authority), DealtWithForm.of(request)
-    if request.method == "POST":
-        authority.require_somewhere(Act.DECIDE)
-    if form.is_valid():
-        with form.catching_refusals():
-            ticked = _ticked(request.POST.getlist("interruption"))
-            with write():
-                for pk in ticked:
-                    stored.deal_with(actor=authority.actor, interruption=pk, **form.cleaned_data)
-            messages.info(request, f"Marked {len(ticked)} interruption{pluralize(len(ticked))} as dealt with.")
-            warn_if_masked(request, form.cleaned_data["note"])
-            return redirect(f"{reverse('board:interruptions')}?{request.GET.urlencode()}")
     filters = FilterForm(initial={"scope": request.GET.get("scope", "").strip().lower()})
     filters.offer_scopes(authority, Act.READ, blank="All scopes")
-    context = {"filters": filters, "page": paged(request, rows), "owns_any": bool(authority.tops(Act.DECIDE))}
-    return form.page(request, "board/interruptions/page.html", **context)
+    context = {"page": paged(request, _asked_for(request, authority)), "owns_any": bool(authority.tops(Act.DECIDE))}
+    return DealtWithForm().page(request, "board/interruptions/page.html", filters=filters, **context)
+
+
+@form_page
+def deal_with(request: HttpRequest, authority: Authority) -> HttpResponse:
+    """Either all that were ticked are marked, or none."""
+    authority.require_somewhere(Act.DECIDE)
+    form, scope = DealtWithForm.of(request), request.GET.get("scope", "")
+    rows = [
+        stored.find_interruption(authority, pk) for pk in _ticked((request.POST or request.GET).getlist("interruption"))
+    ]
+    back = reverse("board:interruptions", query={"scope": scope} if scope else None)
+    if form.is_valid():
+        with form.catching_refusals():
+            if not rows:
+                raise Invalid("Nothing was ticked. Go back and tick those that you have dealt with.")
+            with write():
+                for row in rows:
+                    stored.deal_with(actor=authority.actor, interruption=row.pk, **form.cleaned_data)
+            messages.info(request, f"Marked {len(rows)} interruption{pluralize(len(rows))} as dealt with.")
+            warn_if_masked(request, form.cleaned_data["note"])
+            return redirect(back)
+    return form.page(request, "board/interruptions/deal_with.html", rows=rows, back=back)
 
 
 @page
@@ -55,8 +65,6 @@ def _asked_for(request: HttpRequest, authority: Authority) -> QuerySet[Any]:
 
 
 def _ticked(values: list[str]) -> set[int]:
-    if not values:
-        raise Invalid("Nothing was ticked. Tick those that you have dealt with.")
     if len(values) > MAX_AT_ONCE or not all(each.isascii() and each.isdecimal() and len(each) < 19 for each in values):
         raise Invalid(f"Tick at most {MAX_AT_ONCE} of the interruptions on this page.")
     return set(map(int, values))

@@ -11,8 +11,10 @@ from fleetcontrol.board.vouching import AttestForm
 from fleetcontrol.board.worker_table import worker_table
 from fleetcontrol.epochs.models import LOCAL
 from fleetcontrol.scopes.authority import Authority
+from fleetcontrol.verdicts.returns import returns_to
 from fleetcontrol.verdicts.tally import Caveats, roster_under
 from fleetcontrol.verdicts.verdict import unaccounted
+from fleetcontrol.workers.interruptions import count_unknown_lately
 from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.roster import earliest_deadlines
 
@@ -31,6 +33,8 @@ def scope(request: HttpRequest, authority: Authority, name: str) -> HttpResponse
         "standing": standing,
         "summary": top.summary,
         "caveats": Caveats(roster, top.summary.tally),
+        "returns": returns_to(roster),
+        "unknown_effects": count_unknown_lately(roster),
         "own": own,
         "halts": halts_listed(request, roster, in_force, misfits),
         "stays_halted": standing.halts_without(own),

@@ -69,6 +69,7 @@ class Summary:
         parts = {
             "says it stopped" if claimed == 1 else "say they stopped": claimed,
             "held at the gateway": counts[Verdict.HELD],
+            "seen to end": counts[Verdict.ENDED],
             "vouched for": counts[Verdict.ATTESTED],
             "fenced": counts[Verdict.FENCED],
             "not halted": counts[Verdict.RUNNING],

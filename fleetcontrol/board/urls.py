@@ -56,6 +56,7 @@ urlpatterns = [
     path("fences/<id:id>/lift", fences.lift_fence, name="lift-fence"),
     path("fences/proposed/<path:name>", fences.fence_proposed, name="fence-proposed"),
     path("interruptions", interruptions.interruptions, name="interruptions"),
+    path("interruptions/dealt-with", interruptions.deal_with, name="deal-with"),
     path("interruptions/export", interruptions.export, name="export-interruptions"),
     path("epochs", epochs.epochs, name="epochs"),
     path("epochs/<id:number>", epochs.epoch, name="epoch"),

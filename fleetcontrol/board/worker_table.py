@@ -4,13 +4,18 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
-from django.db.models import Case, Count, Q, QuerySet, When
+from django.db.models import Case, Count, Q, QuerySet, TextField, When
+from django.db.models.functions import Cast
 from django.http import HttpRequest
 
+from fleetcontrol.audit import bulk
 from fleetcontrol.board.narrowing import decision_url
 from fleetcontrol.board.pages import Paged, paged
+from fleetcontrol.board.replicas import Line, Listed, lines_of, replica_name
 from fleetcontrol.board.summary import Summary
+from fleetcontrol.drills.checks import in_contact
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.only import Only
 from fleetcontrol.epochs.standing import Standing
@@ -21,7 +26,7 @@ from fleetcontrol.validation.text import MAX_NAME, clean
 from fleetcontrol.verdicts.gate import with_refusals
 from fleetcontrol.verdicts.swarms import Below, swarms_of
 from fleetcontrol.verdicts.tally import Tally
-from fleetcontrol.verdicts.verdict import Judged, having, judged, verdict_of, worst_first
+from fleetcontrol.verdicts.verdict import BY_RANK, Judged, having, judged, verdict_of, worst_first
 from fleetcontrol.workers.agents import Used, usage_of
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -50,6 +55,12 @@ class Row:
     roster: Roster
     group: str = ""
     used: Used | None = None
+    # If it stands for several that are alike: how many.
+    replicas: int = 0
+
+    @property
+    def replica_name(self) -> str:
+        return replica_name(self.worker.worker_id)
 
     @property
     def verdict(self) -> Verdict:
@@ -91,6 +102,7 @@ class LabelFilter:
 @dataclass(frozen=True)
 class WorkerTable:
     search: str
+    like: str
     verdict: str
     page: Paged
     rows: list[Row]
@@ -108,16 +120,41 @@ def worker_table(request: HttpRequest, roster: Roster, scope: Scope) -> WorkerTa
     labels = {key: value for typed in request.GET.getlist("label") for key, _, value in [typed.partition("=")] if typed}
     only = Only.parse({"labels": labels} if labels else None)
     labelled = judged(roster.reached_by(Record(only=only.as_json())))
-    workers = with_refusals(worst_first(_narrowed(labelled, search, verdict)), roster).annotate(group=group)
-    page = paged(request, workers.order_by("group", "rank", "worker_id", "pk"))
-    names = list(_GROUPS)
-    shown = [(worker, names[worker.group]) for worker in page.rows]
-    if kept := _in_use(request) - {worker.pk for worker in page.rows}:
+    workers = with_refusals(_narrowed(labelled, search, verdict), roster).annotate(group=group)
+    like = clean(request.GET.get("like", ""))[: MAX_NAME + 1]
+    page = paged(request, _lines(workers, roster, like=like, grouped=not (search or like)))
+    found = workers.select_related("scope", "ack").in_bulk([line.first.id for line in page.rows])
+    names, replicas = list(_GROUPS), {line.first.id: line.replicas for line in page.rows}
+    shown = [(found[pk], names[found[pk].group]) for pk in replicas if pk in found]
+    if kept := _in_use(request) - {pk for pk in found if not replicas[pk]}:
         shown += [(worker, _KEPT) for worker in worst_first(judged(roster).filter(pk__in=kept))]
     used = usage_of(agents) if (agents := [worker.pk for worker, _ in shown if worker.is_agent]) else {}
-    rows = [Row(worker, roster.standing_for(worker), roster, name, used.get(worker.pk)) for worker, name in shown]
+    rows = [
+        Row(row, roster.standing_for(row), roster, name, used.get(row.pk), 0 if name == _KEPT else replicas[row.pk])
+        for row, name in shown
+    ]
     pause_url = decision_url(scope.name, State.PAUSE, only) if only else ""
-    return WorkerTable(search, verdict, page, rows, _label_filters(request, roster, only), pause_url)
+    return WorkerTable(search, like, verdict, page, rows, _label_filters(request, roster, only), pause_url)
+
+
+def _lines(workers: QuerySet[Any], roster: Roster, *, like: str, grouped: bool) -> list[Line]:
+    """A worker that is unaccounted for always has a line of its own."""
+    unmarked = Q(late=False, refused=0, witness_wrong_at=None, retired_at=None, gate_closed_at=None, fenced_at=None)
+    usual = Q(is_agent=False, is_gateway=False, is_installation=False, unknown=False)
+    is_over = Q(signed_off_at__isnull=False) | Q(ended_at__isnull=False)
+    listed = workers.annotate(
+        label_text=Cast("labels", TextField()),
+        has_signed_off=Q(signed_off_at__isnull=False),
+        has_ended=Q(ended_at__isnull=False),
+        is_plain=Case(When(Q(unmarked, usual, in_contact(roster) | is_over), then=True), default=False),
+    )
+
+    def may_group(each: Listed) -> bool:
+        accounted_for = BY_RANK[each.rank] not in UNACCOUNTED and not swarms_of(roster).below(each.id).unaccounted
+        return grouped and each.is_plain and accounted_for
+
+    rows = (each for each in bulk.select(listed, Listed) if not like or replica_name(each.worker_id) == like)
+    return lines_of(rows, may_group)
 
 
 def _label_filters(request: HttpRequest, roster: Roster, chosen: Only) -> list[LabelFilter]:

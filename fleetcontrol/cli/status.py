@@ -6,11 +6,13 @@ from typing import Any
 
 from fleetcontrol.cli.only import as_options
 from fleetcontrol.cli.remote import Remote
+from fleetcontrol.cli.tables import print_worker_table
 
 STATES = {"run": "running", "pause": "paused", "stop": "stopped"}
 _ACCOUNTED = {
     "claimed": "say they stopped",
     "held": "held at the gateway",
+    "ended": "seen to end",
     "attested": "vouched for",
     "fenced": "fenced",
     "running": "running",
@@ -81,9 +83,17 @@ def summary(report: dict[str, Any]) -> str:
     return "; ".join(parts).replace("; 1 say they", "; 1 says it") + f".{waiting}"
 
 
-def _print_caveats(report: dict[str, Any]) -> None:
+def _print_aftermath(report: dict[str, Any]) -> None:
+    if returns := report.get("returns"):
+        names = ", ".join(each["worker_id"] for each in returns["not_back"][:_SHOWN])
+        print(f"Since the resume at epoch {returns['stop_epoch']}, {returns['words']} Not back: {names}.")
+    if count := report.get("unknown_effects"):
+        print(f"Cut short in the last day, with an unknown effect: {count}. See `fleetcontrol interruptions`.")
     for epoch in report.get("fitting_nobody", ()):
         print(f"Epoch {epoch} fits nobody, or names a tool that no worker is known to have. That is not an all-clear.")
+
+
+def _print_caveats(report: dict[str, Any]) -> None:
     if count := report.get("only_some_actions"):
         print(f"Workers that are paused only in some actions, and go on with the rest: {count}.")
     if gone := [worker["worker_id"] for worker in report.get("presumed_gone", ())]:
@@ -105,14 +115,9 @@ def print_workers(report: dict[str, Any]) -> None:
     """Print the counts, and the worst of the workers that are unaccounted for."""
     print(summary(report))
     _print_caveats(report)
+    _print_aftermath(report)
     if not (worst := report["results"][: min(report["unaccounted"], _SHOWN)]):
         return
-    rows = [["id", "worker", "scope", "verdict", "last seen"]]
-    for worker in worst:
-        seen = f"{worker['last_seen'][:19]}Z" if worker["last_seen"] else "never"
-        rows.append([*(str(worker[key]) for key in ("id", "worker_id", "scope", "verdict")), seen])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("", "  ".join(map(str.ljust, row, widths)).rstrip())
+    print_worker_table(worst)
     if report["unaccounted"] > len(worst):
         print(f" and {report['unaccounted'] - len(worst)} more")

@@ -151,8 +151,10 @@ class Watcher:
         for page in namespace.pages("pod"):
             for pod in page["items"]:
                 self._note(pod)
-        # An older version is kept: only the changes since then tell of pods that have been deleted.
-        self._state.version = self._state.version or page["metadata"]["resourceVersion"]
+        # An older version is kept: only the changes since then tell of pods that have been deleted. A later one is
+        # from before the cluster was restored, and a watch from it would wait in silence.
+        versions = filter(None, [self._state.version, page["metadata"]["resourceVersion"]])
+        self._state.version = min(versions, key=lambda version: (len(version), version))
         self._list_at = time.monotonic() + LIST_EVERY_SECONDS
         self._save()
 

@@ -21,6 +21,7 @@ from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.validation.text import MAX_REASON, checked, mask_secrets
 from fleetcontrol.workers.feed import state_to_serve
 from fleetcontrol.workers.models import DealtWith, Effect, Interruption, Worker
+from fleetcontrol.workers.roster import Roster
 
 # Of each effect, so that many harmless ones never crowd out one that is unknown.
 MOST_IN_A_DAY = 1000
@@ -142,14 +143,24 @@ def visible_interruptions(
     return rows if dealt_with is None else rows.filter(dealt_with__isnull=not dealt_with)
 
 
+def count_unknown_lately(roster: Roster) -> int:
+    """Those of the last day in a roster's scopes whose effect is unknown, and that nobody has dealt with."""
+    lately = Q(at__gt=roster.now - timedelta(days=1), row__scope__in=list(roster.standings))
+    return listed(lately).filter(effect=Effect.UNKNOWN, dealt_with=None).count()
+
+
+def find_interruption(authority: Authority, pk: int) -> Interruption:
+    """One that the caller may mark."""
+    found = Interruption.objects.select_related("row__scope").filter(pk=pk).first()
+    authority.require_on_row(Act.DECIDE, found.row.scope.name if found else None, f"interruption {pk}")
+    assert found
+    return found
+
+
 def deal_with(*, actor: Actor, interruption: int, note: str = "") -> Interruption:
     """An owner has seen to it. A repeat changes nothing."""
     with write():
-        found = Interruption.objects.select_related("row__scope").filter(pk=interruption).first()
-        Authority(actor).require_on_row(
-            Act.DECIDE, found.row.scope.name if found else None, f"interruption {interruption}"
-        )
-        assert found
+        found = find_interruption(Authority(actor), interruption)
         note = mask_secrets(checked(note, field="note", limit=MAX_REASON, required=False))
         if not hasattr(found, "dealt_with"):
             DealtWith.objects.create(interruption=found, at=clock.now(), by=actor.name, note=note)

@@ -70,6 +70,7 @@ def routes(fleet, upstream, vault):
     }
     fleet.scope("fleet/careful", owners_to_resume=2), fleet.pause("fleet/careful")
     resume = fleet.resume("fleet/careful", actor=fleet.person("owner", "fleet/careful", "asking"))
+    cut_short = {"interruption": fleet.interruption("fleet/b").pk}
     link = fleet.follow(upstream, "fleet/b")
     following = {"scope": "{own}", "url": upstream.url, "token": JOIN_TOKEN, "worker_id": "us"}
 
@@ -111,6 +112,9 @@ def routes(fleet, upstream, vault):
         route("assign-backend", who={"root"}, body={"backend": "cluster", "scope": "fleet"}),
         route("unassign-backend", assignment.pk, who={"root"}, body={}),
         route("epochs", scope="fleet/a", who=READERS),
+        route("interruptions", scope="fleet", who=READERS),
+        route("deal-with", **cut_short, who=OWNERS, body=cut_short),
+        route("export-interruptions", scope="fleet", who=READERS),
         route("epoch", epoch, who=READERS),
         route("take-escalation", escalation.pk, who=PAUSERS, body={}),
         route("schedules", who=READERS | {"outsider"}),

@@ -273,6 +273,18 @@ def addresses(shared_server):
     server.call("PATCH", f"/scopes/{scope}", json={"owners_to_resume": 2})
     epoch = server.publish(scope, "stop", reason=long * 5, decision_ref=long)["stop_epoch"]
     ack(server, worker, epoch, last_completed_action=long, outcomes=[{"task": long, "outcome": long}])
+    busy, *replicas = [server.enrol(scope, f"{long}-{number}") for number in range(6)]
+    cut_short = dict.fromkeys(("task", "outcome", "action", "ref", "reason", "within"), long) | {"effects": [long]}
+    ack(
+        server,
+        busy,
+        epoch,
+        believes_stopped=False,
+        in_flight=[{"kind": long, "description": long}],
+        outcomes=[cut_short],
+    )
+    for each in replicas:
+        server.post(f"/workers/{each['id']}/ended", each["token"], reason=long)
     resume = server.publish(scope, "run", seen_epoch=narrow, only=only)["id"]
     yield [
         *(
@@ -289,6 +301,7 @@ def addresses(shared_server):
         *("/agents", "/agents/add", f"/workers/{agent['worker']}", f"/manage/tokens/{agent['id']}"),
         *("/tripwires", f"/tripwires/add?scope={scope}", f"/tripwires/alerts?scope={scope}"),
         f"/tripwires/{wire['id']}/remove",
+        *("/interruptions", f"/workers/{busy['id']}", f"/workers/{replicas[0]['id']}"),
         *("/channels", "/schedules", "/upstreams", "/history", "/manage/credentials", f"/readiness/{scope}"),
     ]
     server.call("DELETE", f"/users/{user}")

@@ -75,6 +75,8 @@ class Kubernetes(Service):
             "--advertise-address=127.0.0.1",
             "--endpoint-reconciler-type=none",
             "--authorization-mode=RBAC",
+            # So that `forget_changes` can expire a watch at once.
+            "--watch-cache-sizes=pods#0",
             "--token-auth-file=tokens.csv",
             "--tls-cert-file=cert.pem",
             "--tls-private-key-file=key.pem",
@@ -89,6 +91,11 @@ class Kubernetes(Service):
             return self._client.get("/readyz").is_success
         except httpx.TransportError:
             return False
+
+    def forget_changes(self):
+        """As a cluster does every few minutes."""
+        latest = self.request("GET", "/api/v1/pods?limit=1")["metadata"]["resourceVersion"]
+        httpx.post(f"{self._etcd.url}/v3/kv/compaction", json={"revision": latest}, trust_env=False).raise_for_status()
 
     def request(self, method, path, body=None):
         """Call the API as an administrator. The answer, or None for what does not exist."""

@@ -94,6 +94,9 @@ class Site:
             Watcher(cluster_at(self.url), "watched", Remote(), folder := StateFolder(self.folder)).follow(1)
             folder.release()
 
+    def saved(self):
+        return json.loads((self.folder / watch_kubernetes.FILE).read_text())
+
     def ended(self):
         entries = self.control.get("/audit", scope=self.scope, limit=1000)["results"]
         ends = (each["details"] for each in entries if each["action"] == "worker.ended")
@@ -147,16 +150,24 @@ def test_a_pod_that_came_and_went_while_the_watcher_or_the_server_was_down_is_re
     assert list(site.ended()) == ["worker"]
 
 
-def test_after_an_expired_watch_the_pods_are_listed_again(site):
+def test_after_an_expired_watch_the_pods_are_listed_again_and_one_that_is_gone_has_no_witness(site):
     site.watch()
-    saved = site.folder / watch_kubernetes.FILE
-    saved.write_text(json.dumps(json.loads(saved.read_text()) | {"version": "1"}))
+    for name in "stays", "is deleted":
+        site.enrol(name, pod := site.pod())
+        site.status(pod, terminated(9))
+    site.delete(pod)
+    site.cluster.forget_changes()
     site.watch()
-    assert json.loads(saved.read_text())["version"] == ""
-    site.enrol("worker", pod := site.pod())
-    site.status(pod, terminated(9))
+    assert (site.saved()["version"], list(site.ended())) == ("", ["stays"])
     site.watch()
-    assert list(site.ended()) == ["worker"]
+    assert site.saved()["version"]
+
+
+def test_a_watcher_that_has_read_further_than_a_restored_cluster_has_come_starts_again(site):
+    site.watch()
+    (site.folder / watch_kubernetes.FILE).write_text(json.dumps(site.saved() | {"version": "9" * 12}))
+    site.watch()
+    assert len(site.saved()["version"]) < 12
 
 
 def test_the_command_follows_the_cluster_until_sigterm_and_may_do_nothing_else_there(site):
