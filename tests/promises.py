@@ -32,6 +32,12 @@ BREAKAGES = [
     ("stop_always_works", "epochs/publishing.py", "    record.save(", _WAIT_ON_REDIS + "    record.save("),
     ("reaches_whom_it_names", "epochs/only.py", "(*worker.forebears, (worker", "(*(), (worker"),
     ("held_means_closed", "gateway/agents.py", "open=len(unfinished)", "open=0"),
+    (
+        "machines_only_tighten",
+        "epochs/publishing.py",
+        " or record.loosens(standing.own_record(record.source, record.named))",
+        "",
+    ),
     ("keys_stay_home", "gateway/exchange.py", "data = route.masked(", "data = bytes("),
     (
         "plain_workers_fail_safe",

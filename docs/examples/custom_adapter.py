@@ -12,7 +12,7 @@ class GuardedRuntime:
 
     def call_tool(self, tool, *arguments):
         """Waits out a pause, and is in flight until the tool returns."""
-        return self._adapter.tool(tool.__name__).result(lambda: tool(*arguments))
+        return self._adapter.tool(tool.__name__, arguments=arguments).result(lambda: tool(*arguments))
 
     def start_command(self, command):
         """Refused in a halt, and in flight until `finish_command`."""

@@ -90,7 +90,7 @@ class Processes:
 
     def start_worker(self, part: Part, url: str, token: str) -> None:
         settings = {"FLEETCONTROL_URL": url, "FLEETCONTROL_TOKEN": token, "FLEETCONTROL_WORKER_ID": part.worker_id}
-        self._start_part(part, ["worker", part.worker_id], settings | {"FLEETCONTROL_SCOPE": part.scope})
+        self._start_part(part, ["worker", part.worker_id], settings)
 
     def start_agent(self, url: str, gateway_token: str, key: str) -> None:
         """With its gateway, and the provider behind that."""
@@ -164,11 +164,16 @@ def _run(folder: str, port: int, processes: Processes, screen: Screen) -> None:
             for part in CAST:
                 if part != offline:
                     processes.start_worker(part, url, keys.workers[part.worker_id])
-            _on_enter(lambda: processes.start_worker(LOOPER, url, keys.join))
+            _on_enter(lambda: processes.start_worker(LOOPER, url, _enrol(api, LOOPER, keys.join)))
             _wait(server, lambda: api.get(f"/api/v1/scopes/{offline.scope}").json().get("state") in ("pause", "stop"))
             time.sleep(LATE_START_SECONDS)
             processes.start_worker(offline, url, keys.workers[offline.worker_id])
             _wait(server, lambda: False)
+
+
+def _enrol(api: httpx.Client, part: Part, join_token: str) -> str:
+    body, headers = {"worker_id": part.worker_id, "scope": part.scope}, {"Authorization": f"Bearer {join_token}"}
+    return str(api.post("/api/v1/workers", json=body, headers=headers).json()["token"])
 
 
 def _on_enter(act: Callable[[], None]) -> None:

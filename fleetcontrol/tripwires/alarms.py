@@ -46,12 +46,13 @@ def raise_alarm(*, actor: Worker, reason: str, alarm_id: str = "") -> Raised:
         actor.refresh_from_db()
         if not actor.may_call:
             raise must_enrol_again()
-        alarms = Entry.objects.filter(action=Action.ALARM_RAISED, scope=actor.scope.name)
+        alarms = Entry.objects.filter(action=Action.ALARM_RAISED)
         record = halts_by_worker(actor.scope).get(actor.worker_id)
         last = alarms.filter(subject=actor.subject).order_by("pk").last()
         if last and ((alarm_id and last.details["id"] == alarm_id) or (record and last.details["epoch"] == record.pk)):
             return _raised(Record.objects.filter(pk=last.details["epoch"]).first())
-        if alarms.filter(at__gt=clock.now() - IN).count() >= MOST_ALARMS:
+        lately = list(alarms.filter(at__gt=clock.now() - IN).values_list("scope", flat=True))
+        if lately.count(actor.scope.name) >= MOST_ALARMS:
             raise Flooding(f"{MOST_ALARMS} alarms have just been raised in this scope. Hold, and raise it again later.")
         if record is None and not _would_reach_others(actor):
             words = f"{actor.worker_id} raised an alarm: {reason}"

@@ -191,27 +191,21 @@ def _by_record(aims: Sequence[_Aim]) -> dict[tuple[Scope, int], list[_Aim]]:
 
 
 def _unless_a_storm(default: Scope, aims: list[_Aim]) -> list[_Aim]:
-    """Those for scopes outside the one in the URL stay as they are, since its pause would not reach them."""
-    by_worker, whole = cache(halts_by_worker), cache(whole_halt)
-    aims = [
-        aim
-        for aim in aims
-        if aim.why or not (aim.worker_id in by_worker(aim.scope) if aim.worker_id else whole(aim.scope))
-    ]
-    inside = [aim for aim in aims if covers(default.name, aim.scope.name)]
-    lately = halts_in_force().filter(at_or_below(default.name, "scope__name"), decision_ref=DECISION_REF)
-    if (
-        not inside
-        or len(_by_record(inside)) + lately.filter(effective_at__gt=clock.now() - STORM_TIME).count() <= STORM
-    ):
-        return aims
-    outside = [aim for aim in aims if not covers(default.name, aim.scope.name)]
-    return _storm(default, [aim.alert for aim in inside]) + outside
+    """A storm outside the scope in the URL falls back on the scope that it names, since that one is not reached."""
+    by_worker, whole, by_top = cache(halts_by_worker), cache(whole_halt), defaultdict(list)
+    for aim in aims:
+        if aim.why or not (aim.worker_id in by_worker(aim.scope) if aim.worker_id else whole(aim.scope)):
+            by_top[default if covers(default.name, aim.scope.name) else aim.scope].append(aim)
+    lately, kept = halts_in_force().filter(decision_ref=DECISION_REF, effective_at__gt=clock.now() - STORM_TIME), []
+    for top, inside in by_top.items():
+        count = len(_by_record(inside)) + lately.filter(at_or_below(top.name, "scope__name")).count()
+        kept += inside if count <= STORM else _storm(top, [aim.alert for aim in inside])
+    return kept
 
 
-def _storm(default: Scope, alerts: Sequence[Alert]) -> list[_Aim]:
-    why = f"Too many alerts have named different parts to pause each alone, so all of '{default.name}' is paused."
-    return [_Aim(alert, default, why=why) for alert in alerts]
+def _storm(scope: Scope, alerts: Sequence[Alert]) -> list[_Aim]:
+    why = f"Too many alerts have named different parts to pause each alone, so all of '{scope.name}' is paused."
+    return [_Aim(alert, scope, why=why) for alert in alerts]
 
 
 def _reason(aims: Sequence[_Aim]) -> str:

@@ -1,17 +1,17 @@
 """Keeping counts bounded: they are merged into minutes, then into hours, and then dropped."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from datetime import datetime, timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
-from django.db.models import Min, QuerySet
+from django.db.models import Min, Q, QuerySet
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.writing import write
 from fleetcontrol.guard.counting import LARGEST
 from fleetcontrol.scopes.names import covers
-from fleetcontrol.tripwires.models import Each, Firing, Measure, Tripwire
+from fleetcontrol.tripwires.models import Each, Firing, Measure
 from fleetcontrol.tripwires.wires import LONGEST_WINDOW, live_tripwires
 from fleetcontrol.workers.models import Count, LastReport
 
@@ -25,17 +25,16 @@ FEW, MANY = 20, 1000
 # Rows that span so many seconds are merged, at this age, into ones that span so many.
 _STAGES = ((0, EXACT_FOR, 60), (60, BY_THE_MINUTE_FOR, 3600))
 _ROWS_PER_SWEEP = 2000
-_MERGES_PER_WRITE = 25
+_MERGES_PER_SWEEP, _MERGES_PER_WRITE = 250, 25
 
 
 def tidy_counts() -> None:
     """The sweep's step. It does a bounded part of what is due, and the next goes on."""
     now = clock.now()
     for seconds, age, into in _STAGES:
-        due = Count.objects.filter(seconds=seconds, at__lt=_start(now - age, into))
-        # Whole minutes or hours, so that each is merged once.
-        if (firsts := list(due.order_by("at").values_list("at", flat=True)[:_ROWS_PER_SWEEP])) != []:
-            _merge(due.filter(at__lt=_start(firsts[-1], into) + timedelta(seconds=into)), seconds, into)
+        due, room = Count.objects.filter(seconds=seconds, at__lt=_start(now - age, into)), _MERGES_PER_SWEEP
+        while room > 0 and (first := due.aggregate(first=Min("at"))["first"]):
+            room -= _merge(_start(first, into), seconds, into)
     for rows, column, age in _expiring():
         if old := list(rows.filter(**{f"{column}__lte": now - age}).values_list("pk", flat=True)[:_ROWS_PER_SWEEP]):
             with write(bulk=True):
@@ -63,34 +62,39 @@ def _start(moment: datetime, seconds: int) -> datetime:
     return moment.replace(microsecond=0) - timedelta(seconds=int(moment.timestamp()) % seconds)
 
 
-def _merge(due: QuerySet[Count], seconds: int, into: int) -> None:
-    """A merged row keeps its earliest time and id: it never counts for longer than it should, nor looks new."""
-    groups = defaultdict(list)
-    for row in due.select_related("scope").order_by("pk"):
-        groups[row.scope_id, row.name, _start(row.at, into)].append(row)
-    wires, listed = list(live_tripwires()), list(groups.values())
-    for start in range(0, len(listed), _MERGES_PER_WRITE):
-        batch = listed[start : start + _MERGES_PER_WRITE]
-        merged = [_merged(rows, into, wires) for rows in batch]
-        with write(bulk=True):
-            parts = Count.objects.filter(pk__in=bulk.among(row.pk for rows in batch for row in rows), seconds=seconds)
-            if parts.count() != sum(map(len, batch)):
-                return  # Another sweeper has got there first.
-            bulk.update(Count, merged, ["at", "seconds", "total", "by"])
-            parts.delete()
+class _Row(NamedTuple):
+    id: int
+    seconds: int
+    at: datetime
+    total: float
+    by: dict[str, int]
 
 
-def _merged(rows: list[Count], seconds: int, wires: list[Tripwire]) -> Count:
-    by, first = Counter[str](), rows[0]
+def _merge(start: datetime, seconds: int, into: int) -> int:
+    """Make one row of each of some scopes' counts in this minute or hour, with any made before. Returns how many."""
+    span = Count.objects.filter(at__gte=start, at__lt=start + timedelta(seconds=into))
+    series = span.filter(seconds=seconds).values_list("scope", "scope__name", "name").distinct()[:_MERGES_PER_WRITE]
+    wires = list(live_tripwires().filter(Q(each=Each.WORKER) | Q(measure=Measure.REPEATS)))
+    merged, read = [], set[tuple[int, int]]()
+    for scope_id, scope, name in series:
+        found: Any = span.filter(scope=scope_id, name=name, seconds__in=(seconds, into)).order_by("pk")
+        if rows := [_Row(*row) for row in found.values_list(*_Row._fields)]:
+            watching = (wire for wire in wires if name in wire.names and covers(wire.scope.name, scope))
+            needed = any(start + timedelta(seconds=into) > clock.now() - wire.window for wire in watching)
+            merged.append(_merged(rows, into, MANY if needed else FEW))
+            read |= {row[:2] for row in rows}
+    with write(bulk=True):
+        parts = Count.objects.filter(pk__in=bulk.among(pk for pk, _ in read))
+        if set(parts.values_list("pk", "seconds")) == read:  # Or another sweeper has got there first.
+            parts.exclude(pk__in=[row.id for row in merged]).delete()
+            bulk.update(Count, merged, _Row._fields[1:])
+    return max(len(merged), 1)
+
+
+def _merged(rows: list[_Row], seconds: int, users: int) -> _Row:
+    """It keeps the earliest time and id, so it never counts for longer than it should, nor looks new."""
+    by = Counter[str]()
     for row in rows:
         by.update(row.by)
-    needed = any(
-        (wire.each == Each.WORKER or wire.measure == Measure.REPEATS)
-        and first.at > clock.now() - wire.window
-        and first.name in wire.names
-        and covers(wire.scope.name, first.scope.name)
-        for wire in wires
-    )
-    biggest = {user: min(amount, LARGEST) for user, amount in by.most_common(MANY if needed else FEW)}
-    at, total = min(row.at for row in rows), sum(row.total for row in rows)
-    return Count(pk=first.pk, at=at, seconds=seconds, total=total, by=biggest)
+    biggest = {user: min(amount, LARGEST) for user, amount in by.most_common(users)}
+    return _Row(rows[0].id, seconds, min(row.at for row in rows), sum(row.total for row in rows), biggest)

@@ -19,7 +19,7 @@ from fleetcontrol.notifications.messages import Message, board_link, inert, work
 from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import chain, covers
-from fleetcontrol.tripwires.figures import Restarts, Use, User, biggest_users, figures_now, shares, unpriced_calls
+from fleetcontrol.tripwires.figures import EVERYONE, Restarts, Use, User, biggest_users, figures_now, shares, unpriced_calls
 from fleetcontrol.tripwires.models import Each, Then, Tripwire
 from fleetcontrol.tripwires.pausing import (
     WORKERS_IN_A_RECORD,
@@ -143,13 +143,13 @@ def _trip(wire: Tripwire, over: dict[User, float], now: datetime, restarts: Rest
     """False if something came in between, so that the figures must be added up again."""
     if not (trips := list(_trips(wire, over, now, restarts))):
         return True
-    unpriced = unpriced_calls(wire, now)
+    unpriced, whom = unpriced_calls(wire, now), {user[:2] for user in over}
     with write():
         unchanged = live_tripwires().filter(pk=wire.pk, tripped_at=wire.tripped_at)
         if not unchanged.exists() or Restarts.of(wire, now - wire.window) != restarts:
             return False
         for trip in trips:
-            _carry_out(wire, trip, unpriced, sorted({user[:2] for user in over}))
+            _carry_out(wire, trip, unpriced, sorted(whom) if len(whom) <= WORKERS_IN_A_RECORD else [EVERYONE[:2]])
         unchanged.update(tripped_at=clock.now())
     # A tripwire that notifies now keeps quiet, and misses nothing that is still in its window afterwards.
     return wire.then == Then.PAUSE

@@ -167,7 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
                 if said:
                     self.link.row = self.link.rows[said["token"]] = said["id"]
                 return "enrol", {"row": said.get("id")}
-        return {"workers/me": "sign_off", "gate": "gate"}[route], {"row": row}
+        return {"workers/me": "sign_off", "gate": "gate", "usage": "usage"}[route], {"row": row}
 
     def _answer(self, answer):
         headers = {name: answer.headers[name] for name in (NONCE, "retry-after") if name in answer.headers}

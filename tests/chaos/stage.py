@@ -14,6 +14,7 @@ from tests.chaos.cast import EAST, NORTH, WEST, Cast
 from tests.chaos.gateways import Agent, GatewayProcess
 from tests.chaos.keys import Keys
 from tests.chaos.ledger import query, read_ledger
+from tests.chaos.machines import Machines
 from tests.chaos.models import ModelProvider
 from tests.chaos.owners import Owner
 from tests.chaos.provider import Provider
@@ -76,6 +77,9 @@ class Stage:
         self._watchers += [self._repeat(look, rest, self._over) for look, rest in looks]
         acts = (self._owner("one").decide, self._owner("two").decide, self._owner("three").do_a_chore)
         acts += (partial(self._owner("four").vouch_for_the_dead, self.gateways), self._owner("five").decide_narrowly)
+        self._machines = Machines(self._caller("machines"), self.cast)
+        self._settle("a tripwire is set", self._machines.set_a_tripwire)
+        acts += (self._machines.act,)
         self._deciders = [self._repeat(act, pace, self._calm) for act in acts]
 
     def end(self):
@@ -84,6 +88,8 @@ class Stage:
         for thread in self._deciders:
             thread.join()
         last, rows = self._owner("last"), self.cast.rows
+        self._settle("the tripwire is removed", self._machines.remove_the_tripwire)
+        self._alert_during_a_stop(last)
         self._settle("every scope is resumed", lambda: self._resume_all(last))
         resumed_at = time.monotonic()
         self._settle("work goes on", lambda: self.watcher.acted_at > resumed_at)
@@ -126,6 +132,14 @@ class Stage:
     def _search_gateways(self):
         for name, gateway in self.gateways.items():
             self._keys.search_folder(f"the {name}", gateway.folder)
+
+    def _alert_during_a_stop(self, owner):
+        """Chance alone may never have an alert's pause meet a stop of the same worker."""
+        self._settle("a worker is stopped", lambda: owner.publish(NORTH, "stop", only={"workers": ["sorter"]}))
+        self._settle(
+            "an alert comes and goes",
+            lambda: (alert := self._machines.fire()) and self._machines.send(alert, "resolved"),
+        )
 
     def _pause_one_tool(self, owner):
         """Chance alone may never leave such a pause in force with no other."""

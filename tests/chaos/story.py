@@ -88,6 +88,7 @@ STORY = {
     "verdicts": event("verdicts", 8, status=200, unaccounted=2, rows=rows()),
     "notice": page("epoch.published", 5.4, 1),
     "paged": page("escalation.paged", 8.5, 1),
+    "alert": event("alert", 9, status=200, said="resolved", epochs=[]),
     "resume": publish(2, "run", 10.05),
     "second_notice": page("epoch.published", 10.5, 2),
     "call_resumed": opened("model_call", 10.1, 10.6),

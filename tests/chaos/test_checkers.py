@@ -98,6 +98,13 @@ STALE_PAUSE = {"stale": polled(13, 1, "pause")}
 STILL_WORKING = {"work": opened("work", 4.5, 9)}
 
 BROKEN = {
+    "machines_only_tighten": {
+        "a machine resumes": {"ledger": {"records": [PAUSE, record(2, "run", 10, ref="alert")]}},
+        "a machine's pause follows a stop": {
+            "ledger": {"records": [record(1, "stop", 5), record(2, "pause", 10, ref="")]}
+        },
+        "a resolved alert publishes": {"alert": {"epochs": [2]}},
+    },
     "durable": {
         "a record is lost": {"ledger": {"records": [PAUSE]}},
         "an acknowledgement is lost": {"ledger": {"acks": ACKS[1:]}},

@@ -72,6 +72,7 @@ def test_pausing_the_demo_shows_each_kind_of_worker_and_ctrl_c_leaves_nothing(tm
 
         os.write(process.stdin.fileno(), b"\n")
         eventually(lambda: re.search(r"looper +holding", process.said()))
+        assert process.said().count("did: search for the same words") > 20
         [trip] = http.get(f"{url}/api/v1/epochs?after=2").json()["results"]
         assert (trip["only"], "The tool is search." in trip["reason"]) == ({"workers": ["looper"]}, True)
         process.send_signal(signal.SIGINT)

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from fleetcontrol.escalation.escalations import take
 from fleetcontrol.fencing.fences import fence_workers, lift_worker
-from fleetcontrol.models import Delivery, Entry, Escalation, Fence, VerdictChange
+from fleetcontrol.models import Count, Delivery, Entry, Escalation, Fence, VerdictChange
 from fleetcontrol.notifications.channels import send_test
 from fleetcontrol.notifications.deliveries import DELIVERIES
 from fleetcontrol.scopes.tokens import add_scope_token
@@ -303,3 +303,15 @@ def test_no_sweep_does_more_for_halts_that_have_ended(fleet, up, told, vault, at
     before = cost()
     halt_and_resume(3)
     assert cost() == before
+
+
+def test_a_tripwire_that_kept_quiet_tells_of_what_is_still_over_its_limit_on_time(fleet, up):
+    fleet.tripwire("requests", 1, 3600, each="worker", then="notify")
+    for name in ("first", "second"):
+        fleet.use(fleet.enrol(name), requests=2)
+    up.happens_in(300, lambda: Entry.objects.filter(action="tripwire.tripped").count() == 2)
+
+
+def test_counts_are_merged_on_time(fleet, up):
+    fleet.use(fleet.enrol(), requests=2)
+    up.happens_in(660 - timezone.now().second, Count.objects.filter(seconds=60).exists)

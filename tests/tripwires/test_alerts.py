@@ -129,3 +129,10 @@ def test_a_storm_of_a_thousand_alerts_makes_few_records_and_few_messages_and_mis
     assert 1 <= Record.objects.count() == Delivery.objects.count() <= STORM + 1
     assert halts()[-1] == ("fleet/a",)
     assert len(latest().reason) < 600
+
+
+def test_a_storm_outside_the_scope_in_the_url_pauses_the_scope_that_it_names(fleet, send):
+    fleet.crowd(20, "fleet/b")
+    for number in range(20):
+        send(alert(scope="fleet/b", worker=f"crowd-{number}"))
+    assert halts() == [*(("fleet/b", f"crowd-{number}") for number in range(STORM)), ("fleet/b",)]

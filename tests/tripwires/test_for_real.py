@@ -99,6 +99,7 @@ def test_an_agent_that_raises_an_alarm_is_halted_until_an_owner_resumes_it(share
         assert record["reason"] == "agent raised an alarm: I was asked to delete everything"
         server.publish(scope, "run", only=record["only"], seen_epoch=record["stop_epoch"])
         assert guard.wait_until_running(timeout=30)
+    assert server.get("/audit/verify")["intact"]
 
 
 CALLERS, GAP, LIMIT = 40, 0.2, 300

@@ -248,7 +248,9 @@ def test_storage_stays_bounded_and_a_long_window_keeps_its_figures(fleet, clock)
         return sorted((each.name, each.seconds, each.total, len(each.by)) for each in Count.objects.all())
 
     assert kept(660) == [("requests", 60, 150, 25)] * 2 + [("tokens", 60, 300, FEW)] * 2
-    assert kept(4 * 86_400) == [("requests", 3600, 300, 25), ("tokens", 3600, 600, FEW)]
+    fleet.use(fleet.enrol("late"), age=780, tokens=1)
+    assert kept(1)[2:] == [("tokens", 60, 300, FEW), ("tokens", 60, 301, FEW)]
+    assert kept(4 * 86_400) == [("requests", 3600, 300, 25), ("tokens", 3600, 601, FEW)]
     assert highest_now(month) == 12
     assert (kept(29 * 86_400), LastReport.objects.count(), Firing.objects.count()) == ([], 0, 0)
 

@@ -5,7 +5,7 @@ from tests.chaos.checkers.fences import fenced_means_read_back
 from tests.chaos.checkers.gateways import held_means_closed, keys_stay_home
 from tests.chaos.checkers.guards import check_first, lease, no_action_after_halt
 from tests.chaos.checkers.narrow_halts import plain_workers_fail_safe, reaches_whom_it_names
-from tests.chaos.checkers.records import monotonic, no_accidental_resume, stop_always_works
+from tests.chaos.checkers.records import machines_only_tighten, monotonic, no_accidental_resume, stop_always_works
 from tests.chaos.checkers.storage import audited, durable
 from tests.chaos.checkers.verdicts import claims_stay_claims, silence_is_not_stoppage
 
@@ -26,6 +26,7 @@ CHECKERS = [
     keys_stay_home,
     reaches_whom_it_names,
     plain_workers_fail_safe,
+    machines_only_tighten,
 ]
 
 

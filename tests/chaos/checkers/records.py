@@ -94,6 +94,24 @@ def _loosenings(era, calls):
             yield call.ref not in published, call, f"{call.ref} was refused, and published all the same"
 
 
+def machines_only_tighten(history):
+    """A case is a record that no person asked for, or an answer to an alert."""
+    asked_for = {call.ref for call in history.of("publish")}
+    for era in eras(history):
+        in_force = {}
+        for record in era.records:
+            before, in_force[line_of(record)] = in_force.get(line_of(record)), record
+            if record.ref not in asked_for and record.at > era.began:
+                least = max(STATES.index(before.state) if before else 0, STATES.index("pause"))
+                yield (
+                    STATES.index(record.state) >= least,
+                    record,
+                    f"epoch {record.epoch}, a machine's, is a {record.state}",
+                )
+        for alert in filter(succeeded, era.own("alert")):
+            yield alert.said == "firing" or not alert.epochs, alert, f"a resolved alert published {alert.epochs}"
+
+
 def _halts_across_a_restore(before, era, scopes):
     """Whatever was halted stays so until an owner, who has seen the restored database, resumes it."""
     decided = min((record.epoch for record in era.records if record.ref and record.at > era.began), default=None)
