@@ -19,7 +19,16 @@ from fleetcontrol.notifications.messages import Message, board_link, inert, work
 from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import chain, covers
-from fleetcontrol.tripwires.figures import EVERYONE, Restarts, Use, User, biggest_users, figures_now, shares, unpriced_calls
+from fleetcontrol.tripwires.figures import (
+    EVERYONE,
+    Restarts,
+    Use,
+    User,
+    biggest_users,
+    figures_now,
+    shares,
+    unpriced_calls,
+)
 from fleetcontrol.tripwires.models import Each, Then, Tripwire
 from fleetcontrol.tripwires.pausing import (
     WORKERS_IN_A_RECORD,

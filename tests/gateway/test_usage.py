@@ -1,11 +1,12 @@
 import re
 from decimal import Decimal
+from types import SimpleNamespace
 
 import httpx
 import pytest
 from genai_prices.data_snapshot import get_snapshot
 
-from fleetcontrol.gateway import usage
+from fleetcontrol.gateway import link, usage
 from fleetcontrol.gateway.settings import Route
 from tests.gateway.conftest import CHAT, PROMPT
 from tests.gateway.process import read_until
@@ -89,3 +90,11 @@ def test_calls_that_are_priced_together_cost_what_they_would_apart():
         r"Tier\(start=(\d+)", repr([each.prices for p in get_snapshot().providers for each in p.models])
     )
     assert min(map(int, starts)) >= usage.LONG_PROMPT
+
+
+def test_reports_of_many_looping_agents_are_split_into_calls_that_the_server_takes():
+    reports = [SimpleNamespace(id=number) for number in range(500)]
+    news = {each.id: {"use": "x" * 5000} for each in reports}
+    calls = link._in_calls(reports, news)
+    assert [each for call in calls for each in call] == reports
+    assert (len(calls), link._in_calls([], {})) == (5, [[]])

@@ -112,6 +112,24 @@ def test_use_that_an_outage_held_up_is_dated_by_its_age(fleet):
     assert (halts(), highest_now(wire)) == ([], 10)
 
 
+def test_a_trip_calls_off_a_gradual_resume_whose_later_steps_hide_nothing(fleet, clock):
+    fleet.tripwire("requests", 10, 3600)
+    fleet.use(worker := fleet.enrol(), requests=11)
+    clock.shift(1)
+    fleet.resume(over_seconds=100)
+    for _ in range(2):
+        clock.shift(25)
+        fleet.use(worker, requests=5)
+        clock.shift(1)
+        fleet.sweep()
+    assert latest().spare_percent > 10
+    fleet.use(worker, requests=1)
+    for _ in range(3):
+        clock.shift(100)
+        fleet.sweep()
+    assert (latest().state, latest().spare_percent, latest().stop_owner.partition(":")[0]) == ("pause", 0, "tripwire")
+
+
 def test_machines_only_tighten(fleet, clock):
     worker, only = fleet.enrol(), {"workers": ["worker"]}
     fleet.tripwire("requests", 1)

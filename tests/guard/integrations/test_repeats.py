@@ -44,3 +44,15 @@ def test_a_tool_call_with_the_same_arguments_is_a_repeat(guard, run):
     run(guard)
     counts = counted(guard._admission.meter.report())
     assert counts == {"actions:spend": 6, "actions:write": 4, "calls": 4, "repeats:step": 2}
+
+
+def test_each_framework_takes_the_alarm_as_a_tool_that_asks_for_a_reason(guard):
+    from agents import function_tool
+    from langchain_core.tools import tool
+    from pydantic_ai import Tool
+
+    alarm = guard.alarm_tool()
+    schemas = [function_tool(alarm).params_json_schema, Tool(alarm).tool_def.parameters_json_schema]
+    assert [each["required"] for each in schemas] == [["reason"]] * 2
+    assert "paused" in tool(alarm).invoke({"reason": "looping"})
+    assert (guard.alarms, guard.state) == (["looping"], "pause")
