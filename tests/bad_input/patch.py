@@ -49,10 +49,12 @@ class Patch:
         """End what would load the server, or get in the way of the next test."""
         for link in self.server.get("/upstreams")["results"]:
             self.server.call("DELETE", f"/upstreams/{link['id']}")
+        for wire in self.server.get("/tripwires")["results"]:
+            self.server.call("DELETE", f"/tripwires/{wire['id']}")
         for ahead in self.server.get("/counter")["ahead"]:
             self.server.post(f"/workers/{ahead['id']}/retire", reason="a test")
-        for scope in {record["scope"] for record in self._halts()}:
-            self.server.resume(scope)
+        for record in self._halts():
+            self.server.publish(record["scope"], "run", seen_epoch=record["stop_epoch"], only=record.get("only"))
 
     def _halts(self):
         answer = self.server.call("GET", "/in-force", params={"scope": self.scope})
@@ -98,7 +100,9 @@ class Patch:
             "effective_at": "2999-01-01T00:00:00Z",
             "events": [{"id": f"e{number}", "at": "2020-01-01T00:00:00Z", "action": "a", "worker_id": "w", "ref": ""}],
             "outcomes": [{"task": "a", "outcome": "failed", "reason": "b", "effects": ["c"]}],
-            "counts": {"claimed": 1},
+            "counts": {"requests": [0, 1]} if path == "/usage" else {"claimed": 1},
+            "alerts": [{"status": "firing", "labels": {"alertname": f"a{number}"}, "startsAt": "2020-01-01T00:00:00Z"}],
+            "limit": 1000,
             "kinds": ["send"],
         }
         if name in makers or name in plain:

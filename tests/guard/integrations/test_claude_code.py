@@ -12,6 +12,7 @@ import pytest
 
 from tests.guard.programs import ROOT
 from tests.guard.scripted_server import JOIN_TOKEN
+from tests.guard.test_counting import told
 from tests.installation import fleetcontrol
 from tests.needs import eventually
 from tests.services.claude_code import ClaudeCode, bash, bundled, hook_settings
@@ -60,6 +61,7 @@ def test_the_example_is_one_worker_for_the_whole_run_and_signs_off_after_it(clau
     assert run.process.wait(60) == 0
     eventually(lambda: row.standing == "signed off")
     assert (len(feed.rows), run.asked) == (1, 4)
+    assert told(feed) == {"actions:write": 3, "calls": 3}
 
 
 def test_a_command_left_in_the_background_stays_in_flight_even_after_a_stop_has_ended_the_run(claude, feed, tmp_path):

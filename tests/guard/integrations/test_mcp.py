@@ -15,6 +15,7 @@ from fleetcontrol.guard.testing import FakeGuard
 from tests.guard.integrations.mcp_server import server
 from tests.guard.integrations.tool import Tool
 from tests.guard.integrations.waiting import until
+from tests.guard.test_counting import counted
 
 pytestmark = pytest.mark.anyio
 EPOCH = "io.fleetcontrol/epoch"
@@ -142,3 +143,10 @@ async def test_a_task_that_waits_for_input_is_at_rest_until_it_is_answered(guard
         tasks.status = "completed"
         await until(lambda: guard.believes_stopped)
     assert [outcome.state for outcome in guard.outcomes] == ["completed"]
+
+
+async def test_a_call_with_the_same_arguments_is_counted_as_a_repeat(guard, tool):
+    async with Client(server(tool, ServerGuard(guard))) as client:
+        for name in ("first", "second", "first"):
+            await client.call_tool("step", {"name": name})
+    assert counted(guard._admission.meter.report()) == {"actions:write": 3, "calls": 3, "repeats:step": 1}
