@@ -164,7 +164,7 @@ def _run(folder: str, port: int, processes: Processes, screen: Screen) -> None:
             for part in CAST:
                 if part != offline:
                     processes.start_worker(part, url, keys.workers[part.worker_id])
-            _on_enter(lambda: processes.start_worker(LOOPER, url, _enrol(api, LOOPER, keys.join)))
+            _on_enter(lambda: processes.start_worker(LOOPER, url, _enrol(api, LOOPER, keys.looper)))
             _wait(server, lambda: api.get(f"/api/v1/scopes/{offline.scope}").json().get("state") in ("pause", "stop"))
             time.sleep(LATE_START_SECONDS)
             processes.start_worker(offline, url, keys.workers[offline.worker_id])

@@ -23,7 +23,7 @@ class Keys:
     link: str
     password: str
     token: str
-    join: str
+    looper: str
     workers: dict[str, str]
     gateway: str
     agent: str
@@ -51,7 +51,8 @@ def seed() -> Keys:
         link=board_link("board:invitation", invite(actor=owner, username=OWNER, purpose=Purpose.LOG_IN)),
         password=password,
         token=add_user_token(actor=owner, user=owner.user, name="demo")[1],
-        join=secret,
+        # A join token of its own, since the gate closes to newcomers of one whose worker has been caught lying.
+        looper=add_scope_token(actor=owner, kind="join", scope=TOP, gated=True, name="demo looper")[1],
         workers={each.worker_id: join(actor=Actor.of_token(token), application=each).secret for each in applications},
         gateway=add_scope_token(actor=owner, kind="gateway", scope=TOP, name="demo gateway")[1],
         agent=add_agent(actor=owner, scope=CHATBOT.scope, worker_id=CHATBOT.worker_id)[1],
