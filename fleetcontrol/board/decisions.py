@@ -179,7 +179,7 @@ def publish(request: HttpRequest, authority: Authority) -> HttpResponse:
         lifted=lifted,
         two_owners=lifted and takes_two_owners(lifted),
         reach=reach,
-        misses=warnings_about(only, roster) if record.halts else [],
+        misses=warnings_about(only, scope.name) if record.halts else [],
         stop_url=decision_url(scope.name, State.STOP, only),
         fencing=fencing_after(authority, scope, reach.roster, record, lifted),
         ready_reasons=READY_REASONS,

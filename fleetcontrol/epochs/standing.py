@@ -127,16 +127,20 @@ class Standing:
         """The standing of one of its workers. Workers that the same records reach get the same object."""
         if not self.spells:
             return self
-        key = tuple(index for index in self._index.candidates(worker) if self.spells[index].record.reaches(worker))
+        key = self._index.naming(worker)
+        if self._index.spares_any:
+            key = tuple(index for index in key if self.spells[index].record.reaches(worker))
         if key not in self._by_reach:
             self._by_reach[key] = self._reached_by([self.spells[index] for index in key])
         return self._by_reach[key]
 
     def epoch_of(self, worker: Member) -> int:
         """The highest epoch in force that names this worker of the scope, even if only to spare it."""
-        naming = (self.spells[index] for index in self._index.candidates(worker)) if self.spells else ()
-        in_force = (each.record for each in naming if each.until == NO_HALT and each.record.named.names(worker))
-        return max((record.stop_epoch for record in (*self.records[-1:], *in_force)), default=0)
+        epoch = self.records[-1].stop_epoch if self.records else 0
+        for index in self._index.naming(worker) if self.spells else ():
+            if self.spells[index].until == NO_HALT:
+                epoch = max(epoch, self.spells[index].record.stop_epoch)
+        return epoch
 
     def about(self, fits: Callable[[Actions], bool]) -> "Standing":
         """A scope's standing as far as one action goes: without the pauses that do not name it."""
@@ -185,21 +189,32 @@ def _unbroken(whole: Halt | None, spells: Sequence[Spell]) -> Halt | None:
 
 
 class _Index:
-    """Finds the few of many narrow records that may name a worker."""
+    """Finds the few of many narrow records that name a worker."""
 
     def __init__(self, records: Sequence[Record]) -> None:
+        self.spares_any = any(record.spare_percent for record in records)
+        self._named = [record.named for record in records]
+        self._by_labels: dict[object, tuple[int, ...]] = {}
         self._by_key: defaultdict[object, list[int]] = defaultdict(list)
-        for index, record in enumerate(records):
-            for key in record.named.workers or record.named.folded_labels[:1] or [None]:
+        for index, only in enumerate(self._named):
+            for key in only.workers or only.folded_labels[:1] or [None]:
                 self._by_key[key].append(index)
 
-    def candidates(self, worker: Member) -> list[int]:
+    def naming(self, worker: Member) -> tuple[int, ...]:
+        """Their places in the list. For most workers that follows from their labels alone, which many share."""
+        if worker.forebears or worker.is_gateway or worker.worker_id in self._by_key:
+            return self._search(worker)
+        if (found := self._by_labels.get(labels := tuple(worker.labels.items()))) is None:
+            found = self._by_labels[labels] = self._search(worker)
+        return found
+
+    def _search(self, worker: Member) -> tuple[int, ...]:
         found = set(self._by_key.get(None, ()))
         for name, labels in lineage(worker):
             found.update(self._by_key.get(name, ()))
             for key, value in labels.items():
                 found.update(self._by_key.get((key, value.casefold()), ()))
-        return sorted(found)
+        return tuple(index for index in sorted(found) if self._named[index].names(worker))
 
 
 def standing_of(scope: Scope, *, as_of: int | None = None) -> Standing:

@@ -18,8 +18,10 @@ from fleetcontrol.scopes.models import Scope
 
 def call_people() -> None:
     """Record the notices, pages and all-clears that are due. A fault in one halt or kind holds up no other."""
-    directory, faults = Directory(), []
-    for situation in situations(also=halts_to_close()).values():
+    directory, faults, to_close = Directory(), [], halts_to_close()
+    for situation in situations(also=to_close).values():
+        if situation.halt_epoch not in to_close and not any(part.has_missed_any for part in situation.parts):
+            continue
         for step in (Overdue, Paging, Closing):
             try:
                 _attend(step, situation, directory)

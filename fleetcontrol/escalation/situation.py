@@ -32,6 +32,10 @@ class Part:
     def name(self) -> str:
         return self.standing.scope.name
 
+    @property
+    def has_missed_any(self) -> bool:
+        return bool(self.alarming or self.late or self.tally.counts[Verdict.OVERDUE])
+
 
 @dataclass
 class Situation:

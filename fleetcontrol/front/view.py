@@ -207,5 +207,5 @@ class View:
             # In a swapped database, the same epochs may be other records.
             if earlier and (has_news := feeds.changed_since(None if news.workers_are_stale else earlier)):
                 # In the order of their rows, so that each batch of their answers changes few of the database's pages.
-                parked = sorted(self._parked[scope].items(), key=lambda each: each[1].pk)
-                self._scheduler.tell([future for future, worker in parked if has_news(worker)])
+                told = {future: worker.pk for future, worker in self._parked[scope].items() if has_news(worker)}
+                self._scheduler.tell(sorted(told, key=told.__getitem__))

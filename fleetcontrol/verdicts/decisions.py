@@ -4,13 +4,12 @@ import logging
 
 from django.db import Error
 
-from fleetcontrol.audit import clock
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import LOCAL, Record, Resume, State
 from fleetcontrol.epochs.only import WHOLE, Only
 from fleetcontrol.epochs.publishing import draft, sign
-from fleetcontrol.epochs.standing import Standing, standing_of, standings_under
+from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.policy import check_settings
@@ -18,7 +17,6 @@ from fleetcontrol.validation.refusals import Conflict, Invalid, KeyReused, Refus
 from fleetcontrol.verdicts.endings import enact
 from fleetcontrol.verdicts.resumes import MAX_OVER_SECONDS, add_resume, takes_two_owners
 from fleetcontrol.workers.misfits import warnings_about
-from fleetcontrol.workers.roster import Roster
 
 logger = logging.getLogger(__name__)
 
@@ -75,7 +73,7 @@ def publish(
             else:
                 sign(record, authority, act, standing.scope.name)
                 decided = enact(record, actor=actor, standing=standing, deadlines=deadlines)
-    decided.warnings = (*record.warnings, *_what_it_misses(decided, standing))
+    decided.warnings = (*record.warnings, *_what_it_misses(decided))
     return decided
 
 
@@ -103,14 +101,14 @@ def _check_loosening(authority: Authority, current: Record, seen_epoch: int | No
         raise Conflict(f"{in_force} Read that record first; loosening it needs its epoch as seen.", field="seen_epoch")
 
 
-def _what_it_misses(decided: Record | Resume, before: Standing) -> list[str]:
+def _what_it_misses(decided: Record | Resume) -> list[str]:
     """Worked out after the commit, so that it neither delays a halt nor keeps one from going out."""
     if not (isinstance(decided, Record) and decided.only):
         return []
     if not decided.halts:
         return [] if decided.supersedes_id else ["No halt with that `only` was in force here, so nothing was resumed."]
     try:
-        return warnings_about(decided.named, Roster(standings_under(before.scope.name), clock.now()))
+        return warnings_about(decided.named, decided.scope.name)
     except Error as error:
         logger.warning("Cannot tell whom epoch %s reaches: %s", decided.stop_epoch, error)
         return ["It is published, but the server could not check whom it fits. See the board."]

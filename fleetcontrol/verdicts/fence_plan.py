@@ -49,6 +49,7 @@ class Due:
 
     @property
     def standing(self) -> Standing:
+        """That of one of its workers. They agree in their state and policy, and under a stop in its record."""
         return self.roster.each()[0]
 
     @property
@@ -187,15 +188,15 @@ def _still_in_use(stopping: Only | None = None, within: str = ROOT) -> list[int]
 
 
 def _at_the_escalation(part: Roster, which: Q) -> Due:
-    halt = part.each()[0].halt
-    assert halt
-    late = judged(part).filter(having(*UNACCOUNTED), which, _not_lifted_since(halt.started_at))
+    rows = judged(part).alias(halted_at=part.halt_started_at)
+    late = rows.filter(having(*UNACCOUNTED), which, _not_lifted_since(OuterRef("halted_at")))
     return Due("It was still unaccounted for when the halt escalated.", Reach.OWN, part, late)
 
 
 def place_fences(due: Due, holders: Iterable[Worker | Token]) -> None:
     """Inside a `write()`. Which of them stay is settled once their halt has ended."""
-    fences = [draft_fence(holder, due.standing, due.reach, due.reason) for holder in holders]
+    standings = {each: due.roster.standing_for(each) if isinstance(each, Worker) else due.standing for each in holders}
+    fences = [draft_fence(holder, standing, due.reach, due.reason) for holder, standing in standings.items()]
     request_fences(SYSTEM, fences, ends_with_halt=True)
 
 
@@ -242,14 +243,13 @@ def grace_is_over(due: Due, halted: Roster, *, up_since: datetime | None) -> boo
 
 
 def _alike(roster: Roster) -> list[Roster]:
-    """The halted workers, grouped by all that fencing depends on."""
-    parts = roster.parts(
-        lambda each: (
-            each.halt
-            and (each.halt, each.ruling, _is_wholly_stopped(each), each.policy.fencing, each.policy.lease_seconds)
-        )
-    )
-    return list(parts.values())
+    """The halted workers, grouped by all that fencing depends on. Any number of pauses make one group."""
+
+    def key(each: Standing) -> object:
+        stop = (each.halt, each.ruling, _is_wholly_stopped(each)) if each.state == State.STOP else None
+        return each.halt and (stop, each.policy.fencing, each.policy.lease_seconds)
+
+    return list(roster.parts(key).values())
 
 
 def _not_lifted_since(cause: datetime | OuterRef) -> Q:

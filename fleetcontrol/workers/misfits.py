@@ -1,22 +1,30 @@
 """Narrow halts that miss what they name, as one with a mistyped label or tool does."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+
+from django.db.models import Min, Q, QuerySet
 
 from fleetcontrol.audit import bulk
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.only import Only, lineage
+from fleetcontrol.scopes.names import at_or_below
 from fleetcontrol.validation.text import did_you_mean
 from fleetcontrol.workers.models import TELLS_ACTIONS_APART, Worker
 from fleetcontrol.workers.roster import Roster, Traits
 
 _MOST_WARNINGS = 5
+# What is wrong, the name as typed, and the names that it may have been meant for.
+_Unknown = tuple[str, str, Iterable[str]]
 
 
-def warnings_about(only: Only, roster: Roster) -> list[str]:
-    """What to tell whoever halts this part of a roster, with near names. Nothing if all its names fit."""
-    everyone = [row for row in roster.traits() if not row.is_gateway] if only else []
+def warnings_about(only: Only, scope: str) -> list[str]:
+    """What to tell whoever halts this part of a scope, with near names. Nothing if all its names fit."""
+    rows = Worker.objects.filter(at_or_below(scope, "scope__name"), left_epoch=None, is_gateway=False)
+    # One row stands for all that differ from it only in an id which the halt does not name.
+    alike = rows.values("labels", "forebears", "tools").annotate(first=Min("pk")).values("first")
+    everyone = bulk.select(rows.filter(Q(pk__in=alike) | Q(worker_id__in=only.workers)), Traits) if only else []
     named = [row.id for row in everyone if only.names(row)]
-    unknown = [*_unknown_names(only, everyone), *_unknown_tools(only, named)][:_MOST_WARNINGS]
+    unknown = [*_unknown_names(only, everyone, rows), *_unknown_tools(only, named)][:_MOST_WARNINGS]
     lines = [f"{problem} {did_you_mean(typed, known)}".strip() for problem, typed, known in unknown]
     if only and not named:
         return ["It fits nobody now, so nothing is confirmed stopped. It binds any worker that fits later.", *lines]
@@ -44,10 +52,10 @@ def _misses_a_tool(record: Record, roster: Roster) -> bool:
     }
 
 
-def _unknown_names(only: Only, everyone: Sequence[Traits]) -> Iterator[tuple[str, str, set[str]]]:
+def _unknown_names(only: Only, everyone: Sequence[Traits], rows: QuerySet[Worker]) -> Iterator[_Unknown]:
     families = [each for row in everyone for each in lineage(row)]
-    ids = {name for name, _ in families}
-    yield from ((f"No worker here is called {name!r}.", name, ids) for name in only.workers if name not in ids)
+    ids, all_ids = {name for name, _ in families}, rows.values_list("worker_id", flat=True)
+    yield from ((f"No worker here is called {name!r}.", name, all_ids) for name in only.workers if name not in ids)
     labels = {f"{key}={value}" for _, labels in families for key, value in labels.items()} if only.labels else set()
     folded = {label.casefold() for label in labels}
     for typed in (f"{key}={value}" for key, value in only.labels):
@@ -55,7 +63,7 @@ def _unknown_names(only: Only, everyone: Sequence[Traits]) -> Iterator[tuple[str
             yield f"No worker here has the label {typed!r}.", typed, labels
 
 
-def _unknown_tools(only: Only, named: Sequence[int]) -> Iterator[tuple[str, str, set[str]]]:
+def _unknown_tools(only: Only, named: Sequence[int]) -> Iterator[_Unknown]:
     if not only.tools:
         return
     lists = Worker.objects.filter(pk__in=bulk.among(named)).values_list("tools", flat=True).distinct()

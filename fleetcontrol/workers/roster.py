@@ -38,7 +38,7 @@ from fleetcontrol.workers.models import PastStay, Worker
 K = TypeVar("K")
 Deadline = Literal["ack_required_by", "escalate_at"]
 PRESUMED_GONE_FOR = timedelta(days=1)
-_FEW = 4
+_FEW = 16
 # By scope id and `only`.
 _ByReach = dict[tuple[int, str], list[Record]]
 
@@ -179,6 +179,10 @@ class Roster:
     @cached_property
     def owed(self) -> Combinable:
         return self._by_halt(lambda standing, halt: standing.owed, NO_HALT)
+
+    @cached_property
+    def halt_started_at(self) -> Any:
+        return self._by_halt(lambda standing, halt: halt.started_at, None, DateTimeField())
 
     def vouched_for(self) -> Q:
         """Rows that an owner has vouched for in this halt. That says nothing of actions barred later."""
@@ -368,11 +372,18 @@ class _Lookup(Func):
 
     def as_sql(self, compiler: Any, connection: Any, *args: Any, **kwargs: Any) -> tuple[str, Any]:
         (column, _), (otherwise, last) = map(compiler.compile, self.get_source_expressions())
-        whens = " ".join(f"WHEN {column} IN ({pks}) THEN %s" for pks in self.lists.values())
-        if len(self.lists) > _FEW:
-            whens = f"WHEN {column} IN ({','.join(self.lists.values())}) THEN (CASE {whens} END)"
+        whens = _whens(column, list(self.lists.values()))
         values = (self.output_field.get_db_prep_value(value, connection) for value in self.lists)
         return f"(CASE {whens} ELSE {otherwise} END)", (*values, *last)
+
+
+def _whens(column: str, lists: list[str]) -> str:
+    """A test for each list of ids, in order. Many are nested in blocks, so that a row meets few of them."""
+    if len(lists) <= _FEW:
+        return " ".join(f"WHEN {column} IN ({pks}) THEN %s" for pks in lists)
+    size = max(len(lists) // _FEW, _FEW)
+    blocks = (lists[start : start + size] for start in range(0, len(lists), size))
+    return " ".join(f"WHEN {column} IN ({','.join(block)}) THEN (CASE {_whens(column, block)} END)" for block in blocks)
 
 
 def present_during(first: int, end: int | None) -> Q:
