@@ -369,7 +369,7 @@ class Mcp(Call):
         asked = _json_request(_mcp_asked, body, headers)
         method, params = asked.get("method"), asked.get("params") or {}
         self.action = actions.of_mcp(self.target.route, method, params.get("name"))
-        self.identity = identity_of(params, asked.get("id"))
+        self.identity = identity_of(params)
         self.tools, self.updates = [self.action.tool], params.get("taskId") if method == "tasks/update" else None
         if method is None or asked.get("id") is None:
             self.serves_open_work = method in (None, "notifications/cancelled", "notifications/progress")

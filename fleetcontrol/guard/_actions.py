@@ -177,6 +177,7 @@ class Progress:
         self._earlier_stop = admission.last_stop
         self._effects: Counter[str] = Counter()
         self._retained = self._running = self._counted = False
+        self.has_started = False
         self.ref = ""
         self._call = ""
         self._latest = label  # The last boundary that it came to.
@@ -209,7 +210,9 @@ class Progress:
 
     def until_admitted(self, label: Label, *, enter: bool, effect: bool, wait: bool = True) -> Delays:
         """The wait at one of the task's boundaries. With `enter`, the caller must leave `label` afterwards."""
-        attempt, self._latest = partial(self._attempt, label, enter, effect), label
+        attempt = partial(self._attempt, label, enter, effect)
+        if enter or self._latest[0] != label[0]:  # A check has no description, and would say less.
+            self._latest = label
         try:
             for seconds in until_admitted(self.admission, label, attempt, wait=wait):
                 if cause := self.interruption():
@@ -258,8 +261,8 @@ class Progress:
     def met_a_stop(self) -> bool:
         return self.admission.last_stop is not self._earlier_stop
 
-    def listed(self, outcome: Outcome, *, once: bool = False) -> Outcome:
-        """The outcome, with what the server lists of it. With `once`, others like it in this halt are not listed."""
+    def listed(self, outcome: Outcome) -> Outcome:
+        """The outcome, with what the server lists of it. Of those that never started, like ones are listed once."""
         with self.admission.lock:
             chain, stop = list(self._chain()), self.admission.last_stop
             effect: Effect = "done" if self._effects else "none"
@@ -271,7 +274,7 @@ class Progress:
                 epoch=stop.epoch if stop and self.met_a_stop else halt_epoch(self.admission),
                 within=chain[-1].label[1] if chain[-1].label[:2] != self.label[:2] else "",
                 ref=next((each.ref for each in chain if each.ref), ""),
-                call=self._call if once else self.call,
+                call=self.call if self.has_started else self._call,
             )
         return replace(outcome, interruption=told)
 
@@ -284,7 +287,7 @@ class Progress:
     def retain(self) -> None:
         with self.admission.lock:
             if self._running and not self._retained:
-                self._retained = True
+                self._retained = self.has_started = True
                 self.admission.unfinished.add(self)
                 self.admission.retain(self.label)
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from inspect import currentframe
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from fleetcontrol.guard._handoffs import ACTION_CONTEXT
 from fleetcontrol.guard._waiting import block, until_idle
@@ -142,6 +142,7 @@ def watch(link: Watched, *, threadless: bool = False) -> None:
     remember(link)
     if "uwsgi" not in sys.modules:  # It has handlers of its own, which Python does not know of.
         _on_sigterm.install(threadless=threadless)
+        _close_with_uvicorn()
     # The children of multiprocessing skip atexit, and drop the finalizers that were set before their target started.
     if multiprocessing := sys.modules.get("multiprocessing.util"):
         multiprocessing.register_after_fork(link, _close_with_child)
@@ -166,6 +167,22 @@ def notice_fork() -> None:
             ACTION_CONTEXT.set(None)
             for link in _links.copy():
                 link.after_fork()
+
+
+def _close_with_uvicorn() -> None:
+    """It loads a program after taking SIGTERM over, and ends by dying of that signal, which skips `atexit`."""
+    server: Any = getattr(signal.getsignal(signal.SIGTERM), "__self__", None)
+    if getattr(sys.modules.get("uvicorn"), "Server", None) not in type(server).__mro__ or "shutdown" in vars(server):
+        return
+    plain = server.shutdown
+
+    async def shutdown(*args: Any, **kwargs: Any) -> None:
+        await plain(*args, **kwargs)
+        if signal.SIGTERM in getattr(server, "_captured_signals", ()):
+            _stop_admitting()
+            await sys.modules["asyncio"].to_thread(_close_all)
+
+    server.shutdown = shutdown
 
 
 def _close_with_child(_: Watched) -> None:

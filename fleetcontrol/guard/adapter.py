@@ -234,7 +234,7 @@ class _Identified:
         """Have it listed if a stop has kept it from starting, and nothing will try it again."""
         if isinstance(refusal, Stopped):
             refused = cut_short(self._progress.label[1], refusal, (), None)
-            report(self._progress.admission, self._progress.listed(refused, once=True))
+            report(self._progress.admission, self._progress.listed(refused))
 
 
 class Work(_Identified):

@@ -103,13 +103,13 @@ class OutcomeQueue:
         self._size = self._dropped = 0
         self._most = MOST_IN_AN_ACK - 1
         self.expected: set[object] = set()  # Tasks under way, whose outcomes a sign-off gives a moment to arrive.
-        self._unnamed: dict[Interruption, None] = {}
+        self._unnamed: dict[object, None] = {}
 
     def __len__(self) -> int:
         return len(self._texts) + bool(self._dropped)
 
     def add(self, outcome: Outcome) -> None:
-        if (cut := outcome.interruption) and not cut.call and self._is_repeated(cut):
+        if (cut := outcome.interruption) and not cut.call and self._is_repeated((outcome.task, cut)):
             return
         reason = f"Partial result. {outcome.reason}" if outcome.partial else outcome.reason
         task, reason = masked_text(outcome.task, LONGEST_TEXT), masked_text(reason, LONGEST_TEXT)
@@ -152,7 +152,7 @@ class OutcomeQueue:
             if len(batch.keys) == 1:
                 self._dropped += self._remove(batch.keys[0])
 
-    def _is_repeated(self, cut: Interruption) -> bool:
+    def _is_repeated(self, cut: object) -> bool:
         """A loop that is refused again and again must not cost an acknowledgement each time."""
         with self._lock:
             if cut in self._unnamed:

@@ -1,12 +1,16 @@
 """Real servers that follow each other, and real workers below them."""
 
+import os
 import sqlite3
+import subprocess
+import sys
 import tarfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
+from subprocess import PIPE
 
 import httpx
 import psycopg
@@ -219,3 +223,39 @@ def test_a_link_with_release_0_1_0_works_both_ways_while_agents_are_held(shared_
         epoch = eventually(lambda: old.reconciliation(bottom)["stop_epoch"])
         old.post("/acks", worker["token"], worker_id="worker", enforced_epoch=epoch, believes_stopped=True)
         eventually(lambda: claim(new, above) == ("claimed", {"claimed": 1}))
+
+        for server, guards_release in (old, {}), (new, release):
+            a_stop_cuts_a_task_short(server, guards_release)
+
+
+CUT_SHORT = """
+import sys
+from fleetcontrol.guard import Guard
+
+def work(task):
+    with task.action("send", "the refund"):
+        guard.child_env("child")
+        print(flush=True)
+        sys.stdin.readline()
+    guard.check("send")
+
+with Guard() as guard:
+    guard.task("ticket 7").run(work)
+"""
+
+
+def a_stop_cuts_a_task_short(server, guards_release):
+    """With a guard and a server of different releases."""
+    scope = server.scope()
+    settings = {"URL": server.url, "TOKEN": server.join_token(scope), "WORKER_ID": "worker", "POD_UID": "a-pod"}
+    env = os.environ | guards_release | {f"FLEETCONTROL_{name}": value for name, value in settings.items()}
+    with subprocess.Popen([sys.executable, "-c", CUT_SHORT], env=env, stdin=PIPE, stdout=PIPE) as program:
+        program.stdout.readline()
+        server.publish(scope, "stop")
+        eventually(lambda: server.verdicts(scope)["worker"] == "draining")
+    [row] = [each for each in server.reconciliation(scope)["results"] if each["worker_id"] == "worker"]
+    assert (program.returncode, row["verdict"], bool(row["signed_off_at"])) == (0, "claimed", True)
+    told = [each for ack in server.get(f"/workers/{row['id']}/acks")["results"] for each in ack["outcomes"] or ()]
+    assert [(each["task"], each["outcome"]) for each in told] == [("ticket 7", "failed")]
+    if guards_release:
+        assert [each["effect"] for each in server.get("/interruptions", scope=scope)["results"]] == ["unknown"]

@@ -88,6 +88,9 @@ class Agent:
     def resume(self):
         self.server.resume(self.scope)
 
+    def interruptions(self):
+        return self.server.get("/interruptions", scope=self.scope)["results"]
+
     @property
     def verdict(self):
         return self.server.verdicts(self.scope)["agent"]

@@ -9,6 +9,8 @@ from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 from mcp.client.subscriptions import SubscriptionLost
 
+from fleetcontrol.guard import Guard
+from fleetcontrol.guard.integrations.mcp import ClientGuard
 from tests.gateway.conftest import halt
 from tests.gateway.process import read_until
 from tests.gateway.provider import STREAM, WAIT, chunk, event
@@ -25,10 +27,12 @@ def tools(mcp_server):
 
 
 @asynccontextmanager
-async def connected(agent, mode, through=None):
+async def connected(agent, mode, through=None, **options):
     async with httpx2.AsyncClient(headers=agent.headers, timeout=30, trust_env=False, verify=False) as http:
         url = f"{(through or agent.gateway).url}/tools"
-        async with Client(streamable_http_client(url, http_client=http, terminate_on_close=False), mode=mode) as client:
+        async with Client(
+            streamable_http_client(url, http_client=http, terminate_on_close=False), mode=mode, **options
+        ) as client:
             yield client
 
 
@@ -129,3 +133,18 @@ def test_a_call_whose_stream_the_server_closed_is_open_until_its_answer_comes_on
         read_until(resumed, b"content")
         eventually(lambda: agent.verdict == "held")
     assert len(provider.asked) == 2
+
+
+def test_a_call_that_a_stop_cuts_in_a_guarded_client_and_at_the_gateway_is_listed_once(agent, tools, control):
+    async def story(guard):
+        async with connected(agent, "2026-07-28", middleware=[ClientGuard(guard)]) as client:
+            under_way = asyncio.create_task(client.call_tool("work"))
+            await until(lambda: tools.log)
+            agent.publish("stop")
+            await asyncio.wait([under_way])
+            under_way.exception()
+
+    with Guard(control.url, control.join_token(agent.scope)) as guard:
+        asyncio.run(story(guard))
+    eventually(lambda: agent.verdict == "held")
+    assert [each["effect"] for each in agent.interruptions()] == ["unknown"]

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -257,3 +258,25 @@ def test_a_guard_with_no_children_asks_after_none_and_an_older_server_is_asked_o
     eventually(lambda: not any("children" in thread.name for thread in threading.enumerate()))
     guard.close()
     assert len(feed.seen("processes")) == 1
+
+
+@pytest.mark.parametrize("made", ["before it serves", "once it serves"])
+def test_under_uvicorn_which_ends_by_raising_sigterm_again_no_row_is_left(feed, spawn, made):
+    source = f"""
+    import uvicorn
+
+    async def app(scope, receive, send):
+        await receive()
+        say(attempt(guard or Guard()))
+        await send({{"type": "lifespan.startup.complete"}})
+        await receive()
+        await send({{"type": "lifespan.shutdown.complete"}})
+
+    guard = {made == "before it serves"} and Guard()
+    uvicorn.run(app, port=0, interface="asgi3")
+    """
+    program = spawn(feed.url, JOIN_TOKEN, source)
+    assert program.read() == "acted"
+    time.sleep(0.2)  # Until it has started.
+    program.process.terminate()
+    assert (program.process.wait(30), feed.rows[0].standing) == (-signal.SIGTERM, "signed off")

@@ -329,7 +329,7 @@ class Proxy:
 
     def _work_of(self, request: Request) -> Work:
         work = self._adapter.tool_work(tool_name(request.params), arguments=tool_arguments(request.params))
-        return work.identify(**identity_of(request.params, request.key))
+        return work.identify(**identity_of(request.params))
 
     def _answer_in_halt(self, request: Request, halt: Halted) -> None:
         if request.method == "tools/call":

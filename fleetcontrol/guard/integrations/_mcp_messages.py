@@ -24,16 +24,11 @@ def peer_epoch(params: object) -> object:
     return _meta(params).get(EPOCH_KEY)
 
 
-def identity_of(params: object, request_id: object) -> dict[str, Any]:
-    """What to `identify` a tool call by. A client that has named the call lists it too, and knows a better `ref`."""
-    meta = _meta(params)
-    call = next((each for key in (CALL_KEY, "claudecode/toolUseId") if isinstance(each := meta.get(key), str)), "")
-    ref = "" if meta.get(CALL_KEY) else meta.get("traceparent") or request_id
-    return {
-        "ref": "" if ref is None else str(ref),
-        "call": call if is_unique(call) else "",
-        "resumed": _resumes(params),
-    }
+def identity_of(params: object) -> dict[str, Any]:
+    """What to `identify` a tool call by."""
+    meta = {key: value for key, value in _meta(params).items() if isinstance(value, str)}
+    call = meta.get(CALL_KEY) or meta.get("claudecode/toolUseId", "")
+    return {"ref": meta.get("traceparent", ""), "call": call if is_unique(call) else "", "resumed": _resumes(params)}
 
 
 def is_unique(call: str) -> bool:

@@ -46,12 +46,12 @@ class _Middleware:
         self._guard, self._adapter = guard, Adapter(guard, read_only=read_only)
         self._tasks: dict[_OpenTask, asyncio.Task[None]] = {}
 
-    async def _pass(self, method: str, params: Mapping[str, Any], send: _Send, ask: _Ask, key: object = None) -> Any:
-        return await (self._call(params, send, ask, key) if method == "tools/call" else self._update(params, send))
+    async def _pass(self, method: str, params: Mapping[str, Any], send: _Send, ask: _Ask) -> Any:
+        return await (self._call(params, send, ask) if method == "tools/call" else self._update(params, send))
 
-    async def _call(self, params: Mapping[str, Any], send: _Send, ask: _Ask, key: object) -> Any:
+    async def _call(self, params: Mapping[str, Any], send: _Send, ask: _Ask) -> Any:
         call = self._adapter.tool(tool_name(params), wait=self._waits, arguments=tool_arguments(params))
-        call.identify(**identity_of(params, key))
+        call.identify(**identity_of(params))
 
         async def work() -> Any:
             if task := task_in(result := await send(call.call_id)):
@@ -101,7 +101,7 @@ class ServerGuard(_Middleware):
             return call_next(replace(ctx, method=method, params=params))
 
         await self._adapter.catch_up_async(peer_epoch(ctx.params))
-        return await self._pass(ctx.method, ctx.params or {}, lambda _: call_next(ctx), ask, ctx.request_id)
+        return await self._pass(ctx.method, ctx.params or {}, lambda _: call_next(ctx), ask)
 
 
 class ClientGuard(_Middleware):

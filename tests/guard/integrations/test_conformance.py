@@ -6,6 +6,7 @@ import time
 import pytest
 
 from tests.guard.integrations.drivers import InProcess, every_driver
+from tests.guard.integrations.drivers.processes import Run
 from tests.guard.integrations.relay import Relay
 from tests.guard.integrations.tool import Tool
 from tests.needs import eventually
@@ -48,9 +49,14 @@ class Bench:
         assert len(rows) <= self.driver.rows
         return rows[0]["verdict"] if rows else None
 
+    def interruptions(self):
+        return self.server.get("/interruptions", scope=self.scope)["results"]
+
     def settles_as(self, verdict):
         def settled():
-            return (seen := self.verdict()) in {verdict, "claimed", "contradicted"} and seen
+            # `run` is witness of the program that a stop has ended.
+            seen = "claimed" if (seen := self.verdict()) == "ended" and isinstance(self.driver, Run) else seen
+            return seen in {verdict, "claimed", "contradicted"} and seen
 
         # Reading a verdict costs the server more than all the rest, so a lone row's claim is awaited on the wire.
         expected = (self.record["stop_epoch"], verdict == "claimed")
@@ -155,6 +161,10 @@ def test_a_stop_is_claimed_only_when_no_effect_can_follow(bench):
     bench.halt("stop")
     bench.lets_go_of_the_first_step(bench.driver.on_stop)
     assert bench.tool.effects == (["first"] if bench.driver.on_stop == "finishes" else [])
+    # Its first step had begun, so that is listed, once, and not as something that did not happen.
+    [begun] = eventually(lambda: [each for each in bench.interruptions() if each["effect"] != "none"])
+    assert bool(begun["ref"]) == bench.driver.has_a_run_id
+    assert begun["effect"] == "unknown" or bench.tool.effects
 
 
 @each([driver for driver in every_driver() if driver.retries])

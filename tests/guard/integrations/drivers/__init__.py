@@ -25,6 +25,8 @@ class Driver:
     on_stop = "finishes"
     # Whether a tool that raises is tried again.
     retries = True
+    # Whether its runtime gives an id to list an interruption by.
+    has_a_run_id = False
     # The tool's name, as the adapter gives it. None if it cannot tell, so that a pause of any tool holds it.
     tool_name = "step"
 

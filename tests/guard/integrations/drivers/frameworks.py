@@ -20,6 +20,8 @@ class OpenAIAgents(InProcess):
 
 
 class LangChain(InProcess):
+    has_a_run_id = True
+
     def run(self, steps):
         from langchain.agents import create_agent
         from langchain.agents.middleware import ToolRetryMiddleware
@@ -33,6 +35,7 @@ class LangChain(InProcess):
 
 
 class LangGraph(InProcess):
+    has_a_run_id = True
     on_stop, tool_name = "cancelled", None
 
     async def run(self, steps):
@@ -54,6 +57,8 @@ class LangGraph(InProcess):
 
 
 class PydanticAI(InProcess):
+    has_a_run_id = True
+
     async def run(self, steps):
         from pydantic_ai import Agent, ModelRetry
 

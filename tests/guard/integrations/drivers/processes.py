@@ -38,6 +38,7 @@ class Run(Driver):
 
 
 class ClaudeCodeHook(Driver):
+    has_a_run_id = True
     retries, tool_name = False, "Bash"
 
     def start(self, steps):
@@ -55,6 +56,7 @@ class ClaudeCodeHook(Driver):
 
 
 class CeleryPrefork(Driver):
+    has_a_run_id = True
     rows = 2  # The consumer, and the pool's process.
     tool_name = None
 

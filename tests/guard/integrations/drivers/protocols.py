@@ -81,6 +81,8 @@ class McpProxy(Driver):
 
 
 class A2aServer(InProcess):
+    has_a_run_id = True
+
     async def run(self, steps):
         from a2a.types import TaskState
 
@@ -101,6 +103,7 @@ class A2aServer(InProcess):
 class A2aClient(InProcess):
     """The other agent has no guard."""
 
+    has_a_run_id = True
     on_stop, tool_name = "cancelled", None
 
     async def run(self, steps):
