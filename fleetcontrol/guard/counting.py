@@ -21,7 +21,7 @@ PLAIN = (*AGENT_TOTALS, "tokens", CALLS)
 REPORT_HEADER, RECEIPT_HEADER = "Fleetcontrol-Usage", "Fleetcontrol-Usage-Receipt"
 _ACTIONS = {kind: f"actions:{kind}" for kind in KINDS}
 LARGEST = 2**53 - 1
-LONGEST_TOOL = 60
+TOOL_IN_A_NAME = 60  # Characters.
 CALLS_REMEMBERED = 1000
 MOST_REPEATED = 50
 _encode = json.JSONEncoder(sort_keys=True).encode
@@ -114,7 +114,7 @@ class Meter:
         with self._lock:
             self.add(CALLS)
             if (name := self._calls.pop(call, None)) is not None:
-                name = name or f"repeats:{masked_text(' '.join(tool.split()), LONGEST_TOOL)}#{hashed_arguments}"
+                name = name or f"repeats:{masked_text(' '.join(tool.split()), TOOL_IN_A_NAME)}#{hashed_arguments}"
                 self._add_repeat(name)
             elif len(self._calls) >= CALLS_REMEMBERED:
                 del self._calls[next(iter(self._calls))]

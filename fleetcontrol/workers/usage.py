@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.writing import write
-from fleetcontrol.guard.counting import AGENT_TOTALS, LARGEST, LONGEST_TOOL, PLAIN
+from fleetcontrol.guard.counting import AGENT_TOTALS, LARGEST, PLAIN, TOOL_IN_A_NAME
 from fleetcontrol.guard.narrowing import KINDS
 from fleetcontrol.validation.text import clean, mask_secrets
 from fleetcontrol.workers.acks import Number
@@ -30,7 +30,7 @@ _STORED_AS = {
     "input_tokens": "tokens",
     "output_tokens": "tokens",
 }
-_REPEAT = re.compile(rf"repeats:(.{{0,{LONGEST_TOOL}}})(#[0-9a-f]{{1,64}})")
+_REPEAT = re.compile(rf"repeats:(.{{0,{TOOL_IN_A_NAME}}})(#[0-9a-f]{{1,64}})")
 
 
 class UseReport(Struct, gc=False):
