@@ -333,3 +333,14 @@ def test_the_reference_needs_no_login_or_network_and_has_every_operation(shared_
         expect(block).to_contain_text(field)
         block.get_by_role("tab", name="Schema").first.click()
     assert all(url.startswith(shared_server.url) for url in asked)
+
+
+def test_the_form_of_a_tripwire_tries_a_limit_as_it_is_typed(shared_server, visit):
+    server, scope = shared_server, shared_server.scope()
+    server.post("/usage", server.enrol(scope)["token"], instance="a", counts={"usd_micros": [0, 12_500_000]})
+    page = visit(server, f"/tripwires/add?scope={scope}")
+    expect(page.locator("#trial")).to_contain_text("was $12.50 in 1 hour")
+    page.get_by_label("Limit", exact=True).fill("20")
+    expect(page.locator("#trial")).to_contain_text("would not have tripped")
+    press(page, "Add the tripwire")
+    expect(page.locator("#wires")).to_contain_text("$12.50 now, 62% of the limit")
