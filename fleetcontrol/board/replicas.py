@@ -24,7 +24,8 @@ class Listed(bulk.Row):
     rank: int
     label_text: str
     has_signed_off: bool
-    has_ended: bool
+    # Null unless it has ended. True if its own token said so.
+    self_witnessed: bool | None
     # Nothing is shown of it that an owner should see for itself.
     is_plain: bool
 
@@ -52,7 +53,7 @@ def lines_of(workers: Iterable[Listed], may_group: Callable[[Listed], bool]) -> 
             each.rank,
             each.label_text,
             each.has_signed_off,
-            each.has_ended,
+            each.self_witnessed,
         )
         alike[key if may_group(each) else each.id].append(each)
     for same in alike.values():

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from django.db.models import Case, Count, Q, QuerySet, TextField, When
-from django.db.models.functions import Cast
+from django.db.models import BooleanField, Case, Count, Q, QuerySet, TextField, Value, When
+from django.db.models.functions import Cast, Concat
 from django.http import HttpRequest
 
 from fleetcontrol.audit import bulk
@@ -142,10 +142,16 @@ def _lines(workers: QuerySet[Any], roster: Roster, *, like: str, grouped: bool) 
     unmarked = Q(late=False, refused=0, witness_wrong_at=None, retired_at=None, gate_closed_at=None, fenced_at=None)
     usual = Q(is_agent=False, is_gateway=False, is_installation=False, unknown=False)
     is_over = Q(signed_off_at__isnull=False) | Q(ended_at__isnull=False)
+    subject = Concat(Value("worker:"), Cast("pk", TextField()), output_field=TextField())
     listed = workers.annotate(
         label_text=Cast("labels", TextField()),
         has_signed_off=Q(signed_off_at__isnull=False),
-        has_ended=Q(ended_at__isnull=False),
+        self_witnessed=Case(
+            When(ended_at=None, then=None),
+            When(ended_by=subject, then=True),
+            default=False,
+            output_field=BooleanField(),
+        ),
         is_plain=Case(When(Q(unmarked, usual, in_contact(roster) | is_over), then=True), default=False),
     )
 

@@ -144,6 +144,10 @@ class Worker(models.Model):
         return End(self.ended_at, self.ended_by, self.ended_reason) if self.ended_at else None
 
     @property
+    def is_its_own_witness(self) -> bool:
+        return self.ended_at is not None and self.ended_by == self.subject
+
+    @property
     def may_call(self) -> bool:
         return not any(getattr(self, name) for name in _ENDS_OF_CALLING)
 
