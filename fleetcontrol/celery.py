@@ -3,14 +3,17 @@
 import logging
 import os
 import sys
+from contextlib import closing, suppress
 from typing import Any
 
 import django
 from celery import Celery, signals
 from django.apps import apps
 from django.conf import settings
+from django.db import Error, connection
 
 from fleetcontrol.settings.logs import log_the_uncaught
+from fleetcontrol.validation.refusals import Refusal
 
 QUEUE = "fleetcontrol"
 
@@ -42,9 +45,16 @@ app.conf.update(
 
 
 def _start(**_: Any) -> None:
+    from fleetcontrol.operations.databases import refuse_newer
+
     log_the_uncaught()
     if not settings.REDIS_URL:
         sys.exit("Set REDIS_URL to run Celery. Without it, `fleetcontrol serve` runs the tasks itself.")
+    try:
+        with suppress(Error), closing(connection):  # A database that is down is waited for.
+            refuse_newer()
+    except Refusal as refusal:
+        sys.exit(refusal.message)
 
 
 def _share_the_log(loglevel: int, **_: Any) -> None:

@@ -1,12 +1,14 @@
 """Every package's models, where Django looks for them."""
 
 from fleetcontrol.audit.models import Entry, Head
+from fleetcontrol.destinations.models import Destination
 from fleetcontrol.drills.models import Drill, DrillSchedule, Readiness, Spare
+from fleetcontrol.encryption.models import KeyHolder, Leftovers
 from fleetcontrol.epochs.models import Ahead, Counter, InForce, Record, Resume, Schedule, Unannounced
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.federation.models import Identity, Topic, Upstream
 from fleetcontrol.fencing.models import Assignment, Credential, Fence, Target
-from fleetcontrol.logins.models import Guesses
+from fleetcontrol.logins.models import Guesses, Membership, TwoStep
 from fleetcontrol.notifications.models import Attempt, Channel, Delivery
 from fleetcontrol.scopes.models import Grant, Invitation, OldSecret, Scope, Token, User
 from fleetcontrol.sweep.models import Probe, SweepState, Uptime
@@ -41,6 +43,7 @@ __all__ = [
     "Credential",
     "DealtWith",
     "Delivery",
+    "Destination",
     "Drill",
     "DrillSchedule",
     "Entry",
@@ -56,7 +59,10 @@ __all__ = [
     "InForce",
     "Interruption",
     "Invitation",
+    "KeyHolder",
     "LastReport",
+    "Leftovers",
+    "Membership",
     "OldSecret",
     "PastStay",
     "Probe",
@@ -73,6 +79,7 @@ __all__ = [
     "Topic",
     "Traffic",
     "Tripwire",
+    "TwoStep",
     "Unannounced",
     "Upstream",
     "Uptime",

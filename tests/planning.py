@@ -4,7 +4,7 @@ import re
 
 # What `make test` runs: the rules in process, and the main job on a real server with real workers.
 _QUICK = re.compile(
-    r"tests/(audit|demo|epochs|escalation|scopes|sweep|workers)/|tests/api/test_conventions|tests/front/test_pools"
+    r"tests/(audit|demo|destinations|encryption|epochs|escalation|scopes|sweep|workers)/|tests/api/test_conventions|tests/front/test_pools"
     r"|tests/board/test_(decisions|scope)|tests/fencing/test_(fences|policy|returning)|tests/reports/test_incident"
     r"|tests/guard/test_(action|handoffs|promises)|tests/verdicts/test_(evidence|verdicts|narrow_halts|resumes)"
     r"|tests/tripwires/test_tripping"
@@ -37,6 +37,7 @@ _LONGEST = (
     "tests/board/test_access.py",
     "tests/api/test_access.py",
     "tests/deploy",
+    "tests/test_live_upgrade.py",
     "tests/operations",
     "tests/logins/test_on_real_servers.py",
     "tests/demo",

@@ -47,7 +47,8 @@ def rows(file, columns):
 
 
 def columns_of(file, tables=KEPT):
-    query = "SELECT group_concat('`' || name || '`') FROM pragma_table_info(?)"
+    """Without a channel's URL and secret, which the upgrade encrypts."""
+    query = "SELECT group_concat('`' || name || '`') FROM pragma_table_info(?) WHERE name NOT IN ('url', 'secret')"
     with closing(sqlite3.connect(file)) as database:
         return {table: database.execute(query, [f"fleetcontrol_{table}"]).fetchone()[0] for table in tables}
 

@@ -6,6 +6,7 @@ from django.urls.converters import IntConverter
 from fleetcontrol.api import (
     access,
     audit,
+    destinations,
     drills,
     epochs,
     feed,
@@ -94,6 +95,8 @@ urlpatterns = [
     path("channels", notifications.ChannelsView.as_view(), name="channels"),
     path("channels/<id:id>", notifications.ChannelView.as_view(), name="channel"),
     path("channels/<id:id>/test", notifications.ChannelTestView.as_view(), name="test-channel"),
+    path("destinations", destinations.DestinationsView.as_view(), name="destinations"),
+    path("destinations/<id:id>", destinations.DestinationView.as_view(), name="destination"),
     path("deliveries", notifications.DeliveriesView.as_view(), name="deliveries"),
     path("audit", audit.AuditView.as_view(), name="audit"),
     path("readiness", drills.ReadinessView.as_view(), name="readiness"),

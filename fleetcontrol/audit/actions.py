@@ -111,6 +111,7 @@ class Action(StrEnum):
     ESCALATION_CLOSED = "escalation.closed"
 
     UPSTREAM_ADDED = "upstream.added"
+    UPSTREAM_ENTERED_AGAIN = "upstream.entered_again"
     UPSTREAM_UNREACHABLE = "upstream.unreachable", Stale.NOTHING, logging.WARNING
     UPSTREAM_REACHED = "upstream.reached"
     UPSTREAM_ENDED = "upstream.ended"
@@ -131,6 +132,11 @@ class Action(StrEnum):
     DRILL_ENDED = "drill.ended"
     SPARE_SET = "spare.set"
     SPARE_REMOVED = "spare.removed"
+
+    DESTINATION_ALLOWED = "destination.allowed"
+    DESTINATION_WITHDRAWN = "destination.withdrawn"
+    SECRETS_REKEYED = "secrets.rekeyed"
+    SECRETS_FORGOTTEN = "secrets.forgotten", Stale.NOTHING, logging.WARNING
 
     BACKUP_RESTORED = "backup.restored"
     DATABASE_MOVED = "database.moved"

@@ -105,8 +105,8 @@ def come_back(request: HttpRequest) -> HttpResponse:
     if not (code := request.GET.get("code")):
         raise Forbidden(f"The provider did not log you in. It said: {request.GET.get('error', 'nothing')[:100]!r}.")
     with _waiting.turn(address_of(request)):
-        claims = finish(oidc, board_link("sso-return"), attempt, code)
-    user = admit(oidc, claims)
+        claims, refresh_token = finish(oidc, board_link("sso-return"), attempt, code)
+    user = admit(oidc, claims, refresh_token)
     logout(request)
     response: HttpResponse = perform_login(request, user, redirect_url=attempt["next"])
     # A moment and not an age, which each change to the session would renew.

@@ -120,6 +120,7 @@ ENTRIES = [
     Entry("Manage", "Roles", "board:roles", "shield", Act.ADMINISTER),
     Entry("Manage", "Tokens", "board:tokens", "key", Act.ADMINISTER),
     Entry("Manage", "Credentials", "board:credentials", "fenced", Act.ADMINISTER),
+    Entry("Manage", "Destinations", "board:destinations", "link", Act.ADMINISTER, on_root=True),
     Entry("Help", "API reference", "board:reference", "code", act=None),
 ]
 

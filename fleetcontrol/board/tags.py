@@ -20,6 +20,7 @@ from fleetcontrol.fencing.coverage import failing_for
 from fleetcontrol.reports.history import gist
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
+from fleetcontrol.sweep.unreadable import PUT_IT_BACK, losses_seen_by, mismatch
 from fleetcontrol.workers.agents import Used
 from fleetcontrol.workers.verdict_names import Verdict
 
@@ -157,6 +158,14 @@ def failing_fences(context: RequestContext) -> int:
 def unreachable_upstreams(context: RequestContext) -> list[Any]:
     authority = authority_of(context.request)
     return list(unreachable(authority)[:4]) if authority else []
+
+
+@register.simple_tag(takes_context=True)
+def key_trouble(context: RequestContext) -> dict[str, Any]:
+    authority = authority_of(context.request)
+    if not (authority and authority.tops()):
+        return {}
+    return {"losses": losses_seen_by(authority), "mismatch": mismatch(), "put_it_back": PUT_IT_BACK}
 
 
 @register.simple_tag(takes_context=True)

@@ -29,7 +29,7 @@ from fleetcontrol.board import (
     worker,
 )
 from fleetcontrol.board.fencing import decisions as fences
-from fleetcontrol.board.manage import credentials, people, roles, scopes, tokens
+from fleetcontrol.board.manage import credentials, destinations, people, roles, scopes, tokens
 
 app_name = "board"
 urlpatterns = [
@@ -114,6 +114,9 @@ urlpatterns = [
     path("manage/credentials/<id:id>/detach", credentials.detach, name="detach-credential"),
     path("manage/credentials/assign", credentials.assign, name="assign-backend"),
     path("manage/credentials/assignments/<id:id>/end", credentials.unassign, name="unassign-backend"),
+    path("manage/destinations", destinations.destinations, name="destinations"),
+    path("manage/destinations/add", destinations.allow, name="allow-destination"),
+    path("manage/destinations/<id:id>/withdraw", destinations.withdraw, name="withdraw-destination"),
     path("manage/workers/add", tokens.declare, name="declare-worker"),
     path("account", account.account, name="account"),
     path("account/email", account.email, name="own-email"),

@@ -42,6 +42,7 @@ _COMMANDS: dict[str, tuple[str | None, str]] = {
     "backup": ("fleetcontrol.management.backups", "copy the database to one file, while it is in use"),
     "restore": ("fleetcontrol.management.backups", "check a backup, and put it in place, paused"),
     "move": ("fleetcontrol.management.backups", "move from SQLite to PostgreSQL"),
+    "secrets": (None, "check the secret key, or encrypt under a new one"),
     "user": (None, "add a user, or let one back in"),
     "token": (None, "make, list, rotate or revoke tokens"),
     "scope": (None, "add a scope"),

@@ -38,6 +38,7 @@ from fleetcontrol.drills.checks import (
 )
 from fleetcontrol.drills.models import Drill, Readiness
 from fleetcontrol.drills.results import Check, Finding, all_passed
+from fleetcontrol.drills.secrets import SECRETS, check_secrets
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
@@ -114,6 +115,7 @@ def _findings(scope: Scope) -> list[Finding]:
         BACKENDS: lambda: check_backends(roster),
         DRILL: lambda: check_drill(scope),
         TOKENS: lambda: check_tokens(roster),
+        SECRETS: lambda: check_secrets(scope),
     }
     if roster.workers().filter(is_agent=True).exists():
         checks[AGENTS] = lambda: check_agents(roster)

@@ -112,6 +112,8 @@ class Posts:
 
 def post_to_topics() -> None:
     for channel in live_channels().filter(kind="botnet", scope__retired_at=None):
+        if not channel.is_readable:
+            continue  # Its URL says what may be made public. It catches up once that can be read.
         topic = _topic(channel)
         read = (topic.posted_epoch, dict(topic.posted_counts))
         posts = Posts(channel.scope.name, Address.of(channel.url))

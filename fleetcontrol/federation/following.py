@@ -73,7 +73,7 @@ class Follower:
 
     def __init__(self, link: Upstream) -> None:
         self._own = Upstream.objects.filter(pk=link.pk, holder=link.holder, left_at=None).select_related("scope")
-        self.wires = self._feed, self._acks = UpstreamWire(link.url), UpstreamWire(link.url)
+        self.wires = self._feed, self._acks = UpstreamWire(link.url, link.limits), UpstreamWire(link.url, link.limits)
         self._row: Row | None = None
         self._in_contact = False
         self._sent: tuple[Report, float, object] | None = None
@@ -83,7 +83,7 @@ class Follower:
         self._verdicts_known: Collection[object] = ()
 
     def link(self) -> Upstream:
-        if link := self._own.first():
+        if (link := self._own.first()) and link.is_readable:
             return link
         raise Replaced
 
@@ -137,7 +137,10 @@ class Follower:
                 raise
             row = self._feed.enrol(link.join_token, **fields)
         with write(bulk=True):
-            self._own.update(row_token=row.token, seq=max(self.link().seq, row.seq))
+            link = self.link()
+            # One that is the same is left as it is stored, under a key that every process has.
+            token = link.row_token if link.row_token == row.token else row.token
+            self._own.update(row_token=token, seq=max(link.seq, row.seq))
         self._row, self._contact = row, object()
         return row
 
@@ -231,17 +234,19 @@ class Followers:
 
 
 def hold_links(holder: str) -> dict[int, Upstream]:
-    """Renew its holds, take those that have lapsed, and return all that it has."""
-    unfinished = Upstream.objects.filter(left_at=None)
+    """Renew its holds, take those that have lapsed, and return all that it has. It holds none that it cannot read."""
+
+    def unfinished() -> list[Upstream]:
+        return [link for link in Upstream.objects.filter(left_at=None) if link.is_readable]
 
     def is_due(link: Upstream) -> bool:
         return not link.held_at or abs(clock.now() - link.held_at) >= (HOLD / 3 if link.holder == holder else HOLD)
 
-    if any(map(is_due, links := list(unfinished.all()))):
+    if any(map(is_due, links := unfinished())):
         with write():
-            due = [link.pk for link in unfinished.all() if is_due(link)]
-            unfinished.filter(pk__in=due).update(holder=holder, held_at=clock.now())
-            links = list(unfinished.all())
+            due = [link.pk for link in unfinished() if is_due(link)]
+            Upstream.objects.filter(pk__in=due).update(holder=holder, held_at=clock.now())
+            links = unfinished()
     return {link.pk: link for link in links if link.holder == holder}
 
 

@@ -7,6 +7,9 @@ from urllib.parse import urlsplit
 from django.db import models
 
 from fleetcontrol.audit import clock
+from fleetcontrol.destinations.allowing import limits_for
+from fleetcontrol.destinations.limits import Limits
+from fleetcontrol.encryption.fields import EncryptedField, is_readable
 from fleetcontrol.epochs.models import State
 from fleetcontrol.notifications.models import Channel
 from fleetcontrol.scopes.actors import Actor
@@ -32,9 +35,11 @@ class Upstream(models.Model):
     url = models.TextField()
     worker_id = models.CharField(max_length=200)
     upstream_scope = models.CharField(max_length=200)
-    join_token = models.TextField(blank=True)
-    row_token = models.TextField(blank=True)
-    instance = models.CharField(max_length=64)
+    join_token = EncryptedField(blank=True)
+    row_token = EncryptedField(blank=True, urgent=True)
+    instance = EncryptedField()
+    # Added by an admin of less than the root, so kept out of the server's own network.
+    limited = models.BooleanField(db_default=False)
     created_at = models.DateTimeField(default=clock.now)
     created_by = models.TextField()
 
@@ -80,6 +85,13 @@ class Upstream(models.Model):
         if self.ended_at:
             return "ended" if self.left_at else "ending"
         return "unreachable" if self.lapsed_at else "following"
+
+    @property
+    def is_readable(self) -> bool:
+        return is_readable(self.join_token, self.row_token, self.instance)
+
+    def limits(self) -> Limits | None:
+        return limits_for(self.scope.name) if self.limited else None
 
     def lease_covers(self, moment: datetime) -> bool:
         return moment - self.heard_at < timedelta(seconds=self.lease_seconds)

@@ -9,6 +9,7 @@ from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
+from fleetcontrol.destinations.allowing import is_limited_admin
 from fleetcontrol.epochs.models import LOCAL, State, strictness
 from fleetcontrol.epochs.publishing import draft, put_in_force, sign
 from fleetcontrol.epochs.standing import standing_of
@@ -50,20 +51,30 @@ def find_upstream(authority: Authority, pk: int, act: Act = Act.READ) -> Upstrea
 
 
 def add_upstream(*, actor: Actor, scope: str, url: str, token: str, worker_id: str) -> Upstream:
-    """Enrol upstream and read its feed first: a typing mistake then pauses nothing, and a halt binds at once."""
+    """Enrol upstream and read its feed first: a typing mistake then pauses nothing, and a halt binds at once.
+
+    A link of the same scope, address and name whose tokens cannot be read is given these, and carries on.
+    """
     found = Authority(actor).find(scope, Act.ADMINISTER)
     link = Upstream(scope=found, url=_url(url), join_token=_token(token), worker_id=_name(worker_id))
+    link.limited = is_limited_admin(actor)
     # The same request finds the same row upstream, so a retry or a double click leaves no stray one.
     link.instance = digest([identity().salt, found.name, link.url, link.worker_id, link.join_token])
     _refuse_twin(link)
+    if lost := _unreadable_twin(link):
+        link.limited = link.limited and lost.limited
     reading = _introduce(link)
     with write():
         link.scope, link.created_by = Authority(actor).find(scope, Act.ADMINISTER), actor.name
         _refuse_twin(link)
         # That row is this link's now, so the one before must not take it off the roster.
-        Upstream.objects.filter(instance=link.instance, left_at=None).update(left_at=clock.now(), row_token="")
+        ending = _alike(link).filter(left_at=None).exclude(ended_at=None)
+        before = [each.pk for each in ending if each.instance == link.instance or not each.is_readable]
+        ending.filter(pk__in=before).update(left_at=clock.now(), row_token="")
+        if lost := _unreadable_twin(link):
+            link = _entered_again(lost, link)
         link.save()
-        _audit(actor, Action.UPSTREAM_ADDED, link)
+        _audit(actor, Action.UPSTREAM_ENTERED_AGAIN if lost else Action.UPSTREAM_ADDED, link)
         if doubt := mirror(actor=link.actor, link=link, reading=reading):
             raise Invalid(f"Cannot follow that installation: {doubt}", field="url")
         return link
@@ -100,7 +111,7 @@ def _keep_halted(authority: Authority, link: Upstream, state: str, epoch: int) -
 def _introduce(link: Upstream) -> Reading:
     follower = mark_of(link.scope.name)
     try:
-        with closing(UpstreamWire(link.url)) as wire:
+        with closing(UpstreamWire(link.url, link.limits)) as wire:
             row = wire.enrol(link.join_token, worker_id=link.worker_id, instance=link.instance, follower=follower)
             link.row_token, link.seq = row.token, row.seq
             link.worker_id = link.fit_to_keep(row.worker_id, MAX_NAME)
@@ -121,9 +132,33 @@ def _refusal(trouble: str, status: int) -> Refusal:
     return Invalid(f"Cannot follow that installation: {trouble}", field="url")
 
 
+def _alike(link: Upstream) -> QuerySet[Upstream]:
+    return Upstream.objects.filter(scope=link.scope, url=link.url).order_by("pk")
+
+
+def _unreadable_twin(link: Upstream) -> Upstream | None:
+    same = _alike(link).filter(ended_at=None, worker_id=link.worker_id)
+    return next((each for each in same if not each.is_readable), None)
+
+
+def _entered_again(lost: Upstream, new: Upstream) -> Upstream:
+    if new.upstream_scope != lost.upstream_scope:
+        # Its feed would otherwise lift a halt that it knows nothing of.
+        raise Invalid(f"Use a join token of '{lost.upstream_scope}', which link {lost.pk} follows.", field="token")
+    lost.join_token, lost.row_token, lost.instance = new.join_token, new.row_token, new.instance
+    lost.seq = max(lost.seq, new.seq)
+    return lost
+
+
 def _refuse_twin(link: Upstream) -> None:
-    same = Upstream.objects.filter(ended_at=None, scope=link.scope, url=link.url, join_token=link.join_token)
-    if twin := same.first():
+    if twin := next(
+        (
+            each
+            for each in _alike(link).filter(ended_at=None)
+            if each.is_readable and each.join_token == link.join_token
+        ),
+        None,
+    ):
         raise Conflict(f"'{link.scope.name}' already follows that upstream, by link {twin.pk}.", field="url")
 
 

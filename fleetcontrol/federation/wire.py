@@ -1,11 +1,13 @@
 """Calls to an upstream installation: a guard's, and the two that only an installation makes."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
 from fleetcontrol.audit import clock
+from fleetcontrol.destinations.limits import Limits, NotAllowed, endpoint_of, within
 from fleetcontrol.federation.lineage import Lineage, read_lineage
 from fleetcontrol.guard.connection import CallFailed, Connection
 from fleetcontrol.guard.feed import Answer, Unreadable, is_count, read_feed
@@ -21,6 +23,17 @@ class Reading:
 
 
 class UpstreamWire(Connection):
+    def __init__(self, url: str, limits: Callable[[], Limits | None] = lambda: None) -> None:
+        super().__init__(url)
+        self._limits = limits
+
+    def _call(self, *args: Any, **options: Any) -> Any:
+        try:
+            with within(self._limits(), [endpoint_of(self._url)]):
+                return super()._call(*args, **options)
+        except NotAllowed as refusal:
+            raise CallFailed(refusal.message) from None
+
     def read(self, token: str, *, scope: str, after: int, wait: float = 0, patience: float = 10) -> Reading:
         asked_at, nonce = clock.now(), secrets.token_hex(12)
         query = {"after": after, "wait": f"{wait:.2f}", "nonce": nonce}

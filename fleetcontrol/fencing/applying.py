@@ -1,5 +1,6 @@
 """Applying, retrying and lifting fences in the back ends. Any step can be repeated, so a crash loses nothing."""
 
+import json
 import threading
 import time
 from collections import defaultdict
@@ -12,6 +13,7 @@ from django.db.models import QuerySet
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
+from fleetcontrol.encryption.fields import CANNOT_READ, is_readable
 from fleetcontrol.fencing.backends import Backend, BackendError, ReadBack, UnknownReference, backend_names, get_backend
 from fleetcontrol.fencing.coverage import live_credentials
 from fleetcontrol.fencing.models import Target
@@ -137,7 +139,7 @@ def _fence(backend: Backend, row: Target) -> tuple[ReadBack, timedelta] | None:
     if row.read_back_at is None and not row.is_taking_effect:
         ours = Target.objects.filter(pk=row.pk, tries=row.tries, wanted=True)
         if row.prior is None:
-            row.prior = backend.check(row.ref)
+            row.prior = json.dumps(backend.check(row.ref))
             with write(bulk=True):
                 if not ours.update(prior=row.prior):
                     return None
@@ -149,10 +151,12 @@ def _fence(backend: Backend, row: Target) -> tuple[ReadBack, timedelta] | None:
 
 
 def _lift(backend: Backend, row: Target) -> str:
+    if not is_readable(row.prior):
+        raise Failed(f"How it was before the fence {CANNOT_READ}, so it stays disabled.")
     if row.prior is not None:
         # A credential that has been deleted meanwhile has nothing left to restore.
         with suppress(UnknownReference):
-            backend.lift(row.ref, row.prior, row.revocation_ref)
+            backend.lift(row.ref, json.loads(row.prior), row.revocation_ref)
     return _LIFTED
 
 

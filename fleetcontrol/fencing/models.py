@@ -3,6 +3,7 @@
 from django.db import models
 
 from fleetcontrol.audit import clock
+from fleetcontrol.encryption.fields import EncryptedField
 from fleetcontrol.jobs.models import Job
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope, Token
@@ -34,8 +35,8 @@ class Target(Job):
     reach = models.PositiveSmallIntegerField(choices=Reach, default=Reach.OWN)
     wanted = models.BooleanField(default=False, db_index=True)
     revocation_ref = models.CharField(max_length=100, blank=True)
-    # What a lift restores. It is stored before anything is changed, and dropped only once the lift is done.
-    prior = models.JSONField(null=True)
+    # What a lift restores, as JSON. It is stored before anything is changed, and dropped only once the lift is done.
+    prior = EncryptedField(null=True, urgent=True)
     applied_at = models.DateTimeField(null=True)
     # When a slow back end, which shows it as disabled, will have stopped accepting it.
     effective_at = models.DateTimeField(null=True)

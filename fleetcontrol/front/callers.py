@@ -15,6 +15,7 @@ from django.http import parse_cookie
 from fleetcontrol.front.batches import DatabaseThread
 from fleetcontrol.front.http import Call
 from fleetcontrol.guard.settings import pasted_token
+from fleetcontrol.logins.sessions import stored_key
 from fleetcontrol.scopes.tokens import hash_secret, working_old_secrets, working_tokens
 from fleetcontrol.verdicts.gate import TOKEN_HEADER
 from fleetcontrol.workers.models import Worker
@@ -70,7 +71,8 @@ def _callers_with(secrets: Collection[str]) -> dict[str, str]:
     found = {
         by_hash[hashed]: f"{kind}:{pk}" for kind, rows in holders for hashed, pk in rows.filter(secret_hash__in=by_hash)
     }
-    for session in Session.objects.filter(pk__in=[secret for secret in secrets if secret.isalnum()]):
+    cookies = {stored_key(secret): secret for secret in secrets if secret.isalnum()}
+    for session in Session.objects.filter(pk__in=list(cookies)):
         if user := session.get_decoded().get(SESSION_KEY):
-            found[session.pk] = f"user:{user}"
+            found[cookies[session.pk]] = f"user:{user}"
     return found

@@ -7,7 +7,7 @@ import logging
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypedDict
 from urllib.parse import quote_plus
 
@@ -25,6 +25,7 @@ from fleetcontrol.validation.text import mask_secrets
 logger = logging.getLogger(__name__)
 
 _ALGORITHMS = ("RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA")
+_OFFLINE = "offline_access"
 _SKEW_SECONDS = 60
 _DISCOVERY_SECONDS = 300
 _discovered: dict[str, tuple[float, dict[str, Any]]] = {}
@@ -45,29 +46,67 @@ def begin(oidc: Oidc, return_to: str) -> tuple[str, Attempt]:
     with _explained():
         found = _discover(oidc)
         extra = {"state": attempt["state"], "nonce": attempt["nonce"], **pkce}
-        query = _client(oidc, found, return_to).get_redirect_url("", oidc.scopes, extra).removeprefix("?")
+        # Without it, most providers give no refresh token, or one that ends with their own session.
+        offline = [_OFFLINE] if oidc.rules and _OFFLINE in found.get("scopes_supported", ()) else []
+        query = _client(oidc, found, return_to).get_redirect_url("", [*oidc.scopes, *offline], extra).removeprefix("?")
         endpoint = found["authorization_endpoint"]
         return f"{endpoint}{'&' if '?' in endpoint else '?'}{query}", attempt
 
 
-def finish(oidc: Oidc, return_to: str, attempt: Attempt, code: str) -> dict[str, Any]:
-    """The claims about whoever logged in."""
+def finish(oidc: Oidc, return_to: str, attempt: Attempt, code: str) -> tuple[dict[str, Any], str]:
+    """The claims about whoever logged in, and their refresh token if the provider gave one."""
     with _explained():
         found = _discover(oidc)
         tokens = _redeem(oidc, found, return_to, code, attempt["verifier"])
-        claims = _verified(oidc, found, tokens["id_token"])
+        claims = _verified(oidc, found, tokens["id_token"], "nonce")
         if claims["nonce"] != attempt["nonce"]:
             raise ValueError("the ID token's nonce is another login's")
         wanted = {"email", oidc.groups_claim} if oidc.rules else {"email"}
-        if wanted <= claims.keys() or "userinfo_endpoint" not in found:
-            return claims
-        more = _get(found["userinfo_endpoint"], Authorization=f"Bearer {tokens['access_token']}")
-        if more["sub"] != claims["sub"]:
-            raise ValueError("the user info is about another subject than the ID token")
-        return more | claims
+        return _completed(found, tokens, claims, wanted), str(tokens.get("refresh_token") or "")
 
 
-def _verified(oidc: Oidc, found: dict[str, Any], id_token: str) -> dict[str, Any]:
+def refresh(oidc: Oidc, refresh_token: str) -> dict[str, Any] | None:
+    """New tokens, or None if the provider says that this one is no longer good."""
+    with _explained():
+        found = _discover(oidc)
+        for basic in _ways(oidc, found):
+            client = _client(oidc, found, "", basic=basic)
+            login = {"client_id": oidc.client_id} | (
+                {"client_secret": oidc.client_secret} if oidc.client_secret else {}
+            )
+            response = requests.post(
+                found["token_endpoint"],
+                data={"grant_type": "refresh_token", "refresh_token": refresh_token, **({} if basic else login)},
+                auth=(client.consumer_key, client.consumer_secret) if basic else None,
+                timeout=settings.SOCIALACCOUNT_REQUESTS_TIMEOUT,
+                allow_redirects=False,
+            )
+            if response.status_code == 200:
+                return dict(response.json())
+            if response.status_code in (400, 401, 403) and dict(response.json()).get("error") == "invalid_grant":
+                return None
+        raise ValueError(f"the provider answered a refresh with status {response.status_code}")
+
+
+def claims_now(oidc: Oidc, tokens: dict[str, Any]) -> dict[str, Any]:
+    """What the provider says of the owner of the tokens that a `refresh` gave."""
+    with _explained():
+        found = _discover(oidc)
+        claims = _verified(oidc, found, tokens["id_token"]) if tokens.get("id_token") else {}
+        return _completed(found, tokens, claims, {oidc.groups_claim})
+
+
+def _completed(found: dict[str, Any], tokens: Any, claims: dict[str, Any], wanted: set[str]) -> dict[str, Any]:
+    """The ID token's claims, with the user info if they lack any that are wanted."""
+    if wanted <= claims.keys() or "userinfo_endpoint" not in found:
+        return claims
+    more = _get(found["userinfo_endpoint"], Authorization=f"Bearer {tokens['access_token']}")
+    if more["sub"] != claims.get("sub", more["sub"]):
+        raise ValueError("the user info is about another subject than the ID token")
+    return more | claims
+
+
+def _verified(oidc: Oidc, found: dict[str, Any], id_token: str, *required: str) -> dict[str, Any]:
     kid = jwt.get_unverified_header(id_token).get("kid")
     keys = [key for key in jwt.PyJWKSet.from_dict(_get(found["jwks_uri"])).keys if kid in (None, key.key_id)]
     if len(keys) != 1:
@@ -79,7 +118,7 @@ def _verified(oidc: Oidc, found: dict[str, Any], id_token: str) -> dict[str, Any
         issuer=found["issuer"],
         audience=oidc.client_id,
         leeway=_SKEW_SECONDS,
-        options={"require": ["iss", "aud", "exp", "sub", "nonce"]},
+        options={"require": ["iss", "aud", "exp", "sub", *required]},
     )
     if not claims["sub"] or claims.get("azp", oidc.client_id) != oidc.client_id:
         raise ValueError("the ID token has no subject, or was issued to another client")
@@ -87,16 +126,19 @@ def _verified(oidc: Oidc, found: dict[str, Any], id_token: str) -> dict[str, Any
 
 
 def _redeem(oidc: Oidc, found: dict[str, Any], return_to: str, code: str, verifier: str) -> Any:
-    """The provider lists the ways to send a secret, but not which one this client has. Basic is the default."""
+    *first, last = (_client(oidc, found, return_to, basic=basic) for basic in _ways(oidc, found))
+    for client in first:
+        with suppress(OAuth2Error):
+            return client.get_access_token(code, pkce_code_verifier=verifier)
+    return last.get_access_token(code, pkce_code_verifier=verifier)
+
+
+def _ways(oidc: Oidc, found: dict[str, Any]) -> list[bool]:
+    """For each way to try, whether it is Basic. The provider lists its ways, but not which one this client has."""
     offered = found.get("token_endpoint_auth_methods_supported", ())
     post = not oidc.client_secret or "client_secret_post" in offered
-    if oidc.client_secret and ("client_secret_basic" in offered or not post):
-        try:
-            return _client(oidc, found, return_to, basic=True).get_access_token(code, pkce_code_verifier=verifier)
-        except OAuth2Error:
-            if not post:
-                raise
-    return _client(oidc, found, return_to).get_access_token(code, pkce_code_verifier=verifier)
+    basic = bool(oidc.client_secret) and ("client_secret_basic" in offered or not post)
+    return [True] * basic + [False] * post
 
 
 def _client(oidc: Oidc, found: dict[str, Any], return_to: str, *, basic: bool = False) -> OAuth2Client:

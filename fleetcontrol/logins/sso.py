@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.hashing import digest
 from fleetcontrol.audit.writing import write
+from fleetcontrol.logins.models import Membership
 from fleetcontrol.notifications.messages import Message, board_link, inert, notify
 from fleetcontrol.notifications.models import MessageType
 from fleetcontrol.scopes.actors import Actor
@@ -61,12 +63,12 @@ def _tell_of_last_owner(grant: Grant) -> None:
     notify(scope=grant.scope, cause=f"last-owner:{entry.pk}", message=message)
 
 
-def admit(oidc: Oidc, claims: Mapping[str, Any]) -> User:
+def admit(oidc: Oidc, claims: Mapping[str, Any], refresh_token: str) -> User:
     """Find or make the account, and bring its roles into line with its groups. One that was removed is left so."""
-    sso_id, groups = digest([oidc.issuer.lower(), claims["sub"]]), _groups(claims.get(oidc.groups_claim))
+    sso_id, groups = sso_id_of(oidc, claims), groups_in(claims.get(oidc.groups_claim))
     with write():
         user = User.objects.filter(sso_id=sso_id).first()
-        if oidc.rules and _are_withheld(oidc, claims):
+        if oidc.rules and are_withheld(oidc, claims):
             groups = _groups_as_before(user)
         rules = [rule for rule in oidc.rules if rule.group in groups]
         if user is None and oidc.rules and not rules:
@@ -76,15 +78,28 @@ def admit(oidc: Oidc, claims: Mapping[str, Any]) -> User:
         if user.is_active:
             _follow_email(user, claims)
             follow_groups(user, rules)
+            _ask_from_now_on(user, refresh_token if rules else "")
         return user
 
 
-def _groups(claim: Any) -> list[str]:
+def _ask_from_now_on(user: User, refresh_token: str) -> None:
+    row = Membership.objects.filter(user=user).first() or Membership(user=user, lane="provider")
+    row.refresh_token, row.due_at, row.unconfirmed_since = refresh_token, clock.now(), None
+    # An answer that is still on its way is older than this login, and so counts for nothing.
+    row.tries, row.claimed_until = row.tries + 1, None
+    row.save()
+
+
+def sso_id_of(oidc: Oidc, claims: Mapping[str, Any]) -> str:
+    return digest([oidc.issuer.lower(), claims.get("sub")])
+
+
+def groups_in(claim: Any) -> list[str]:
     """Providers leave the claim out for someone in no group, and some give a single group bare."""
     return [each for each in (claim if isinstance(claim, list) else [claim]) if isinstance(each, str)]
 
 
-def _are_withheld(oidc: Oidc, claims: Mapping[str, Any]) -> bool:
+def are_withheld(oidc: Oidc, claims: Mapping[str, Any]) -> bool:
     """For someone in very many groups, Microsoft Entra names a source in place of the list."""
     elsewhere = oidc.groups_claim in claims.get("_claim_names", ())
     return oidc.groups_claim not in claims and (elsewhere or (oidc.groups_claim == "groups" and "hasgroups" in claims))

@@ -1,4 +1,4 @@
-"""A second step for local accounts: a code from an authenticator app, or a recovery code. allauth keeps both."""
+"""A second step for local accounts: a code from an authenticator app, or a recovery code."""
 
 import re
 import secrets
@@ -12,6 +12,8 @@ from cryptography.hazmat.primitives.twofactor.totp import TOTP
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
+from fleetcontrol.encryption.fields import CANNOT_READ, is_readable
+from fleetcontrol.logins.models import TwoStep
 from fleetcontrol.logins.throttle import Allowance, count_wrong, require_room
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
@@ -21,7 +23,6 @@ from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.scopes.people import require_local
 from fleetcontrol.validation.refusals import Conflict, Invalid
 
-_APP, _RECOVERY = Authenticator.Type.TOTP, Authenticator.Type.RECOVERY_CODES
 _PERIOD_SECONDS = 30
 _RECOVERY_CODES = 10
 
@@ -31,12 +32,12 @@ def new_totp_secret() -> str:
 
 
 def has_totp(user: User) -> bool:
-    return _authenticator(user, _APP) is not None
+    return TwoStep.objects.filter(user=user).exists()
 
 
 def recovery_codes_left(user: User) -> int:
-    row = _authenticator(user, _RECOVERY)
-    return len(row.wrap().get_unused_codes()) if row else 0
+    row = TwoStep.objects.filter(user=user).first()
+    return len(row.recovery_codes.split()) if row else 0
 
 
 def enable_totp(*, actor: Actor, secret: str, code: str) -> list[str]:
@@ -48,9 +49,10 @@ def enable_totp(*, actor: Actor, secret: str, code: str) -> list[str]:
             raise Conflict("Two-step login is on already.")
         if not _is_fresh(secret, _digits(code)):
             raise Invalid("That code is wrong. Check the clock of the device, and type its next one.", field="code")
-        Authenticator.objects.create(user=actor.user, type=_APP, data={"secret": secret})
+        # This row is what makes allauth ask for a code, whether or not the seed can be read.
+        Authenticator.objects.create(user=actor.user, type=Authenticator.Type.TOTP, data={})
         actor.audit(Action.USER_TOTP_ENABLED, ROOT, f"user:{actor.name}")
-        return _new_recovery_codes(actor.user)
+        return _new_recovery_codes(TwoStep(user=actor.user, seed=secret))
 
 
 def replace_recovery_codes(*, actor: Actor) -> list[str]:
@@ -58,7 +60,7 @@ def replace_recovery_codes(*, actor: Actor) -> list[str]:
     with write():
         _require_on(actor.user)
         actor.audit(Action.USER_RECOVERY_CODES_REPLACED, ROOT, f"user:{actor.name}")
-        return _new_recovery_codes(actor.user)
+        return _new_recovery_codes(_readable(actor.user))
 
 
 def disable_totp(*, actor: Actor, username: str) -> User:
@@ -67,6 +69,7 @@ def disable_totp(*, actor: Actor, username: str) -> User:
             Authority(actor).require(Act.ADMINISTER, ROOT)
         _require_on(user)
         Authenticator.objects.filter(user=user).delete()
+        TwoStep.objects.filter(user=user).delete()
         actor.audit(Action.USER_TOTP_DISABLED, ROOT, f"user:{user.username}")
         return user
 
@@ -79,11 +82,14 @@ def try_code(user: User, typed: str, browser: str) -> bool:
     require_room(allowances, "If they were not yours, someone has your password.")
     with write():
         require_room(allowances)
-        app, recovery = _authenticator(user, _APP), _authenticator(user, _RECOVERY)
-        if app and _is_fresh(app.data["secret"], code):
+        _require_on(user)
+        row = _readable(user)
+        if _is_fresh(row.seed, code):
             return True
-        if recovery and code and recovery.wrap().validate_code(code):
-            left = recovery_codes_left(user)
+        unused = [each for each in row.recovery_codes.split() if not secrets.compare_digest(code, each)]
+        if (left := len(unused)) < len(row.recovery_codes.split()):
+            row.recovery_codes = " ".join(unused)
+            row.save()
             Actor.of_user(user).audit(Action.USER_RECOVERY_CODE_USED, ROOT, f"user:{user.username}", left=left)
             return True
         count_wrong(allowances, user)
@@ -108,11 +114,10 @@ def _digits(typed: str) -> str:
     return code if re.fullmatch("[0-9]{6,8}", code) else ""
 
 
-def _new_recovery_codes(user: User) -> list[str]:
-    Authenticator.objects.filter(user=user, type=_RECOVERY).delete()
-    codes = [f"{secrets.randbelow(10**8):08}" for _ in range(_RECOVERY_CODES)]
-    # allauth's documented form for codes that were made elsewhere.
-    Authenticator.objects.create(user=user, type=_RECOVERY, data={"migrated_codes": codes})
+def _new_recovery_codes(row: TwoStep) -> list[str]:
+    codes = [f"{number:08}" for number in secrets.SystemRandom().sample(range(10**8), _RECOVERY_CODES)]
+    row.recovery_codes = " ".join(codes)
+    row.save()
     return codes
 
 
@@ -121,5 +126,11 @@ def _require_on(user: User) -> None:
         raise Conflict(f"Two-step login is not on for {user.username}.")
 
 
-def _authenticator(user: User, kind: str) -> Authenticator | None:
-    return Authenticator.objects.filter(user=user, type=kind).first()
+def _readable(user: User) -> TwoStep:
+    row = TwoStep.objects.get(user=user)
+    if not is_readable(row.seed, row.recovery_codes):
+        raise Conflict(
+            f"Your two-step login {CANNOT_READ}, so no code works. Have the key put back, or have this run on the "
+            f"server: fleetcontrol user reset-totp {user.username}. Your API tokens can still pause and stop."
+        )
+    return row

@@ -12,7 +12,7 @@ from fleetcontrol.management.audit import checkpoint
 from fleetcontrol.validation.refusals import Refusal
 
 _DESCRIPTIONS = {
-    "backup": "Copy the database to one file, while the server runs. The file holds secrets.",
+    "backup": "Copy the database to one file, while the server runs. The file lacks the secret key.",
     "restore": "Put a backup in place, with every server stopped. The installation comes up paused.",
     "move": "Move the data folder's SQLite database to the empty one at DATABASE_URL, with every server stopped.",
 }

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from django.conf import settings
+from django.db import DEFAULT_DB_ALIAS
 from django.utils import timezone
 
 from fleetcontrol.cli import Failure
@@ -12,10 +13,12 @@ from fleetcontrol.management.database import alone, require_servers_database
 from fleetcontrol.notifications.messages import when
 from fleetcontrol.operations.after_restore import STAND_IN
 from fleetcontrol.operations.backup import back_up, snapshot
-from fleetcontrol.operations.databases import describe, draft_in
+from fleetcontrol.operations.databases import describe, draft_in, opened, refuse_newer
 from fleetcontrol.operations.load_backup import move
 from fleetcontrol.operations.restore import Restored, read_backup, restore
 from fleetcontrol.reports.verify_chain import Checkpoint, Verification
+from fleetcontrol.sweep.unreadable import report
+from fleetcontrol.validation.refusals import Invalid
 
 _BEFORE_RESUMING = f"""
 Start the server. Then, before an owner resumes '*':
@@ -25,7 +28,12 @@ Start the server. Then, before an owner resumes '*':
 
 
 def run_backup(file: Path | None) -> None:
-    require_servers_database()
+    require_servers_database(of_any_release=True)
+    try:
+        refuse_newer()
+    except Invalid:
+        # An SQLite file can be copied whatever it holds, and a backup is the first step of going back a release.
+        print(f"{describe()} is from a newer fleetcontrol, and only that can restore it.", file=sys.stderr)
     if file is None:
         head = _to_standard_output()
     else:
@@ -33,6 +41,8 @@ def run_backup(file: Path | None) -> None:
         head = back_up(file)
         print(file)
     print(f"Backed up {describe()}. Keep the copy secret. Checkpoint: {head}", file=sys.stderr)
+    key = "FLEETCONTROL_SECRET_KEY" if settings.GIVEN_KEY else settings.KEY_FILE
+    print(f"It lacks the key to its secrets. Keep a copy of {key} in another place.", file=sys.stderr)
 
 
 def run_restore(
@@ -45,6 +55,8 @@ def run_restore(
         read_backup(source, str(file or "The input"), checkpoint=checkpoint, unverified=unverified) as backup,
     ):
         print(f"The backup of {when(backup.taken_at)} is whole.", *_history(backup.verification), sep="\n", flush=True)
+        with opened(backup.copy, DEFAULT_DB_ALIAS):
+            print(*report() or ["The secret key here opens its secrets."], sep="\n", flush=True)
         if not check:
             with alone():
                 restored = restore(backup, replace=replace, past=past)

@@ -15,7 +15,7 @@ from filelock import FileLock
 from fleetcontrol.guard.outbound import http_client
 from fleetcontrol.guard.settings import server_url, setting
 from fleetcontrol.operations.backup import TABLE as BACKUP_TABLE
-from fleetcontrol.operations.databases import describe, has_tables, make_private, refuse_foreign
+from fleetcontrol.operations.databases import describe, has_tables, make_private, refuse_foreign, refuse_newer
 from fleetcontrol.sweep.models import SweepState
 from fleetcontrol.validation.refusals import Conflict, Refusal
 
@@ -50,9 +50,11 @@ class DatabaseCommand(BaseCommand):
             raise CommandError(f"The database failed: {error}") from None
 
 
-def require_servers_database() -> None:
+def require_servers_database(*, of_any_release: bool = False) -> None:
     """With FLEETCONTROL_URL set, that server's installation is meant. Refuse a database that is seen to be another."""
     refuse_foreign()
+    if not of_any_release:
+        refuse_newer()
     if not (url := server_url(setting("URL"))):
         return
     installed, before = has_tables(), _last_sweep()
@@ -88,6 +90,7 @@ def _swept_elsewhere(health: httpx.Response, before: datetime | None, after: dat
 def migrate() -> None:
     with alone():
         refuse_foreign()
+        refuse_newer()
         make_private()
         if BACKUP_TABLE in connection.introspection.table_names():
             raise CommandError(

@@ -7,7 +7,10 @@ from django.db.models import QuerySet
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
+from fleetcontrol.destinations.allowing import is_limited_admin, limits_for
+from fleetcontrol.destinations.limits import require_allowed
 from fleetcontrol.notifications.kinds import KINDS
+from fleetcontrol.notifications.kinds.kind import scheme_of
 from fleetcontrol.notifications.messages import Message, board_link, inert, post
 from fleetcontrol.notifications.models import Channel, Delivery, MessageType, Tone
 from fleetcontrol.notifications.recipients import Recipient, live_channels
@@ -26,13 +29,16 @@ def visible_channels(authority: Authority) -> QuerySet[Channel]:
 
 def add_channel(*, actor: Actor, scope: str, url: str, step: int = 1, name: str = "") -> Channel:
     """Show the channel's `secret`, if it has one, now and never again."""
-    Authority(actor).find(scope, Act.ADMINISTER)
+    found = Authority(actor).find(scope, Act.ADMINISTER)
     if not 1 <= step <= MAX_STEP:
         raise Invalid(f"Use a step between 1 and {MAX_STEP}.", field="step")
     if "://" in (name := checked_name(name, field="name", required=False)):
         raise Invalid("The name is shown to everyone, so it cannot hold a URL.", field="name")
     # Outside the write, since Apprise takes a second to load.
     channel = _draft(url.strip())
+    channel.limited = is_limited_admin(actor)
+    if channel.limited:
+        require_allowed(limits_for(found.name), KINDS[channel.kind].endpoints(channel.url))
     channel.step, channel.name, channel.created_by = step, mask_secrets(name)[:200], actor.name
     with write():
         channel.scope = Authority(actor).find(scope, Act.ADMINISTER)
@@ -72,7 +78,7 @@ def _draft(url: str) -> Channel:
     if "://" in url:
         for name, kind in KINDS.items():
             if service := kind.accept(url):
-                return Channel(kind=name, service=service, url=url, secret=kind.new_secret())
+                return Channel(kind=name, service=service, url=url, scheme=scheme_of(url), secret=kind.new_secret())
     raise Invalid("Start with https:// for a webhook, or with an Apprise scheme such as slack://.", field="url")
 
 

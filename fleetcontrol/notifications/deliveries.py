@@ -9,12 +9,16 @@ from django.db.models import Exists, OuterRef, Q, QuerySet, Subquery
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import log_event
+from fleetcontrol.destinations.allowing import limits_for
+from fleetcontrol.destinations.limits import within
+from fleetcontrol.encryption.fields import CANNOT_READ, left_to_others
 from fleetcontrol.jobs.runner import Failed, JobKind, Outcome, Rejected
 from fleetcontrol.notifications.kinds import KINDS
-from fleetcontrol.notifications.models import Attempt, Delivery, MessageType, Tone
+from fleetcontrol.notifications.models import Attempt, Channel, Delivery, MessageType, Tone
 from fleetcontrol.notifications.recipients import live_channels
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.authority import Act, Authority
+from fleetcontrol.validation.refusals import Invalid
 
 _TEST_TRIES = 3
 # News that fails this often may be at fault itself, so later news stops waiting for it.
@@ -31,6 +35,17 @@ def send_mail(delivery: Delivery) -> None:
         raise Failed(f"The mail server did not take it ({type(error).__name__}).") from None
 
 
+def _send(channel: Channel, delivery: Delivery) -> None:
+    if not channel.is_readable:
+        raise Failed(f"Its URL {CANNOT_READ}. Put the key back, or add the channel again and remove this one.")
+    kind = KINDS[channel.kind]
+    try:
+        with within(delivery.limits, kind.endpoints(channel.url) if delivery.limits else []):
+            kind.send(channel, delivery)
+    except Invalid as refusal:
+        raise Failed(refusal.message) from None
+
+
 class Deliveries(JobKind[Delivery]):
     name, model = "deliveries", Delivery
 
@@ -40,7 +55,8 @@ class Deliveries(JobKind[Delivery]):
             return Delivery.objects.none()
         earlier = Delivery.objects.filter(lane=OuterRef("lane"), thread=OuterRef("thread"), pk__lt=OuterRef("pk"))
         unsent = earlier.filter(due_at__isnull=False)
-        return Delivery.objects.select_related("channel").filter(
+        ours = Delivery.objects.exclude(channel__in=Channel.objects.filter(left_to_others("url")))
+        return ours.select_related("channel").filter(
             # An alarm never waits for a retry.
             Q(~Exists(earlier.filter(tone=Tone.RESOLVED, claimed_until__gt=clock.now())), tone=Tone.ALARM)
             | Q(~Exists(unsent.filter(failures__lt=_NEWS_TRIES_IN_ORDER)), tone=Tone.NEWS)
@@ -52,11 +68,13 @@ class Deliveries(JobKind[Delivery]):
     def begin(self, row: Delivery) -> None:
         row.attempts.filter(ended_at=None).update(ended_at=clock.now(), error="Its sender stopped in mid-send.")
         Attempt.objects.create(delivery=row)
+        if row.channel and row.channel.limited:
+            row.limits = limits_for(row.channel.scope.name)
 
     def attempt(self, row: Delivery) -> str | None:
         """Send the message. Returns why it was rejected, if it was."""
         try:
-            KINDS[row.channel.kind].send(row.channel, row) if row.channel else send_mail(row)
+            _send(row.channel, row) if row.channel else send_mail(row)
         except Rejected as rejection:
             return str(rejection)
         return None

@@ -5,6 +5,8 @@ from enum import StrEnum
 from django.db import models
 
 from fleetcontrol.audit import clock
+from fleetcontrol.destinations.limits import Limits
+from fleetcontrol.encryption.fields import EncryptedField, is_readable
 from fleetcontrol.jobs.models import Job
 from fleetcontrol.scopes.models import Scope
 
@@ -17,8 +19,12 @@ class Channel(models.Model):
     service = models.CharField(max_length=100)
     name = models.CharField(max_length=200, blank=True)
     step = models.PositiveSmallIntegerField(default=1)
-    url = models.TextField()
-    secret = models.TextField(blank=True)
+    url = EncryptedField()
+    secret = EncryptedField(blank=True)
+    # The URL's, which says what the channel takes even while the URL cannot be read.
+    scheme = models.TextField(db_default="")
+    # Added by an admin of less than the root, so kept out of the server's own network.
+    limited = models.BooleanField(db_default=False)
     created_at = models.DateTimeField(default=clock.now)
     created_by = models.TextField()
     removed_at = models.DateTimeField(null=True)
@@ -26,6 +32,10 @@ class Channel(models.Model):
     @property
     def label(self) -> str:
         return self.name or f"{self.service} channel {self.pk}"
+
+    @property
+    def is_readable(self) -> bool:
+        return is_readable(self.url, self.secret)
 
 
 class Tone(models.TextChoices):
@@ -83,6 +93,9 @@ class Delivery(Job):
     delivered_at = models.DateTimeField(null=True)
     # An alarm that no later message in its thread has called off.
     ringing = models.BooleanField(default=False)
+
+    # Set for an attempt.
+    limits: Limits | None = None
 
     class Meta:
         constraints = [models.UniqueConstraint(fields=["cause", "lane"], name="one_delivery_for_each_cause")]

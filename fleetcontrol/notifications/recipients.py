@@ -45,9 +45,9 @@ class Directory:
     """Every recipient, read from the database once."""
 
     def of(self, name: str, tone: Tone = Tone.ALARM) -> list[Recipient]:
-        """The channels on the scope's chain or, with none, its owners."""
+        """The channels on the scope's chain or, with none that can be read, its owners."""
         channels = [each for scope in chain(name) for each in self._channels.get(scope, ())]
-        if not any(each.takes(Tone.ALARM) for each in channels):
+        if not any(each.takes(Tone.ALARM) and each.channel and each.channel.is_readable for each in channels):
             owners = (each for scope in reversed(chain(name)) for each in self._owners.get(scope, ()))
             channels += {each.address: each for each in owners}.values()
         return [each for each in channels if each.takes(tone)]

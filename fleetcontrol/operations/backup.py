@@ -5,7 +5,6 @@ This is a stored format. A change to the table or to the digest needs a new `FOR
 
 import hashlib
 import json
-import os
 import sqlite3
 from contextlib import closing
 from datetime import datetime
@@ -19,6 +18,7 @@ from fleetcontrol.audit.hashing import rfc3339
 from fleetcontrol.operations.databases import FILE, copy_rows, describe, draft_in, has_tables, models_of, opened
 from fleetcontrol.reports.verify_chain import Checkpoint
 from fleetcontrol.reports.verify_database import current_head
+from fleetcontrol.settings.environment import sync
 from fleetcontrol.validation.refusals import Conflict, Invalid, NotFound
 
 FORMAT = 1
@@ -91,9 +91,9 @@ def back_up(path: Path) -> Checkpoint:
         raise NotFound(f"There is no folder {path.parent}.")
     with draft_in(path.parent) as draft:
         head = snapshot(draft)
-        _sync(draft)
+        sync(draft)
         draft.replace(path)
-    _sync(path.parent)
+    sync(path.parent)
     return head
 
 
@@ -128,11 +128,3 @@ def _copy_postgresql(draft: Path) -> None:
                     editor.create_model(model)
         with transaction.atomic(FILE):
             copy_rows(models, source, file)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

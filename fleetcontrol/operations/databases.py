@@ -150,9 +150,16 @@ def migrations_of(database: Database, name: str) -> MigrationLoader:
     loader = MigrationLoader(database)
     if unknown := sorted(loader.applied_migrations.keys() - loader.disk_migrations.keys()):
         raise Invalid(
-            f"{name} is from a newer fleetcontrol: this one lacks its migration {'.'.join(unknown[-1])}. Upgrade first."
+            f"{name} is from a newer fleetcontrol: this one lacks its migration {'.'.join(unknown[-1])}. "
+            "Nothing was changed. Upgrade first."
         )
     return loader
+
+
+def refuse_newer() -> None:
+    """Refuse a database that a later release has migrated: this one could misread a halt, or spoil the history."""
+    if has_tables():
+        migrations_of(connections[DEFAULT_DB_ALIAS], describe())
 
 
 def models_of(database: Database, name: str) -> list[type[Model]]:

@@ -11,6 +11,8 @@ from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.triggers import history_tables, install_triggers
 from fleetcontrol.audit.writing import write
+from fleetcontrol.encryption.models import KeyHolder
+from fleetcontrol.encryption.rekeying import encrypt_the_plain
 from fleetcontrol.operations.backup import TABLE, seal
 from fleetcontrol.operations.databases import (
     copy_rows,
@@ -34,6 +36,8 @@ from fleetcontrol.validation.refusals import Conflict, Invalid
 def upgrade_and_verify(copy: Path, name: str, checkpoint: Checkpoint | None, *, unverified: bool) -> Verification:
     with opened(copy, DEFAULT_DB_ALIAS):
         _migrate(name)
+        KeyHolder.objects.all().delete()
+        encrypt_the_plain()
         return _verify(f"The history in {name} does not verify.", checkpoint, unverified=unverified)
 
 

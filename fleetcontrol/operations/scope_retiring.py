@@ -3,6 +3,7 @@
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
+from fleetcontrol.destinations.allowing import end_destination, live_destinations
 from fleetcontrol.drills.schedules import live_schedules, unschedule_drill
 from fleetcontrol.drills.spares import live_spares, remove_spare
 from fleetcontrol.epochs.models import Schedule
@@ -57,6 +58,8 @@ def _end_belongings(actor: Actor, scope: Scope) -> None:
         cancel_schedule(actor=actor, schedule_id=order.pk)
     for wire in live_tripwires().filter(scope=scope):
         remove_tripwire(actor=actor, tripwire_id=wire.pk)
+    for destination in live_destinations().filter(scope=scope):
+        end_destination(actor, destination)
     for channel in live_channels().filter(scope=scope):
         remove_channel(actor=actor, channel_id=channel.pk)
     for credential in live_credentials().filter(scope=scope):

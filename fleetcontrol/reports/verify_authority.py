@@ -15,6 +15,7 @@ from fleetcontrol.audit.bulk import batches, each_of
 from fleetcontrol.audit.hashing import rfc3339
 from fleetcontrol.audit.models import Entry
 from fleetcontrol.audit.writing import snapshot
+from fleetcontrol.destinations.models import Destination
 from fleetcontrol.drills.models import Drill
 from fleetcontrol.fencing.models import Credential, Fence, Reach, Target
 from fleetcontrol.notifications.messages import delivery_digest
@@ -177,7 +178,21 @@ def _tripwire(row: Tripwire, story: Story) -> bool:
     )
 
 
+def _destination(row: Destination, story: Story) -> bool:
+    return (
+        _made(story[Action.DESTINATION_ALLOWED], row.created_by, row.created_at, row.scope.name)
+        and _says(story[Action.DESTINATION_ALLOWED][0], address=row.address)
+        and _happened(row.removed_at, story[Action.DESTINATION_WITHDRAWN])
+    )
+
+
 _TABLES = (
+    Replayed(
+        "destination",
+        Destination.objects.select_related("scope"),
+        (Action.DESTINATION_ALLOWED, Action.DESTINATION_WITHDRAWN),
+        _destination,
+    ),
     Replayed(
         "tripwire",
         Tripwire.objects.select_related("scope"),

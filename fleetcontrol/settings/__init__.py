@@ -44,7 +44,10 @@ if (
         f"Move its folder to {DATA_DIR}, or delete it."
     )
 DATA_DIR.mkdir(mode=0o700, parents=True, exist_ok=True)
-SECRET_KEY = env.str("FLEETCONTROL_SECRET_KEY", "").strip() or read_or_create_secret_key(DATA_DIR / "secret-key")
+KEY_FILE, OLD_KEYS_FILE = DATA_DIR / "secret-key", DATA_DIR / "old-secret-keys"
+GIVEN_KEY = env.str("FLEETCONTROL_SECRET_KEY", "").strip()
+GIVEN_OLD_KEY = env.str("FLEETCONTROL_OLD_SECRET_KEY", "").strip()
+SECRET_KEY = GIVEN_KEY or read_or_create_secret_key(KEY_FILE)
 DEBUG = False
 
 # Where people reach the board. Without it, links use the address that `serve` listens on.
@@ -168,11 +171,14 @@ ACCOUNT_ADAPTER = "fleetcontrol.logins.passwords.Adapter"
 MFA_TOTP_ISSUER = f"fleetcontrol {_public.hostname or ''}".strip().replace(":", "-")
 OIDC = read_oidc(os.environ)
 SSO_SESSION_SECONDS = _seconds("FLEETCONTROL_OIDC_SESSION_SECONDS", 12 * 3600)
+SSO_RECHECK_SECONDS = _seconds("FLEETCONTROL_OIDC_RECHECK_SECONDS", 300)
+SSO_GRACE_SECONDS = _seconds("FLEETCONTROL_OIDC_GRACE_SECONDS", 24 * 3600)
 SOCIALACCOUNT_REQUESTS_TIMEOUT = 5
 
 # Browsers share cookies between ports, so two installations on one host need names of their own.
 # So does each path: a cookie left at a wider one would hide the new one, and nobody could log in.
 _installation = hashlib.sha256(f"cookie:{SECRET_KEY}{_public.path}".encode()).hexdigest()[:8]
+SESSION_ENGINE = "fleetcontrol.logins.sessions"
 SESSION_COOKIE_NAME = f"fleetcontrol-session-{_installation}"
 CSRF_COOKIE_NAME = f"fleetcontrol-csrf-{_installation}"
 SESSION_COOKIE_PATH = CSRF_COOKIE_PATH = _public.path or "/"

@@ -1,5 +1,6 @@
 """Settings that take more than a line to read: the public address, and the generated secret key."""
 
+import os
 import re
 import secrets
 from pathlib import Path
@@ -25,11 +26,39 @@ def read_public_url(typed: str) -> str:
 
 
 def read_or_create_secret_key(path: Path) -> str:
-    if not path.exists():
+    if not read_keys(path):
         with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                draft = path.with_suffix(".new")
-                draft.touch(mode=0o600)
-                draft.write_text(secrets.token_urlsafe(50))
-                draft.replace(path)
-    return path.read_text().strip()
+            if not read_keys(path):
+                write_keys(path, [new_key()])
+    return read_keys(path)[0]
+
+
+def new_key() -> str:
+    return secrets.token_urlsafe(50)
+
+
+def read_keys(path: Path) -> list[str]:
+    """The keys in a file, one to a line."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").splitlines()
+    except FileNotFoundError:
+        return []
+    return [line.strip() for line in lines if line.strip()]
+
+
+def write_keys(path: Path, keys: list[str]) -> None:
+    """Replace the file whole. It is on disk before anything can be encrypted with a key in it."""
+    draft = path.with_suffix(".new")
+    draft.touch(mode=0o600)
+    draft.write_text("\n".join(keys))
+    sync(draft)
+    draft.replace(path)
+    sync(path.parent)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

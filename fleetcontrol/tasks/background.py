@@ -15,9 +15,11 @@ from fleetcontrol.audit.listeners import listening
 from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.federation.following import Followers
 from fleetcontrol.jobs.runner import start_here
+from fleetcontrol.logins.memberships import recheck_groups
 from fleetcontrol.scopes.tokens import save_uses
 from fleetcontrol.sweep.health import celery_is_sweeping, note_up, watch_storage
 from fleetcontrol.sweep.steps import JOB_KINDS, sweep
+from fleetcontrol.sweep.unreadable import KeyWatch
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +37,7 @@ def keeping_deadlines() -> Iterator[None]:
     loops = [_Loop("note that the server is up", note_up), _Loop("follow upstreams", followers.attend), *woken]
     loops += [_Loop("attend to drills", attend_drills), _Loop("note the use of tokens", save_uses)]
     loops += [_Loop("check that a stop could be stored", watch_storage)]
+    loops += [_Loop("check the secret key", KeyWatch().attend), _Loop("check people's groups", recheck_groups)]
 
     def committed() -> None:
         for loop in woken:

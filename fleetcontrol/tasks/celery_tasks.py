@@ -19,10 +19,12 @@ from fleetcontrol.jobs.runner import JobKind, ready, start_here
 from fleetcontrol.notifications.deliveries import DELIVERIES
 from fleetcontrol.sweep import steps
 from fleetcontrol.sweep.health import CELERY
+from fleetcontrol.sweep.unreadable import KeyWatch
 
 BROKER_ERRORS = (KombuError, RedisError)
 MOST_QUEUED = 500
 _sweeping = threading.Lock()
+_keys = KeyWatch()
 
 
 class Droppable(Task):  # type: ignore[misc]
@@ -45,6 +47,7 @@ def sweep() -> None:
     try:
         close_old_connections()
         steps.sweep(by=CELERY, start_jobs=send_ready)
+        _keys.attend()
     finally:
         _sweeping.release()
 

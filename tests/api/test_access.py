@@ -6,6 +6,7 @@ import pytest
 from django.db import transaction
 
 from fleetcontrol.api.schema import openapi
+from fleetcontrol.destinations.allowing import allow_destination
 from fleetcontrol.drills.schedules import schedule_drill
 from fleetcontrol.drills.spares import set_spare
 from fleetcontrol.drills.starting import start_drill
@@ -96,6 +97,9 @@ ROUTES = [
     ("POST /channels", "/channels", {"scope": "fleet", "url": "http://127.0.0.1/hook"}, ADMINS),
     ("DELETE /channels/{id}", "/channels/{channel}", None, ADMINS),
     ("POST /channels/{id}/test", "/channels/{channel}/test", None, ADMINS),
+    ("GET /destinations", "/destinations", None, {"root"}),
+    ("POST /destinations", "/destinations", {"scope": "fleet", "address": "chat.internal"}, {"root"}),
+    ("DELETE /destinations/{id}", "/destinations/{destination}", None, {"root"}),
     ("GET /deliveries", "/deliveries?scope=fleet", None, READERS),
     ("GET /audit", "/audit?scope=fleet", None, READERS),
     ("GET /audit/export", "/audit/export?scope=fleet", None, READERS),
@@ -201,6 +205,7 @@ def world(fleet, upstream, vault):
     ids["interruption"] = fleet.interruption("fleet/b").pk
     ids["fence"] = fenced.fences.get().pk
     ids["assignment"] = assign_backend(actor=fleet.owner, backend="vault", scope="fleet").pk
+    ids["destination"] = allow_destination(actor=fleet.owner, scope="*", address="127.0.0.1").pk
     ids["credential"] = attach_credential(actor=fleet.owner, backend="vault", ref="b", worker=ids["declared"]).pk
     ids["upstream"], ids["elsewhere"] = fleet.follow(upstream, "fleet/b").pk, upstream.url
     ids["drill"] = start_drill(actor=fleet.owner, scope="fleet/b", kind="rehearsal").pk

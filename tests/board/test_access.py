@@ -7,6 +7,7 @@ from django.db import transaction
 from django.test import Client
 
 from fleetcontrol.board.urls import urlpatterns
+from fleetcontrol.destinations.allowing import allow_destination
 from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.drills.schedules import schedule_drill
 from fleetcontrol.drills.spares import set_spare
@@ -44,6 +45,7 @@ def routes(fleet, upstream, vault):
     fence_workers(actor=fleet.owner, workers=[fenced.pk], reason="suspect")
     fleet.attest(fenced)
     credential = attach_credential(actor=fleet.owner, backend="vault", ref="a", worker=worker.pk)
+    destination = allow_destination(actor=fleet.owner, scope="*", address="127.0.0.1")
     assignment = assign_backend(actor=fleet.owner, backend="vault", scope="*")
     fleet.scope("other")
     tokens = {own: fleet.join_token(own)[0].pk for own in ("fleet", "other")}
@@ -111,6 +113,9 @@ def routes(fleet, upstream, vault):
         route("detach-credential", credential.pk, who=ADMINS, body={}),
         route("assign-backend", who={"root"}, body={"backend": "cluster", "scope": "fleet"}),
         route("unassign-backend", assignment.pk, who={"root"}, body={}),
+        route("destinations", who={"root"}),
+        route("allow-destination", who={"root"}, body={"scope": "fleet", "address": "chat.internal"}),
+        route("withdraw-destination", destination.pk, who={"root"}, body={}),
         route("epochs", scope="fleet/a", who=READERS),
         route("interruptions", scope="fleet", who=READERS),
         route("deal-with", **cut_short, who=OWNERS, body=cut_short),

@@ -261,6 +261,7 @@ def addresses(shared_server):
     user = server.post("/users", username=long)["username"]
     grant = server.post("/grants", user=user, role="auditor", scope=scope)
     server.post("/channels", scope=scope, url=f"{server.url}/nowhere", name=long)
+    server.post("/destinations", scope=scope, address=f"{long[:60]}.{long[:60]}:8443")
     server.post("/schedules", scope=scope, state="pause", reason=long, effective_at=tomorrow.isoformat())
     agent = server.post("/tokens", kind="agent", scope=scope, worker_id=long, routes=[long[:50]])
     server.post("/workers", server.post("/tokens", kind="gateway", scope=scope)["token"], worker_id=long)
@@ -295,7 +296,11 @@ def addresses(shared_server):
         *("/", f"/scopes/{scope}", f"/workers/{worker['id']}", f"/workers/{worker['id']}/retire", "/counter"),
         *(f"/publish?scope={scope}&state={state}" for state in ("run", "pause", "stop")),
         *("/publish/everything", f"/attest/{scope}?worker={worker['id']}:{epoch}", "/epochs", f"/epochs/{epoch}"),
-        *(f"/manage/{what}{add}" for what in ("scopes", "people", "roles", "tokens") for add in ("", "/add")),
+        *(
+            f"/manage/{what}{add}"
+            for what in ("scopes", "people", "roles", "tokens", "destinations")
+            for add in ("", "/add")
+        ),
         *(f"/manage/scopes/settings/{scope}", f"/manage/people/{user}/remove", f"/manage/roles/{grant['id']}/revoke"),
         *(f"/manage/tokens/{token['id']}", "/manage/workers/add", "/account", "/account/password"),
         *("/agents", "/agents/add", f"/workers/{agent['worker']}", f"/manage/tokens/{agent['id']}"),

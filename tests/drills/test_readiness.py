@@ -47,7 +47,7 @@ def faults(scope="fleet"):
 
 def test_a_ready_scope_passes_and_the_result_is_history(ready, vault):
     result = check_readiness(actor=ready.owner, scope=" Fleet/ ")
-    assert (result.ready, len(result.checks), vault.off) == (True, 9, set())
+    assert (result.ready, len(result.checks), vault.off) == (True, 10, set())
     assert result.checks[2]["detail"] == "Checked claim, send: crawler."
     entry = Entry.objects.last()
     assert (entry.action, entry.scope, entry.actor) == ("readiness.checked", "fleet", "ops-lead")

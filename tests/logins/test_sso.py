@@ -39,7 +39,7 @@ def sso(fleet, provider, settings):
         return browser.get(provider.answer(browser.get("/login/sso", {"next": wanted}).url, sub=sub))
 
     yield log_in
-    provider.spoil = None
+    provider.spoil, provider.failing = None, ()
 
 
 def roles(name="pat"):
@@ -104,7 +104,7 @@ def test_a_client_logs_in_by_the_one_way_that_it_has_though_the_provider_lists_b
     assert sso().status_code == 302
 
 
-def test_someone_who_never_logs_in_again_keeps_a_session_for_twelve_hours_and_a_token_for_thirty_days(sso, api):
+def test_a_session_lasts_twelve_hours_and_a_token_thirty_days_at_most(sso, api):
     browser = sso().client
     secret = secret_on(browser.post(url("add-own-token"), {"expires_at": 365}))
     with time_machine.travel(timezone.now() + timedelta(hours=11)) as clock:

@@ -49,7 +49,7 @@ def test_a_backup_replaces_nothing_and_one_that_fails_leaves_nothing(fleet, live
 
 
 def test_whatever_is_not_a_whole_backup_is_refused_with_the_cause(fleet, take, migrated, tmp_path):
-    fleet.channel("https://127.0.0.1:9/the-hook")
+    fleet.channel("https://127.0.0.1:9/", name="the-hook")
     whole = (path := take()).read_bytes()
     with closing(sqlite3.connect(path)) as file, file:
         file.execute("UPDATE fleetcontrol_backup SET format = 2")

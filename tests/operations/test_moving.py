@@ -8,7 +8,7 @@ from django.db import IntegrityError, connection
 from django.db.models import JSONField, Value
 
 from fleetcontrol.management.database import migrate
-from fleetcontrol.models import Ack, Entry, Invitation, Record, SweepState, Target, Worker
+from fleetcontrol.models import Ack, Entry, Invitation, Record, SweepState, Token, Worker
 from fleetcontrol.operations import databases
 from fleetcontrol.operations.backup import unseal
 from fleetcontrol.operations.load_backup import move
@@ -40,7 +40,7 @@ def test_a_move_keeps_everything_and_postgresql_backs_up_and_restores(story, clo
     deleted = Invitation.objects.get().pk
     Invitation.objects.all().delete()
     SessionStore().create()
-    Target.objects.update(prior=Value(None, JSONField()))
+    Token.objects.update(routes=Value(None, JSONField()))
     SweepState.objects.update(failed_steps=[{"big": 2**53 - 1, "small": 0.1, "ü": None}])
     before, head = contents(), current_head()
     connection.close()
@@ -50,7 +50,7 @@ def test_a_move_keeps_everything_and_postgresql_backs_up_and_restores(story, clo
         moved = contents()
         assert moved["fleetcontrol_entry"].pop(head.entry + 1)["action"] == "database.moved"
         assert moved | {"fleetcontrol_head": None} == before | {"fleetcontrol_head": None}
-        assert not Target.objects.filter(prior__isnull=True).exists()
+        assert not Token.objects.filter(routes__isnull=True).exists()
         assert Ack.objects.filter(counts__isnull=True).count() == Ack.objects.count() > 0
         assert verify(Authority(fleet.owner), head).intact
         with pytest.raises(IntegrityError, match="append-only"):

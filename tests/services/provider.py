@@ -10,7 +10,11 @@ import flask
 import httpx
 import jwt
 import oidc_provider_mock
+from oidc_provider_mock._app import RefreshTokenGrant
 from werkzeug.serving import make_server
+
+# By itself it takes a client's secret in the form only at a login.
+RefreshTokenGrant.TOKEN_ENDPOINT_AUTH_METHODS = ["client_secret_basic", "client_secret_post"]
 
 
 class Provider:
@@ -20,6 +24,8 @@ class Provider:
         self.app.after_request(self._after)
         # Given the claims, the provider's key and that key's id, it returns the ID token to send instead.
         self.spoil = None
+        # The paths at which it answers 503.
+        self.failing = ()
         self.held, self._challenges, self._awake = [], set(), threading.Event()
         self._awake.set()
 
@@ -61,13 +67,15 @@ class Provider:
             self._awake.set()
 
     def _before(self):
+        if flask.request.path in self.failing:
+            flask.abort(503)
         if not self._awake.is_set():
             self.held.append(flask.request.path)
             self._awake.wait()
         # It ignores PKCE by itself.
         if flask.request.path == "/oauth2/authorize":
             self._challenges.add(flask.request.args["code_challenge"])
-        if flask.request.path == "/oauth2/token":
+        if flask.request.path == "/oauth2/token" and flask.request.form["grant_type"] == "authorization_code":
             challenge = urlsafe_b64encode(sha256(flask.request.form["code_verifier"].encode()).digest())
             if challenge.decode().rstrip("=") not in self._challenges:
                 flask.abort(400)

@@ -24,7 +24,7 @@ class Receiver:
     """Takes webhooks at `url(name)`. `answers[name]` is the status that it gives there, or `HANG`."""
 
     def __init__(self):
-        self.answers = {}
+        self.answers, self.redirects = {}, {}
         self.received = defaultdict(list)
         self._closing = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -63,7 +63,9 @@ class _Handler(BaseHTTPRequestHandler):
             receiver._closing.wait(120)
             return
         with suppress(OSError):
-            self.send_response(status)
+            self.send_response(307 if name in receiver.redirects else status)
+            if name in receiver.redirects:
+                self.send_header("location", receiver.redirects[name])
             self.send_header("content-length", "2")
             self.end_headers()
             self.wfile.write(b"ok")

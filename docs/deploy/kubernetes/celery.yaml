@@ -30,6 +30,8 @@ spec:
               valueFrom: {secretKeyRef: {name: secrets, key: DATABASE_URL}}
             - name: REDIS_URL
               valueFrom: {secretKeyRef: {name: secrets, key: REDIS_URL}}
+            - name: FLEETCONTROL_SECRET_KEY
+              valueFrom: {secretKeyRef: {name: secrets, key: FLEETCONTROL_SECRET_KEY}}
           resources: &resources
             requests: {cpu: 100m, memory: 256Mi}
             limits: {memory: 1Gi}

@@ -3,24 +3,29 @@
 import os
 import socket
 from argparse import ArgumentParser
+from datetime import UTC, datetime
 from typing import Any
 
 from django.conf import settings
+from django.db import connection
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.cli.arguments import port, positive
+from fleetcontrol.encryption.fields import in_the_clear
+from fleetcontrol.encryption.rekeying import count, encrypt_the_plain
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.publishing import at_least_a_pause, draft, put_in_force, sign
 from fleetcontrol.epochs.schedules import publish_schedules
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.federation.mirroring import pause_unheard
-from fleetcontrol.management.database import DatabaseCommand
+from fleetcontrol.management.database import DatabaseCommand, alone
 from fleetcontrol.management.serving import address_of, keep_children_running, serve
 from fleetcontrol.notifications.messages import board_link
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.invitations import invite_first_owner
 from fleetcontrol.scopes.names import ROOT
+from fleetcontrol.sweep.models import Uptime
 
 
 class Command(DatabaseCommand):
@@ -39,6 +44,7 @@ class Command(DatabaseCommand):
         shown = f"[{shown}]" if ":" in shown else shown
         settings.SERVED_AT = os.environ["FLEETCONTROL_SERVED_AT"] = f"http://{shown}:{port}"
         self.stdout.write(f"Serving {settings.PUBLIC_URL or settings.SERVED_AT}, with its data in {settings.DATA_DIR}")
+        self._attend_to_a_generated_key()
         if secret := invite_first_owner():
             link = board_link("board:invitation", secret)
             self.stdout.write(f"Create the first owner with this link, which works once:\n\n  {link}\n")
@@ -52,6 +58,22 @@ class Command(DatabaseCommand):
         pause_unheard()
         keep_children_running()
         serve(address=address, port=port, processes=workers)
+
+    def _attend_to_a_generated_key(self) -> None:
+        """Beside PostgreSQL the data folder may not last, so the only copy of a secret waits for a key that has."""
+        if settings.GIVEN_KEY or connection.vendor == "sqlite":
+            return
+        made_at = datetime.fromtimestamp(settings.KEY_FILE.stat().st_mtime, UTC)
+        if Uptime.objects.filter(last_at__gt=made_at).exists():
+            with alone():
+                encrypt_the_plain()
+            return
+        self.stdout.write(
+            f"The secret key in {settings.KEY_FILE} is new. Keep it, and give it to every process, or set "
+            "FLEETCONTROL_SECRET_KEY: stored secrets cannot be read without it."
+        )
+        if count(in_the_clear):
+            self.stdout.write("Secrets from before the upgrade stay unencrypted until a restart finds that key.")
 
 
 def _pause_everything() -> Record:

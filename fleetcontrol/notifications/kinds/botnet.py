@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from ipaddress import ip_address
 from urllib.parse import parse_qsl, unquote, urlsplit
 
+from fleetcontrol.destinations.limits import Endpoint, endpoint_of
 from fleetcontrol.jobs.runner import Failed, Rejected
 from fleetcontrol.notifications.kinds.kind import Kind
 from fleetcontrol.notifications.kinds.webhook import post_to
@@ -57,6 +58,9 @@ class Botnet(Kind):
         address = Address.of(url)
         public = " and ".join(words for words, on in (("text", address.text), ("names", address.names)) if on)
         return f"Botnet, with {public}" if public else "Botnet"
+
+    def endpoints(self, url: str) -> list[Endpoint]:
+        return [endpoint_of(Address.of(url).messages_url)]
 
     def send(self, channel: Channel, delivery: Delivery) -> None:
         """Post to the topic. A retry has the same id and body, which is how Botnet knows it for a repeat."""

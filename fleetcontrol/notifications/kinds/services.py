@@ -5,10 +5,12 @@ import re
 import threading
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
+from urllib.request import getproxies
 
+from fleetcontrol.destinations.limits import Endpoint, is_limited
 from fleetcontrol.guard.outbound import bad_settings
 from fleetcontrol.jobs.runner import Failed
-from fleetcontrol.notifications.kinds.kind import Kind
+from fleetcontrol.notifications.kinds.kind import Kind, scheme_of
 from fleetcontrol.notifications.kinds.webhook import post_to
 from fleetcontrol.notifications.models import Channel, Delivery, Tone
 from fleetcontrol.validation.refusals import Invalid
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from apprise import NotifyBase
 
 _ON_THIS_MACHINE = re.compile(r"blink1|cupss?|dbus|gio|glib|gnome|kde|macosx|qt|syslog|vapid|windows")
+_SURELY_A_HOST = re.compile(r"[.:]|^localhost$|^[0-9]+$", re.IGNORECASE)
 _NAMES_A_FILE = re.compile(r"attach|keyfile|subfile|template|pgp.*")
 # For these, `template` is an id at the provider.
 _REMOTE_TEMPLATES = {"awswhatsapp", "gupshup", "kaleyra", "onesignal", "pushplus", "sendgrid", "sendpulse", "whatsapp"}
@@ -40,13 +43,23 @@ _loading = threading.Lock()
 
 class Service(Kind):
     def takes(self, channel: Channel, tone: Tone) -> bool:
-        return tone != Tone.NEWS or _scheme(channel.url) not in _PAGERS
+        return tone != Tone.NEWS or channel.scheme not in _PAGERS
 
     def accept(self, url: str) -> str | None:
         options = _options(url)
         if url.lower().startswith(("http://", "https://")) and options.get("schema") not in _PASTED:
             return None
         return str(_service(url, options).service_name)
+
+    def endpoints(self, url: str) -> list[Endpoint]:
+        """Many services have a token where a host would be, and looking that up would give it away."""
+        if scheme_of(url).startswith("xmpp"):
+            # It connects on a thread of its own, which no limit follows.
+            raise Invalid("Only an admin of '*' can add an XMPP channel.", field="url")
+        service = _service(url, _options(url))
+        host = str(getattr(service, "smtp_host", "") or service.host or "").strip("[]")
+        takes_a_host = "{host}" in " ".join(service.templates)
+        return [(host, service.port)] if takes_a_host and (service.port or _SURELY_A_HOST.search(host)) else []
 
     def send(self, channel: Channel, delivery: Delivery) -> None:
         import apprise
@@ -55,7 +68,9 @@ class Service(Kind):
             service = _service(channel.url, _options_for(channel, delivery))
         except Invalid as refusal:
             raise Failed(refusal.message) from None
-        if delivery.tone == Tone.RESOLVED and (scheme := _scheme(channel.url)) in ("jira", "opsgenie"):
+        # Through a proxy, no connection would show where a redirect leads.
+        service.redirects = service.redirects and not (is_limited() and getproxies().keys() - {"no"})
+        if delivery.tone == Tone.RESOLVED and (scheme := channel.scheme) in ("jira", "opsgenie"):
             _close_alert(scheme, service, f"{delivery.title}\n{delivery.body}")
             return
         tone = _TYPES[Tone(delivery.tone)]
@@ -71,17 +86,13 @@ class PagerDuty(Service):
     """PagerDuty through Apprise. Its channels are stored as a kind of their own."""
 
     def accept(self, url: str) -> str | None:
-        return super().accept(url) if _scheme(url) == "pagerduty" else None
-
-
-def _scheme(url: str) -> str:
-    return url.partition("://")[0].lower()
+        return super().accept(url) if scheme_of(url) == "pagerduty" else None
 
 
 def _options_for(channel: Channel, delivery: Delivery) -> dict[str, Any]:
     # Unless told, Apprise sends a message whole, and a service with a limit refuses the long ones: the alarms.
     options = {"overflow": "truncate"} | _options(channel.url)
-    if (naming := _PAGERS.get(_scheme(channel.url))) is None:
+    if (naming := _PAGERS.get(channel.scheme)) is None:
         return options
     # The channel's time of birth keeps apart the incidents of installations that share a service.
     incident = f"fleetcontrol:{channel.created_at:%y%m%d%H%M%S%f}:{delivery.thread}"
@@ -118,7 +129,7 @@ def _options(url: str) -> dict[str, Any]:
 def _service(url: str, options: dict[str, Any]) -> "NotifyBase":
     import apprise
 
-    scheme = _scheme(url)
+    scheme = scheme_of(url)
     if _ON_THIS_MACHINE.fullmatch(scheme):
         raise Invalid(f"{scheme}:// acts on the server's own machine, so it cannot be a channel.", field="url")
     for name in options.get("qsd") or ():

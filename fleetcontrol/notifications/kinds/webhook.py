@@ -10,6 +10,7 @@ import standardwebhooks
 from django.utils import timezone
 
 from fleetcontrol.audit.chain import rfc3339
+from fleetcontrol.destinations.limits import Endpoint, endpoint_of
 from fleetcontrol.guard.outbound import BadSetting, http_client
 from fleetcontrol.jobs.runner import Failed
 from fleetcontrol.notifications.kinds.kind import TIMEOUT_SECONDS, Kind
@@ -29,6 +30,10 @@ class Webhook(Kind):
         if not usable or " " in url:
             raise Invalid("A webhook's URL needs a host, a valid port if it has one, and no spaces.", field="url")
         return "Webhook"
+
+    def endpoints(self, url: str) -> list[Endpoint]:
+        parsed = httpx.URL(url)
+        return [endpoint_of(f"{parsed.scheme}://{parsed.netloc.decode()}")]
 
     def new_secret(self) -> str:
         return "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
