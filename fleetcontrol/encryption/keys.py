@@ -6,6 +6,7 @@ from base64 import urlsafe_b64encode
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 
 from cryptography.fernet import Fernet
 from cryptography.hazmat.primitives.hashes import SHA256
@@ -19,7 +20,7 @@ from fleetcontrol.settings.environment import read_keys
 
 _NOTE_EVERY = timedelta(seconds=3)
 RUNNING = timedelta(seconds=10)
-SHARE_THE_KEY = "Give every `serve` and Celery process the same FLEETCONTROL_SECRET_KEY."
+SHARE_THE_KEY = "Give every server and Celery process the same FLEETCONTROL_SECRET_KEY."
 _started_at = timezone.now()
 
 
@@ -38,9 +39,17 @@ def key_from(secret: str) -> Key:
 
 def own_keys() -> dict[str, Key]:
     """By id, the newest first. The files are read each time, so that a new key or a found one needs no restart."""
-    given = [settings.GIVEN_KEY, *read_keys(settings.KEY_FILE), settings.SECRET_KEY, settings.GIVEN_OLD_KEY]
-    keys = map(key_from, filter(None, [*given, *read_keys(settings.OLD_KEYS_FILE)]))
+    given = [settings.GIVEN_KEY, *_in_file(settings.KEY_FILE), settings.SECRET_KEY, settings.GIVEN_OLD_KEY]
+    keys = map(key_from, filter(None, [*given, *_in_file(settings.OLD_KEYS_FILE)]))
     return {key.id: key for key in keys}
+
+
+def _in_file(path: Path) -> list[str]:
+    """A file that cannot be read counts as a key that is lost, which holds up no stop."""
+    try:
+        return read_keys(path)
+    except OSError:
+        return []
 
 
 def find_key(key_id: str) -> Key | None:

@@ -40,7 +40,7 @@ def run_backup(file: Path | None) -> None:
         file = file / f"fleetcontrol-{timezone.now():%Y%m%dT%H%M%SZ}.sqlite3" if file.is_dir() else file
         head = back_up(file)
         print(file)
-    print(f"Backed up {describe()}. Keep the copy secret. Checkpoint: {head}", file=sys.stderr)
+    print(f"Backed up {describe()}. Keep the copy private. Checkpoint: {head}", file=sys.stderr)
     key = "FLEETCONTROL_SECRET_KEY" if settings.GIVEN_KEY else settings.KEY_FILE
     print(f"It lacks the key to its secrets. Keep a copy of {key} in another place.", file=sys.stderr)
 

@@ -51,6 +51,8 @@ def write_keys(path: Path, keys: list[str]) -> None:
     draft = path.with_suffix(".new")
     draft.touch(mode=0o600)
     draft.write_text("\n".join(keys))
+    if os.geteuid() == 0:  # Or a command run with sudo would take the key away from the server.
+        os.chown(draft, path.parent.stat().st_uid, -1)
     sync(draft)
     draft.replace(path)
     sync(path.parent)

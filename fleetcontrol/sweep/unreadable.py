@@ -76,12 +76,12 @@ def losses(tops: list[str], *, people: Q) -> list[Loss]:
         Loss(
             "Fences, which hold but cannot be lifted",
             [str(each) for each in fenced.order_by("pk")],
-            "Run `fleetcontrol secrets forget-fences`, and enable each credential by hand when its halt ends.",
+            "Run 'fleetcontrol secrets forget-fences', and enable each credential by hand when its halt ends.",
         ),
         Loss(
             "Two-step logins, which take no code",
             list(seeds.order_by("pk").values_list("user__username", flat=True)),
-            "Run `fleetcontrol user reset-totp NAME`, and have each turn it on again.",
+            "Run 'fleetcontrol user reset-totp NAME', and have each turn it on again.",
         ),
         Loss(
             "Single sign-ons, whose groups cannot be checked",

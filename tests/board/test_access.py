@@ -203,13 +203,14 @@ def test_the_table_has_every_route_that_needs_a_login(routes):
 @pytest.mark.parametrize("role", sorted(ANYONE))
 def test_each_role_can_use_its_routes_and_no_others(fleet, board, routes, role):
     actor = person(fleet, role)
-    for _, address, who, body in routes:
+    for name, address, who, body in routes:
         client = board(actor)
         assert (page := client.get(address)).status_code in ((200,) if role in who else (403, 404)), address
         response, wrote = posted(client, address, body or {}, "other" if role == "outsider" else "fleet")
         expected = (405,) if body is None else (200, 302) if role in who else (403, 404)
         assert response.status_code in expected, address
-        assert wrote == (body is not None and role in who), address
+        # That form only leads on to a confirmation.
+        assert wrote == (body is not None and role in who and name != "narrow"), address
         # Between them, these two see every page and every refusal.
         assert role not in ("root", "nobody") or breaches(page) + breaches(response) == [], address
 

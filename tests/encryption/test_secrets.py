@@ -259,3 +259,12 @@ def test_a_damaged_value_is_unreadable_and_an_emptied_key_file_stops_no_start(se
     assert not any(is_readable(read(each)) for each in (whole[:-9], whole[:12], f"{whole[:30]}é{whole[40:]}"))
     (path := tmp_path / "emptied").touch()
     assert len(read_or_create_secret_key(path)) > 50
+
+
+def test_a_key_file_that_cannot_be_read_holds_up_no_stop_and_is_never_replaced(secrets, fleet, settings, restarted):
+    settings.OLD_KEYS_FILE.mkdir()
+    with restarted():
+        assert fleet.stop().state == "stop"
+        with pytest.raises(CommandError, match="Cannot change the key"):
+            command("rekey")
+        assert settings.KEY_FILE.read_text() == settings.SECRET_KEY

@@ -43,7 +43,10 @@ class Command(DatabaseCommand):
             raise CommandError("\n".join([*report(), f"Not yet encrypted: {plain:,}. Restart `serve` with its key."]))
 
     def _rekey(self) -> None:
-        key, done = rekey()
+        try:
+            key, done = rekey()
+        except OSError as error:
+            raise CommandError(f"Cannot change the key: {error}") from None
         with write():
             COMMAND_LINE.audit(Action.SECRETS_REKEYED, ROOT, key=key.id, values=done)
         self.stdout.write(f"Encrypted {done:,} secret(s) again, under the key {key.id}.")
