@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from functools import cached_property
 from itertools import product
+from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeVar, cast
 
 from django.db.models import (
@@ -202,7 +203,9 @@ class Roster:
     def is_current(self) -> bool:
         """Whether the records and settings that it was made from still stand."""
         fresh = standings_of({standing.scope.name for standing in self.each()})
-        return all(standing == self._scopes[pk] for pk, standing in fresh.items())
+        # Not whole standings: which ended spells one has depends on the scopes that were read with it.
+        basis = attrgetter("all_records", "policy", "halt")
+        return all(basis(standing) == basis(self._scopes[pk]) for pk, standing in fresh.items())
 
     def has(self, worker: Worker) -> bool:
         return self.workers().filter(pk=worker.pk).exists()

@@ -164,3 +164,13 @@ def test_a_join_token_whose_workers_are_all_under_manual_fencing_is_not_fenced_a
     fleet.enrol(scope="fleet/a", token=fleet.join_token()), attach("a"), fleet.stop()
     run()
     assert vault.off == set()
+
+
+def test_a_stop_is_fenced_although_a_narrow_halt_elsewhere_began_during_the_scopes_last_halt(fleet, vault, attach, run):
+    attach("a", fleet.enrol(scope="fleet/a"))
+    fleet.pause("fleet/a")
+    fleet.pause("fleet/b", only={"tools": ["mail"]})
+    fleet.resume("fleet/a")
+    fleet.stop("fleet/a")
+    run()
+    assert vault.off == {"a"}
