@@ -34,3 +34,11 @@ def eventually(condition, timeout=30):
         time.sleep(min(0.01 + (now - started) / 5 + (now - asked), 0.25))
         asked = time.monotonic()
     return value
+
+
+def node():
+    """The Node that has the providers' SDKs beside it."""
+    folder = TOOLS.with_name(f"{TOOLS.name}-node")
+    if not (folder / "installed").exists():
+        pytest.skip("Node and the SDKs for it are not installed; .ci/install-servers installs them")
+    return folder / "bin/node"

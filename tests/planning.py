@@ -4,7 +4,8 @@ import re
 
 # What `make test` runs: the rules in process, and the main job on a real server with real workers.
 _QUICK = re.compile(
-    r"tests/(audit|demo|destinations|encryption|epochs|escalation|scopes|sweep|workers)/|tests/api/test_conventions|tests/front/test_pools"
+    r"tests/(audit|destinations|encryption|epochs|escalation|scopes|sweep|workers)/"
+    r"|tests/api/test_conventions|tests/front/test_pools|tests/demo/test_demo"
     r"|tests/board/test_(decisions|scope)|tests/fencing/test_(fences|policy|returning)|tests/reports/test_incident"
     r"|tests/guard/test_(action|handoffs|promises)|tests/verdicts/test_(evidence|verdicts|narrow_halts|resumes)"
     r"|tests/tripwires/test_tripping"

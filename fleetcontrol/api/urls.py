@@ -18,6 +18,7 @@ from fleetcontrol.api import (
     reports,
     roster,
     scopes,
+    settings_file,
     tripwires,
     upstreams,
     witnesses,
@@ -37,6 +38,7 @@ app_name = "api"
 urlpatterns = [
     path("scopes", scopes.ScopesView.as_view(), name="scopes"),
     path("scopes/<path:name>", scopes.ScopeView.as_view(), name="scope"),
+    path("settings", settings_file.SettingsView.as_view(), name="settings"),
     path("users", access.UsersView.as_view(), name="users"),
     path("users/<str:username>", access.UserView.as_view(), name="user"),
     path("grants", access.GrantsView.as_view(), name="grants"),

@@ -99,6 +99,7 @@ class Action(StrEnum):
     FENCE_LIFTED = "fence.lifted"
 
     CHANNEL_ADDED = "channel.added"
+    CHANNEL_CHANGED = "channel.changed"
     CHANNEL_TESTED = "channel.tested"
     CHANNEL_REMOVED = "channel.removed"
     DELIVERY_RECORDED = "delivery.recorded", Stale.NOTHING, logging.NOTSET

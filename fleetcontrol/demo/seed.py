@@ -57,3 +57,11 @@ def seed() -> Keys:
         gateway=add_scope_token(actor=owner, kind="gateway", scope=TOP, name="demo gateway")[1],
         agent=add_agent(actor=owner, scope=CHATBOT.scope, worker_id=CHATBOT.worker_id)[1],
     )
+
+
+def seed_one_scope(name: str, *, lease_seconds: int) -> tuple[str, str]:
+    """An owner's token, and a join token."""
+    migrate()
+    owner = Actor.of_user(user := add_user(actor=COMMAND_LINE, username=OWNER, admin=True))
+    add_scope(actor=owner, name=name, settings={"lease_seconds": lease_seconds})
+    return add_user_token(actor=owner, user=user)[1], add_scope_token(actor=owner, kind="join", scope=name)[1]

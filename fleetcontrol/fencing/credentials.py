@@ -1,5 +1,7 @@
 """Attaching credentials to workers, and back ends to scopes. Only admins do: a worker could get another's revoked."""
 
+from typing import NamedTuple
+
 from django.db.models import Exists, OuterRef, Q, QuerySet
 
 from fleetcontrol.audit import clock
@@ -81,15 +83,37 @@ def find_credential(authority: Authority, pk: int) -> Credential:
     return credential
 
 
+class Reference(NamedTuple):
+    """A credential that its back end has been asked about."""
+
+    backend: str
+    ref: str
+    kills: bool
+
+
+def check_reference(authority: Authority, scope: str, backend: str, ref: str) -> Reference:
+    """Ask the back end, to find a mistyped reference now. That takes time, so do it outside a `write()`."""
+    _check_usable(authority, scope, name := clean(backend).lower())
+    system, ref = _checked_with_backend(name, checked(ref, field="ref", limit=MAX_REF))
+    return Reference(name, ref, system.kills_processes)
+
+
 def attach_credential(
     *, actor: Actor, backend: str, ref: str, worker: int | None = None, token: int | None = None, confirm: bool = False
 ) -> Credential:
-    """The back end is asked first, to find a mistyped reference now. Cutting other workers off needs `confirm`."""
-    name = clean(backend).lower()
-    _draft(Authority(actor), name, worker, token)
-    system, ref = _checked_with_backend(name, checked(ref, field="ref", limit=MAX_REF))
+    """Cutting other workers off needs `confirm`."""
+    authority = Authority(actor)
+    reference = check_reference(authority, _draft(authority, worker, token).scope.name, backend, ref)
+    return attach_reference(reference, actor=actor, worker=worker, token=token, confirm=confirm)
+
+
+def attach_reference(
+    reference: Reference, *, actor: Actor, worker: int | None = None, token: int | None = None, confirm: bool = False
+) -> Credential:
+    name, ref, kills = reference
     with write():
-        credential = _draft(Authority(actor), name, worker, token)
+        credential = _draft(authority := Authority(actor), worker, token)
+        _check_usable(authority, credential.scope.name, name)
         target, _ = Target.objects.get_or_create(backend=name, ref=ref, defaults={"lane": name, "due_at": None})
         others = live_credentials().filter(target=target)
         if same := others.filter(worker=credential.worker, token=credential.token).first():
@@ -99,7 +123,7 @@ def attach_credential(
         already = _bystanders(target)
         credential.target, credential.created_by = target, actor.name
         credential.save()
-        _changed(actor, Action.CREDENTIAL_ATTACHED, credential, kills=system.kills_processes)
+        _changed(actor, Action.CREDENTIAL_ATTACHED, credential, kills=kills)
         if not confirm and (cut_off := _bystanders(target) - already):
             raise Conflict(_warning(Authority(actor), target, cut_off), field="confirm")
         return credential
@@ -139,7 +163,7 @@ def _warning(authority: Authority, target: Target, cut_off: set[Worker]) -> str:
     )
 
 
-def _draft(authority: Authority, backend: str, worker: int | None, token: int | None) -> Credential:
+def _draft(authority: Authority, worker: int | None, token: int | None) -> Credential:
     authority.require_somewhere(Act.ADMINISTER)
     if (worker is None) == (token is None):
         raise Invalid("Give the id of a worker or of a join token, and not both.", field="worker")
@@ -156,14 +180,17 @@ def _draft(authority: Authority, backend: str, worker: int | None, token: int | 
         assert join
         assert join.scope
         credential = Credential(token=join, scope=join.scope)
-    if backend not in (usable := usable_backends(authority, credential.scope.name)):
+    return credential
+
+
+def _check_usable(authority: Authority, scope: str, backend: str) -> None:
+    if backend not in (usable := usable_backends(authority, scope)):
         known = f"Those that you can use there: {', '.join(usable) or 'none'}."
         if authority.may(Act.ADMINISTER, ROOT):
             raise Invalid(
                 f"No back end has that name. {known} FLEETCONTROL_BACKEND_<NAME> sets one up.", field="backend"
             )
-        raise Forbidden(f"No back end of that name is assigned to '{credential.scope.name}'. {known}", field="backend")
-    return credential
+        raise Forbidden(f"No back end of that name is assigned to '{scope}'. {known}", field="backend")
 
 
 def _checked_with_backend(name: str, ref: str) -> tuple[Backend, str]:

@@ -30,20 +30,34 @@ def visible_channels(authority: Authority) -> QuerySet[Channel]:
 def add_channel(*, actor: Actor, scope: str, url: str, step: int = 1, name: str = "") -> Channel:
     """Show the channel's `secret`, if it has one, now and never again."""
     found = Authority(actor).find(scope, Act.ADMINISTER)
+    draft = draft_channel(actor=actor, scope=found.name, url=url, step=step, name=name)
+    return save_channel(actor=actor, scope=scope, channel=draft)
+
+
+def draft_channel(*, actor: Actor, scope: str, url: str, step: int, name: str, over: Channel | None = None) -> Channel:
+    """An unsaved channel, or the one that it goes `over`, changed. It is slow, so call it outside a `write()`."""
     if not 1 <= step <= MAX_STEP:
         raise Invalid(f"Use a step between 1 and {MAX_STEP}.", field="step")
     if "://" in (name := checked_name(name, field="name", required=False)):
         raise Invalid("The name is shown to everyone, so it cannot hold a URL.", field="name")
-    # Outside the write, since Apprise takes a second to load.
     channel = _draft(url.strip())
-    channel.limited = is_limited_admin(actor)
+    channel.limited = over.limited if over and over.url == channel.url else is_limited_admin(actor)
     if channel.limited:
-        require_allowed(limits_for(found.name), KINDS[channel.kind].endpoints(channel.url))
+        require_allowed(limits_for(scope), KINDS[channel.kind].endpoints(channel.url))
     channel.step, channel.name, channel.created_by = step, mask_secrets(name)[:200], actor.name
+    if over:
+        channel.pk, channel.created_at, channel.created_by = over.pk, over.created_at, over.created_by
+        # Its receiver checks signatures with that.
+        channel.secret = over.secret if over.is_readable else channel.secret
+    return channel
+
+
+def save_channel(*, actor: Actor, scope: str, channel: Channel) -> Channel:
     with write():
         channel.scope = Authority(actor).find(scope, Act.ADMINISTER)
+        action = Action.CHANNEL_CHANGED if channel.pk else Action.CHANNEL_ADDED
         channel.save()
-        _audit(actor, Action.CHANNEL_ADDED, channel)
+        _audit(actor, action, channel)
         return channel
 
 

@@ -21,6 +21,8 @@ class Channel(models.Model):
     step = models.PositiveSmallIntegerField(default=1)
     url = EncryptedField()
     secret = EncryptedField(blank=True)
+    # The variable by which a settings file names the URL.
+    url_env = models.CharField(max_length=200, db_default="")
     # The URL's, which says what the channel takes even while the URL cannot be read.
     scheme = models.TextField(db_default="")
     # Added by an admin of less than the root, so kept out of the server's own network.

@@ -10,7 +10,7 @@ from fleetcontrol.scopes.authority import Act, Authority, live_grants
 from fleetcontrol.scopes.models import Grant, Role, User
 from fleetcontrol.scopes.names import ROOT, chain
 from fleetcontrol.validation.refusals import Conflict, Invalid, NotFound
-from fleetcontrol.validation.text import clean
+from fleetcontrol.validation.text import clean, did_you_mean
 
 
 def visible_grants(authority: Authority) -> QuerySet[Grant]:
@@ -33,7 +33,8 @@ def find_user(typed: str, *, field: str = "user") -> User:
     name = clean(typed).lower()
     if user := User.objects.filter(username=name, is_active=True).first():
         return user
-    raise NotFound(f"No user {name[:150]!r}. An admin of '*' can add one.", field=field)
+    near = did_you_mean(name[:150], User.objects.filter(is_active=True).values_list("username", flat=True))
+    raise NotFound(f"No user {name[:150]!r}. {near} An admin of '*' can add one.".replace("  ", " "), field=field)
 
 
 def grant_role(*, actor: Actor, user: str, role: str, scope: str, group: str | None = None) -> Grant:

@@ -53,6 +53,8 @@ ROUTES = [
     ("PATCH /scopes/{name}", "/scopes/fleet/a", {"lease_seconds": 9}, ADMINS),
     ("PATCH /scopes/{name}", "/scopes/*", {"lease_seconds": 9}, {"root"}),
     ("DELETE /scopes/{name}", "/scopes/fleet/empty", None, ADMINS),
+    ("GET /settings", "/settings", None, ADMINS | {"outsider"}),
+    ("POST /settings", "/settings", {"file": {"scopes": {"fleet/new": {}}}}, ADMINS),
     ("GET /users", "/users", None, {"root"}),
     ("POST /users", "/users", {"username": "new"}, {"root"}),
     ("DELETE /users/{username}", "/users/auditor", None, {"root"}),

@@ -103,6 +103,7 @@ class Patch:
             "counts": {"requests": [0, 1]} if path == "/usage" else {"claimed": 1},
             "alerts": [{"status": "firing", "labels": {"alertname": f"a{number}"}, "startsAt": "2020-01-01T00:00:00Z"}],
             "limit": 1000,
+            "file": {"scopes": {f"{self.scope}/{number}": {"lease_seconds": 9}}},
             "kinds": ["send"],
         }
         if name in makers or name in plain:
@@ -137,6 +138,10 @@ class Patch:
         if collection == "/escalations":
             self.worker()
             self.server.publish(self.scope, ack_within_seconds=1, escalate_after_seconds=1)
+        if collection == "/resumes":
+            scope = self.server.scope(self.value("name", ""))
+            seen = self.server.publish(scope)["stop_epoch"]
+            return self.server.publish(scope, "run", seen_epoch=seen, over_seconds=3600)["id"]
         if not described("POST", collection):
             return eventually(lambda: self.server.get(collection, scope=self.scope)["results"])[-1]["id"]
         body = self.body("POST", collection)

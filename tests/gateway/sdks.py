@@ -7,10 +7,9 @@ from pathlib import Path
 
 import anthropic
 import openai
-import pytest
 from google import genai
 
-from tests.needs import TOOLS
+from tests.needs import node
 
 MESSAGES = [{"role": "user", "content": "Hi."}]
 
@@ -69,10 +68,7 @@ class Node:
     """One process, which makes one call at a time."""
 
     def __init__(self):
-        folder = TOOLS.with_name(f"{TOOLS.name}-node")
-        if not (folder / "installed").exists():
-            pytest.skip("the SDKs for Node are not installed; .ci/install-servers installs them")
-        command = [folder / "bin/node", Path(__file__).with_suffix(".mjs"), folder / "sdks"]
+        command = [node(), Path(__file__).with_suffix(".mjs"), node().parents[1] / "sdks"]
         self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env={})
 
     def call(self, api, url, key, stream, retries):
