@@ -75,7 +75,7 @@ def within(limits: Limits | None, endpoints: list[Endpoint]) -> Iterator[None]:
         return
     require_allowed(limits, endpoints)
     _install_hook()
-    reset = _call.set(call := _Call(Limits((*limits.allowed, *_proxies()))))
+    reset = _call.set(call := _Call(Limits((*limits.allowed, *proxies()))))
     try:
         yield
     except Exception:
@@ -120,7 +120,7 @@ def _addresses(host: str) -> list[Address]:
         return []
 
 
-def _proxies() -> Iterator[Place]:
+def proxies() -> Iterator[Place]:
     """The operator's own proxies, which are usually in the server's network."""
     for scheme, url in getproxies().items():
         if scheme in ("http", "https", "all"):

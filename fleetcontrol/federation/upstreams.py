@@ -151,14 +151,8 @@ def _entered_again(lost: Upstream, new: Upstream) -> Upstream:
 
 
 def _refuse_twin(link: Upstream) -> None:
-    if twin := next(
-        (
-            each
-            for each in _alike(link).filter(ended_at=None)
-            if each.is_readable and each.join_token == link.join_token
-        ),
-        None,
-    ):
+    following = _alike(link).filter(ended_at=None)
+    if twin := next((each for each in following if each.join_token == link.join_token), None):
         raise Conflict(f"'{link.scope.name}' already follows that upstream, by link {twin.pk}.", field="url")
 
 

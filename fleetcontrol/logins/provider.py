@@ -69,11 +69,9 @@ def refresh(oidc: Oidc, refresh_token: str) -> dict[str, Any] | None:
     """New tokens, or None if the provider says that this one is no longer good."""
     with _explained():
         found = _discover(oidc)
+        login = {"client_id": oidc.client_id, "client_secret": oidc.client_secret or None}
         for basic in _ways(oidc, found):
             client = _client(oidc, found, "", basic=basic)
-            login = {"client_id": oidc.client_id} | (
-                {"client_secret": oidc.client_secret} if oidc.client_secret else {}
-            )
             response = requests.post(
                 found["token_endpoint"],
                 data={"grant_type": "refresh_token", "refresh_token": refresh_token, **({} if basic else login)},

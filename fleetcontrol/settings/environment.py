@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+from contextlib import suppress
 from pathlib import Path
 
 from django.core.exceptions import ImproperlyConfigured
@@ -51,7 +52,7 @@ def write_keys(path: Path, keys: list[str]) -> None:
     draft = path.with_suffix(".new")
     draft.touch(mode=0o600)
     draft.write_text("\n".join(keys))
-    if os.geteuid() == 0:  # Or a command run with sudo would take the key away from the server.
+    with suppress(OSError):  # Or a command run with sudo would take the key away from the server.
         os.chown(draft, path.parent.stat().st_uid, -1)
     sync(draft)
     draft.replace(path)

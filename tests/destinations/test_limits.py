@@ -152,8 +152,10 @@ def test_the_operators_proxy_carries_messages_but_is_no_destination_and_follows_
         add(receiver.url())
     receiver.redirects["http://hooks.test/moved"] = "http://inner.test/hook"
     assert "status 307" in error_of(add("json://hooks.test/moved"))
-    names.add("hooks.test")
+    names.update(["hooks.test", "intranet"])
     assert REFUSED in error_of(channel)
+    with pytest.raises(NotAllowed):
+        add("json://intranet/hook")
     assert list(receiver.received) == ["http://hooks.test/hook", "http://hooks.test/moved"]
 
 

@@ -5,9 +5,8 @@ import re
 import threading
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
-from urllib.request import getproxies
 
-from fleetcontrol.destinations.limits import Endpoint, is_limited
+from fleetcontrol.destinations.limits import Endpoint, is_limited, proxies
 from fleetcontrol.guard.outbound import bad_settings
 from fleetcontrol.jobs.runner import Failed
 from fleetcontrol.notifications.kinds.kind import Kind, scheme_of
@@ -58,8 +57,9 @@ class Service(Kind):
             raise Invalid("Only an admin of '*' can add an XMPP channel.", field="url")
         service = _service(url, _options(url))
         host = str(getattr(service, "smtp_host", "") or service.host or "").strip("[]")
-        takes_a_host = "{host}" in " ".join(service.templates)
-        return [(host, service.port)] if takes_a_host and (service.port or _SURELY_A_HOST.search(host)) else []
+        forms = ["{host}" in template for template in map(str, service.templates)]
+        is_a_host = any(forms) and (all(forms) or service.port or _SURELY_A_HOST.search(host))
+        return [(host, service.port)] if is_a_host else []
 
     def send(self, channel: Channel, delivery: Delivery) -> None:
         import apprise
@@ -69,7 +69,7 @@ class Service(Kind):
         except Invalid as refusal:
             raise Failed(refusal.message) from None
         # Through a proxy, no connection would show where a redirect leads.
-        service.redirects = service.redirects and not (is_limited() and getproxies().keys() - {"no"})
+        service.redirects = service.redirects and not (is_limited() and any(proxies()))
         if delivery.tone == Tone.RESOLVED and (scheme := channel.scheme) in ("jira", "opsgenie"):
             _close_alert(scheme, service, f"{delivery.title}\n{delivery.body}")
             return
