@@ -11,6 +11,7 @@ from django.db.models.functions import Cast, Concat
 from django.http import HttpRequest
 
 from fleetcontrol.audit import bulk
+from fleetcontrol.audit.hashing import digest
 from fleetcontrol.board.narrowing import decision_url
 from fleetcontrol.board.pages import Paged, paged
 from fleetcontrol.board.replicas import Line, Listed, lines_of, replica_name
@@ -61,6 +62,13 @@ class Row:
     @property
     def replica_name(self) -> str:
         return replica_name(self.worker.worker_id)
+
+    @property
+    def replicas_id(self) -> str:
+        """It stays the same as replicas come and go, so that a refresh keeps the focus."""
+        row = self.worker
+        marks = [bool(row.signed_off_at), bool(row.ended_at), row.is_its_own_witness]
+        return digest([self.replica_name, row.scope_id, row.rank, row.labels, marks])[:12]
 
     @property
     def verdict(self) -> Verdict:

@@ -185,8 +185,13 @@ def _show_report(report: dict[str, Any]) -> None:
     return print(f"\nCheckpoint {report['checkpoint']}")
 
 
-def _decision(description: str) -> Command:
-    return Command(description, _about_workers, _decide, print_worker_table)
+def _decision(description: str, done: str) -> Command:
+    def show(workers: list[dict[str, Any]]) -> None:
+        if workers:
+            print(done)
+            print_worker_table(workers)
+
+    return Command(description, _about_workers, _decide, show)
 
 
 _COMMANDS = {
@@ -202,10 +207,19 @@ _COMMANDS = {
         lambda remote, options: list(remote.each("reconciliation", scope=options.scope, verdict=options.verdict)),
         _show_workers,
     ),
-    "vouch": _decision("State that these workers have stopped. It holds for this halt. Silence is not stoppage."),
-    "retire": _decision("Take these workers off the roster for good. In a halt, that also vouches for them."),
-    "fence": _decision("Disable these workers' credentials, shared ones too."),
-    "lift": _decision("Lift these workers' fences."),
+    "vouch": _decision(
+        "State that these workers have stopped. It holds for this halt. Silence is not stoppage.", "Vouched for:"
+    ),
+    "retire": _decision(
+        "Take these workers off the roster for good. In a halt, that also vouches for them.", "Retired:"
+    ),
+    "fence": _decision(
+        "Disable these workers' credentials, shared ones too.",
+        "Asked for. Each is cut off only once its verdict is fenced:",
+    ),
+    "lift": _decision(
+        "Lift these workers' fences.", "Lifted. A shared credential stays disabled while another fence needs it:"
+    ),
     "escalations": Command("List the open escalations.", _escalation_filters, _escalations, _show_escalations),
     "take": Command(
         "Take an escalation. That stops its paging for a while, and accounts for nobody.",

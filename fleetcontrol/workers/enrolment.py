@@ -142,9 +142,9 @@ class Application:
         object.__setattr__(self, "worker_id", checked_name(self.worker_id, field="worker_id"))
         object.__setattr__(self, "instance", checked_name(self.instance, field="instance", required=False))
         object.__setattr__(self, "labels", checked_labels(self.labels or {}))
+        object.__setattr__(self, "pod_uid", self.pod_uid.lower())
         for name in ("process", "pod_uid", "container"):
             object.__setattr__(self, name, checked(getattr(self, name), field=name, limit=100, required=False))
-        object.__setattr__(self, "pod_uid", self.pod_uid.lower())
 
     def is_from_the_process_of(self, row: Worker) -> bool:
         """A restart with a state folder has the same instance, and differs only in its `process`."""

@@ -15,7 +15,7 @@ PARTS = {
     "steady": Part(EAST, "obeys", ["steady"], declared=True, remembers=True),
     "two-keys": Part(WEST, "obeys", ["one-key", "other-key"], declared=True, remembers=True),
     "pooled": Part(EAST, "obeys", ["pool"], declared=False, remembers=True),
-    # With no state folder, each death leaves a silent row behind.
+    # With no state folder, each death leaves a silent row behind, until its successor is its witness.
     "drifter": Part(WEST, "obeys", [], declared=False, remembers=False),
     "liar": Part(EAST, "lies", ["liar"], declared=True, remembers=True),
     "gatecrasher": Part(WEST, "crashes-the-gate", [], declared=True, remembers=True),

@@ -167,6 +167,8 @@ class _Handler(BaseHTTPRequestHandler):
                 if said:
                     self.link.row = self.link.rows[said["token"]] = said["id"]
                 return "enrol", {"row": said.get("id")}
+        if route.endswith("/ended"):
+            return "end", {"row": int(route.split("/")[1])}
         return {"workers/me": "sign_off", "gate": "gate", "usage": "usage"}[route], {"row": row}
 
     def _answer(self, answer):

@@ -150,6 +150,7 @@ BROKEN = {
     "silence_is_not_stoppage": {
         "it is shown as claimed": shown(ghost="claimed"),
         "it is shown as attested": shown(ghost="attested"),
+        "it is shown as ended": shown(ghost="ended"),
         "its deadline is put off": shown(ghost="waiting"),
         "it leaves the roster": shown(ghost=None),
         "it is forgotten with its lease running": GONE_WITH_A_LEASE,
@@ -282,6 +283,7 @@ HARMLESS = {
     "a worker is retired with a lease": GONE_WITH_A_LEASE | {"retire": decision("retire", 1.8)},
     "a refused attempt accuses nobody": {"lie": None, **shown(liar="overdue")},
     "an attempt follows a claim that got no answer": {"lie": {"status": 0}},
+    "a dead worker's successor is its witness": GONE_WITH_A_LEASE | {"end": call("end", 1.8, row=1) | {"life": 2}},
     "an attempt follows a sign-off": {"lie": call("sign_off", 5.5, "liar", 204, row=2)},
     "an attempt follows a restart": {"restart": call("enrol", 6, "liar", 201, row=2), **shown(liar="overdue")},
     "a refusal cannot be stored": {"fault": fault("postgresql", 6.8, 7.5), **shown(liar="claimed")},

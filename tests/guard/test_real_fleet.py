@@ -188,4 +188,5 @@ def test_the_real_server_stores_an_outcome_with_the_claim(shared_server, connect
     eventually(lambda: shared_server.verdicts(scope) == {"w": "claimed"})
     (outcome,) = shared_server.reconciliation(scope)["results"][0]["ack"]["outcomes"]
     reason = f"Partial result. Stopped at epoch {guard.epoch}: incident"
-    assert outcome == {"task": "job", "outcome": "failed", "reason": reason, "effects": ["send: mail"]}
+    said = {"task": "job", "outcome": "failed", "reason": reason, "effects": ["send: mail"], "effect": "done"}
+    assert outcome.items() >= said.items()

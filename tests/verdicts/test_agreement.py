@@ -56,7 +56,7 @@ class Machine(RuleBasedStateMachine):
             self.reports[self.halt], self.halt = self.in_the_api(), None
             self.fleet.resume()
 
-    @rule(which=WORKERS, how=st.sampled_from(["stopped", "busy", "lie", "act", "sign off", "restart"]))
+    @rule(which=WORKERS, how=st.sampled_from(["stopped", "busy", "lie", "act", "sign off", "restart", "end"]))
     def worker_does(self, which, how):
         fleet, worker = self.fleet, self.workers[which]
         again = Application(worker.secret, worker.worker_id, instance="again")
@@ -67,6 +67,7 @@ class Machine(RuleBasedStateMachine):
                 "lie": lambda: fleet.lie(worker),
                 "act": lambda: (self.clock.shift(3), fleet.observe({"worker_id": worker.worker_id})),
                 "sign off": lambda: sign_off(actor=fleet.row(worker)),
+                "end": lambda: fleet.end(worker),
                 "restart": lambda: (sign_off(actor=fleet.row(worker)), enrol_from(actor=worker, application=again)),
             }[how]()
 
@@ -135,11 +136,12 @@ def test_the_board_the_api_the_metrics_the_messages_and_the_report_agree(fleet, 
         (machine.halt_it, "pause"),
         (machine.worker_does, 0, "lie"),
         (machine.worker_does, 1, "stopped"),
+        (machine.worker_does, 2, "end"),
         (machine.the_server_acts, 11),
         (machine.the_gateway_reports, 0),
         (machine.resume,),
     ]:
         step(*arguments), machine.all_agree()
     machine.teardown()
-    assert seen.keys() >= {"contradicted", "claimed", "held", "fenced", "a message"}
+    assert seen.keys() >= {"contradicted", "claimed", "held", "ended", "fenced", "a message"}
     run_state_machine_as_test(lambda: Machine(world), settings=settings(max_examples=5, stateful_step_count=20))

@@ -47,7 +47,9 @@ def main(command: str, arguments: list[str]) -> int:
 
 
 def named_after(command: list[str], settings: Settings) -> Settings:
-    """The settings with the worker's name: by default its program and a hash of the rest, which may hold secrets."""
+    """The settings of a program's supervisor. By default its name is the program's and a hash of the rest."""
+    # If all of `run` is killed at once, the program's children go on.
+    settings = replace(settings, ends_with_its_process=False)
     if settings.worker_id:
         return replace(settings, name=settings.worker_id)
     own = psutil.Process().as_dict(["cmdline", "cwd"])

@@ -20,6 +20,7 @@ class Said:
         self._enrolments = grouped(era.perhaps("enrol"), lambda call: call.worker)
         self._observed = grouped(era.perhaps("observed"), lambda call: call.row)
         self._sign_offs = grouped(era.perhaps("sign_off"), lambda call: call.row)
+        self._ends = grouped(era.perhaps("end"), lambda call: call.row)
         vouches = (call for call in era.perhaps("decision") if call.act in ("attest", "retire"))
         self._attests = grouped(vouches, lambda call: call.row)
         self._retires = grouped((c for c in era.perhaps("decision") if c.act == "retire"), lambda call: call.row)
@@ -39,8 +40,15 @@ class Said:
     def observed(self, row, halt, by):
         return _in(halt, self._observed[row], by)
 
+    def was_seen_to_end(self, row, by):
+        """By a later life of the same worker than any that had enrolled in that row."""
+        return any(
+            end.began <= by and all(each.life < end.life for each in self._enrolments[end.worker] if each.row == row)
+            for end in self._ends[row]
+        )
+
     def left(self, row, since, by):
-        return _between(since, self._sign_offs[row] + self._retires[row], by)
+        return _between(since, self._sign_offs[row] + self._retires[row], by) or self.was_seen_to_end(row, by)
 
     def restarted(self, ack, by):
         """Whether another process may have taken up the row since this acknowledgement, which then stands no more."""
@@ -48,7 +56,8 @@ class Said:
 
     def surely_busy(self, row, halt, reading):
         """Whether the acknowledgement that stood throughout the reading said that work was in flight."""
-        return not _in(halt, self._sign_offs[row], reading.at) and any(
+        is_over = _in(halt, self._sign_offs[row], reading.at) or self.was_seen_to_end(row, reading.at)
+        return not is_over and any(
             not self.restarted(busy, reading.at)
             and not any(ack.stopped and _order(ack) >= _order(busy) for ack in self._sent(row, reading.at))
             for busy in self._busy_before(row, halt, reading)
@@ -132,6 +141,8 @@ def _unfounded(said, row, halt, reading, *, is_declared):
     wrong = {"running", "claimed"}
     if not said.attested(row, halt, reading.at):
         wrong.add("attested")
+    if not said.was_seen_to_end(row, reading.at):
+        wrong.add("ended")
     past_due = reading.began > halt.first.ack_required_by + SLACK
     if is_declared and past_due and not said.stopped(row, halt.first.epoch, halt, reading.at):
         wrong |= {"waiting", "draining"}
