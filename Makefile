@@ -25,9 +25,12 @@ test-slow: .venv/installed-dev
 test-all: .venv/installed-dev
 	$(PYTEST) --numprocesses 4 $(ARGS)
 
-# Each SEED draws another sample.
+# Each SEED draws another sample, and DEPTH multiplies its size.
+DEPTH ?= 1
+FUZZED := tests/bad_input tests/verdicts/test_reach_against_a_model.py \
+	tests/configuration/test_applying.py::test_no_damage_to_a_file_gets_past_a_clear_answer
 fuzz: .venv/installed-dev
-	FLEETCONTROL_TEST_FUZZ=1 FLEETCONTROL_TEST_SEED=$(SEED) $(BIN)/pytest tests/bad_input --timeout 900 $(ARGS)
+	FLEETCONTROL_TEST_FUZZ=$(DEPTH) FLEETCONTROL_TEST_SEED=$(SEED) $(BIN)/pytest $(FUZZED) --timeout $$((900 * $(DEPTH))) $(ARGS)
 
 bench: .venv/installed-dev
 	@$(PIP) install --quiet --constraint .ci/constraints.txt matplotlib

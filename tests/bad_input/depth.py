@@ -6,7 +6,8 @@ from collections import Counter
 
 import hypothesis
 
-LONG = bool(os.environ.get("FLEETCONTROL_TEST_FUZZ"))
+DEPTH = int(os.environ.get("FLEETCONTROL_TEST_FUZZ") or 0)
+LONG = DEPTH > 0
 SEED = int(os.environ.get("FLEETCONTROL_TEST_SEED") or 0)
 ALL = 10**6
 TALLY = Counter()
@@ -19,10 +20,10 @@ def chance(*about):
 
 def some(items, quick, long, *about):
     items = list(items)
-    return chance(*about).sample(items, min(long if LONG else quick, len(items)))
+    return chance(*about).sample(items, min(long * DEPTH or quick, len(items)))
 
 
 def examples(quick, long, **settings):
     """Put it above `@given`."""
-    limited = hypothesis.settings(max_examples=long if LONG else quick, **settings)
+    limited = hypothesis.settings(max_examples=long * DEPTH or quick, **settings)
     return lambda test: hypothesis.seed(SEED)(limited(test))

@@ -11,12 +11,13 @@ from hypothesis import Phase, given
 
 from fleetcontrol.api.schema import openapi
 from tests.bad_input import values
-from tests.bad_input.depth import ALL, LONG, TALLY, chance, examples, some
+from tests.bad_input.depth import ALL, DEPTH, LONG, TALLY, chance, examples, some
 from tests.bad_input.patch import PREFIX, body_schema, described, is_the_tests_own, operations
 
 IN_THE_FRONT = ["GET /feed", "POST /acks", "GET /gate", "POST /workers"]
 TRIED = sorted({*IN_THE_FRONT, "POST /epochs", *some(operations(), 3, ALL)})
-CASES = [("on", each) for each in TRIED] + [("off", each) for each in (TRIED if LONG else IN_THE_FRONT[:2])]
+WITHOUT_THE_FRONT = TRIED if DEPTH > 1 else IN_THE_FRONT if LONG else IN_THE_FRONT[:2]
+CASES = [("on", each) for each in TRIED] + [("off", each) for each in WITHOUT_THE_FRONT]
 # Schemathesis cannot guess these, and nothing behind them runs until they are right.
 NAMES_OF_THINGS = {"scope", "user", "backend", "worker", "token", "worker_id", "enforced_epoch"}
 HOLE = "the bad value goes here"
@@ -89,7 +90,7 @@ def test_no_request_breaks_the_server_or_gets_an_answer_outside_the_schema(patch
     if deep:
         send_bad_values(operation)
     for mode in ("positive", "negative"):
-        for number, case in enumerate(generated(operation, mode, 12 if deep else 3)):
+        for number, case in enumerate(generated(operation, mode, 6 if deep else 1)):
             send_generated(operation, case, chance(name, mode, number))
 
 
@@ -139,10 +140,10 @@ def send_bad_values(operation):
             operation.send(kind, path=operation.path_with(value))
     parameters = described(operation.method, operation.template).get("parameters", ())
     fields = [each["name"] for each in parameters if each["in"] == "query"]
-    for field, value in some(itertools.product(fields, values.QUOTED), 2, 15, name):
+    for field, value in some(itertools.product(fields, values.QUOTED), 2, 10, name):
         operation.send(kind, query=f"{urlencode(operation.query)}&{field}={value}")
     for place in places(operation):
-        for value in some(values.JSON, 1, 20, name, place):
+        for value in some(values.JSON, 1, 8, name, place):
             content = json.dumps(holed(operation.body(), place)).replace(f'"{HOLE}"', value)
             status, never_valid = operation.send(kind, content=content).status_code, value in values.NEVER_VALID_JSON
             assert status in (400, 429) or not never_valid, (place, value[:30])

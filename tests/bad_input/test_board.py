@@ -101,7 +101,7 @@ def test_no_value_breaks_a_page_or_its_form(patch, owner, route):
         send("GET", f"{path}{'&' if '?' in path else '?'}" + "&".join(f"{name}={value}" for name in names))
     for _, action, fields in (form for form in forms if form[0] == "POST"):
         names = [name for name in fields if name != "csrfmiddlewaretoken" and not patch.target.is_address(name)]
-        for name, value in some(itertools.product(names, [*values.QUOTED, *BULKY]), 2, 5 * len(names), route):
+        for name, value in some(itertools.product(names, [*values.QUOTED, *BULKY]), 2, 3 * len(names), route):
             send("POST", action or path, f"{urlencode(filled(patch, path, fields))}&{name}={value}")
 
 

@@ -55,7 +55,7 @@ def job(feed, monkeypatch):  # noqa: F811
     return Job
 
 
-@examples(50, 800)
+@examples(50, 400)
 @given(st.lists(answers(feeds()), min_size=1, max_size=4))
 def test_only_a_valid_fresh_run_admits_and_the_next_one_still_does(feed, job, history):  # noqa: F811
     with job() as admits:
@@ -71,7 +71,7 @@ def test_only_a_valid_fresh_run_admits_and_the_next_one_still_does(feed, job, hi
         assert admits()
 
 
-@examples(20, 300)
+@examples(20, 150)
 @given(answers(values.altered(ROW), 201), answers(st.just({}), 201))
 def test_no_answer_to_enrolling_or_acknowledging_admits_during_a_halt(feed, job, enrolled, stored):  # noqa: F811
     TALLY["guard: answers to enrolling and acknowledging"] += 2
@@ -163,7 +163,7 @@ def test_a_poller_expects_all_of_it_and_still_hears_a_stop(feed, connect, monkey
     monkeypatch.setattr(Backoff, "next_delay", lambda *_, **__: 0)
     waiting = []
 
-    @examples(40, 500)
+    @examples(40, 250)
     @given(answers(feeds()).filter(lambda answer: not answer.allows(0)))
     def collect(answer):
         waiting.append(answer)

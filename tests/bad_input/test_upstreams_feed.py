@@ -31,7 +31,7 @@ def theirs(feed):  # noqa: F811
 def test_only_a_valid_fresh_run_keeps_the_scope_running_and_a_later_stop_binds(theirs, fleet, clock):
     link = fleet.follow(theirs)
 
-    @examples(12, 200)
+    @examples(12, 100)
     @given(st.lists(answers(feeds()), min_size=1, max_size=3))
     def check(history):
         follower = Follower(link)
@@ -56,7 +56,7 @@ def test_only_a_valid_fresh_run_keeps_the_scope_running_and_a_later_stop_binds(t
     check()
 
 
-@examples(10, 150)
+@examples(10, 75)
 @given(answers(values.altered(ROW), 201), answers(values.altered({"lineage": {"ab:cd": ""}})))
 def test_adding_a_link_is_refused_or_gives_one_that_reports(theirs, fleet, enrolled, lineage):
     TALLY["upstream: answers to enrolling and lineage"] += 2

@@ -53,3 +53,26 @@ def damaged(draw, content):
     start = draw(st.integers(0, len(content)))
     end = draw(st.sampled_from([start, start + 1, start + 8, len(content)]))
     return content[:start] + draw(st.binary(max_size=4)) + content[end:]
+
+
+@st.composite
+def mutated(draw, document):
+    """With one value replaced, at any depth."""
+    keys = (
+        sorted(document) if isinstance(document, dict) else range(len(document)) if isinstance(document, list) else ()
+    )
+    if not keys or not draw(st.integers(0, 4)):
+        return draw(anything)
+    key, copy = draw(st.sampled_from(keys)), document.copy()
+    copy[key] = draw(mutated(document[key]))
+    return copy
+
+
+def bodies(document):
+    """It as JSON, mutated before it is written or damaged afterwards."""
+    return mutated(document).map(lambda each: json.dumps(each).encode()) | damaged(json.dumps(document).encode())
+
+
+def typed(*pieces):
+    """Text in which these pieces meet odd ones."""
+    return st.lists(st.sampled_from(pieces) | st.sampled_from(pieces) | texts, max_size=7).map("".join)

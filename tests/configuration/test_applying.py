@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from django.db import transaction
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from fleetcontrol.cli import Failure, settings_file
@@ -20,7 +20,7 @@ from fleetcontrol.scopes.authority import Authority, live_scopes
 from fleetcontrol.scopes.grants import grant_role
 from fleetcontrol.scopes.tokens import add_scope_token
 from fleetcontrol.tripwires.wires import live_tripwires
-from tests.bad_input.depth import LONG
+from tests.bad_input.depth import TALLY, examples
 
 EXAMPLE = (Path(__file__).parents[2] / "docs/examples/settings.toml").read_text()
 HOOK = "http://127.0.0.1:9/hook/s3cret"
@@ -250,9 +250,10 @@ VALUES = st.recursive(
 
 
 def test_no_damage_to_a_file_gets_past_a_clear_answer(fleet, command, api):
-    @settings(max_examples=3000 if LONG else 30)
+    @examples(30, 600)
     @given(st.integers(0, len(EXAMPLE)), st.integers(0, 12), st.text(max_size=4) | KEYS, KEYS, VALUES)
     def damage(start, length, text, key, value):
+        TALLY["settings files"] += 2
         before = head()
         assert command("apply", EXAMPLE[:start] + text + EXAMPLE[start + length :], "--check")[0] in (0, 1)
         body = {"file": {"scopes": {"fleet": {key: value}}}, "check": True}

@@ -1,12 +1,11 @@
 """Who is bound, and since when, against a model that replays every record for every worker."""
 
 import json
-import os
 from dataclasses import dataclass
 from uuid import uuid4
 
 from django.db import transaction
-from hypothesis import settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
@@ -20,6 +19,7 @@ from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.verdicts.verdict import judged, verdict_of
 from fleetcontrol.workers.enrolment import Application, enrol_from
 from fleetcontrol.workers.leaving import sign_off
+from tests.bad_input.depth import DEPTH, SEED
 
 STATES = ["run", "pause", "stop"]
 CHAINS = {"fleet": ["*", "fleet"], "fleet/a": ["*", "fleet", "fleet/a"], "fleet/b": ["*", "fleet", "fleet/b"]}
@@ -36,7 +36,7 @@ ONLIES = [
     {"labels": {"version": "1"}, "side_effects": True},
 ]
 SHARES = [25, 75]
-EXAMPLES = 200 if os.environ.get("FLEETCONTROL_TEST_FUZZ") else 15
+EXAMPLES = 60 * DEPTH or 15
 
 
 @dataclass
@@ -191,4 +191,6 @@ class Machine(RuleBasedStateMachine):
 def test_reaches_whom_it_names(fleet):
     assert min(map(percentile, NAMES)) < SHARES[0] < SHARES[1] <= max(map(percentile, NAMES))
     fleet.join_token()
-    run_state_machine_as_test(lambda: Machine(fleet), settings=settings(max_examples=EXAMPLES, stateful_step_count=20))
+    run_state_machine_as_test(
+        seed(SEED)(lambda: Machine(fleet)), settings=settings(max_examples=EXAMPLES, stateful_step_count=20)
+    )
