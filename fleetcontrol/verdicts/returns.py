@@ -60,7 +60,8 @@ def returns_to(roster: Roster) -> Returns | None:
     for ending in endings(resume):
         freed = ending.workers().filter(not_halted)
         total += freed.count()
-        missing += freed.exclude(is_back).only("worker_id", "scope", "signed_off_at", "ended_at", "retired_at")
+        away = freed.exclude(is_back).order_by("pk")
+        missing += away.only("worker_id", "scope", "signed_off_at", "ended_at", "retired_at")
     if not missing:
         return None
     since = Worker.objects.filter(MAY_CALL, roster.everyone(), enrolled_epoch__gte=last.halt_epoch)
