@@ -138,6 +138,10 @@ class Patch:
         if collection == "/escalations":
             self.worker()
             self.server.publish(self.scope, ack_within_seconds=1, escalate_after_seconds=1)
+        if collection == "/interruptions":
+            ack = self.body("POST", "/acks")
+            ack["outcomes"][0]["effect"] = "unknown"
+            self.server.post("/acks", self.worker()["token"], **ack)
         if collection == "/resumes":
             scope = self.server.scope(self.value("name", ""))
             seen = self.server.publish(scope)["stop_epoch"]
