@@ -57,11 +57,13 @@ def takes_two_owners(lifted: Record) -> bool:
     if top in names or not names:
         return bool(names)
 
-    def stays_held(records: tuple[Record, ...]) -> bool:
+    def stays_held(name: str, records: tuple[Record, ...]) -> bool:
+        """By a record that takes two owners itself, whatever becomes of the setting."""
         below = (r for r in records if r.source == LOCAL and r.scope.name != top and covers(top, r.scope.name))
-        return any(strictness(record.state) >= strictness(lifted.state) for record in below)
+        taking_two = (r for r in below if any(covers(each, name) for each in r.two_owners or ()))
+        return any(strictness(record.state) >= strictness(lifted.state) for record in taking_two)
 
-    return not all(stays_held(standing.records) for standing in standings_of(names).values())
+    return not all(stays_held(each.scope.name, each.records) for each in standings_of(names).values())
 
 
 def add_resume(

@@ -236,6 +236,13 @@ def test_nor_by_handing_a_parents_halt_down_after_changing_the_setting(fleet):
     assert fleet.feed(worker).halts
 
 
+@pytest.mark.parametrize("only", [None, {"workers": ["worker"]}])
+def test_nor_by_leaning_on_a_halt_that_one_owner_can_lift(fleet, only):
+    fleet.enrol(scope="fleet/a"), fleet.pause("fleet/a")
+    owners(fleet, 2, "fleet/a"), fleet.pause(only=only), owners(fleet, 1, "fleet/a")
+    assert isinstance(fleet.resume(only=only), Resume)
+
+
 def test_the_rule_counts_if_it_is_set_during_the_halt_and_ends_with_that_halt(fleet, second):
     fleet.pause(), owners(fleet, 2, "fleet/a/eu")
     approve(actor=second, resume_id=fleet.resume().pk)
