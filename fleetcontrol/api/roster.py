@@ -138,7 +138,7 @@ class Reconciliation(Shape):
     records_below = Record(many=True, help_text="The pauses and stops in force on scopes below it.")
     fitting_nobody = serializers.ListField(
         child=serializers.IntegerField(),
-        help_text="The epochs of narrow halts that reach no worker, or name a tool that none has. No all-clear.",
+        help_text="The epochs of narrow halts that reach no worker, or name an unknown worker or tool. No all-clear.",
     )
     only_some_actions = serializers.IntegerField(help_text="Of those expected, how many go on with other actions.")
     resumes = Resume(many=True, help_text="Those that wait for a second owner or are under way.")

@@ -15,7 +15,7 @@ from fleetcontrol.workers.roster import Roster
 
 @dataclass(frozen=True)
 class Listed:
-    """`tally` is a narrow record's own, and `misses` says that it fits nobody or names an unknown tool."""
+    """`tally` is a narrow record's own, and `misses` says that it fits nobody or names an unknown worker or tool."""
 
     record: Record
     tally: Tally

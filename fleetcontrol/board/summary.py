@@ -102,9 +102,9 @@ def summaries(roster: Roster, misfits: Iterable[Record] = ()) -> dict[int, Summa
     for standing in roster.standings.values():
         for scope in standing.chain if standing.narrow else ():
             narrow[scope.pk].update(standing.narrow)
-    missing = Counter(scope.pk for record in misfits for scope in roster.standings[record.scope_id].chain)
+    missing = set(misfits)
     return {
-        pk: Summary(standing, counted[pk], below[pk], pk in behind, frozenset(narrow[pk]), missing[pk])
+        pk: Summary(standing, counted[pk], below[pk], pk in behind, frozenset(narrow[pk]), len(narrow[pk] & missing))
         for pk, standing in roster.standings.items()
     }
 

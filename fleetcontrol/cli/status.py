@@ -90,7 +90,7 @@ def _print_aftermath(report: dict[str, Any]) -> None:
     if count := report.get("unknown_effects"):
         print(f"Cut short in the last day, with an unknown effect: {count}. See `fleetcontrol interruptions`.")
     for epoch in report.get("fitting_nobody", ()):
-        print(f"Epoch {epoch} fits nobody, or names a tool that no worker is known to have. That is not an all-clear.")
+        print(f"Epoch {epoch} fits nobody, or names a worker or a tool that is not known. That is not an all-clear.")
 
 
 def _print_caveats(report: dict[str, Any]) -> None:

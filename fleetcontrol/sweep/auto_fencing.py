@@ -14,12 +14,21 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.standing import Standing, standings_of
 from fleetcontrol.escalation.calling import call_people
 from fleetcontrol.fencing.coverage import live_fences, outlasting
+from fleetcontrol.fencing.fences import draft_fence
 from fleetcontrol.fencing.models import Fence, Reach
-from fleetcontrol.fencing.sync import audit_fences, is_anything_fenced, is_out_of_sync, release_fences, sync_fences
+from fleetcontrol.fencing.sync import (
+    audit_fences,
+    is_anything_fenced,
+    is_out_of_sync,
+    release_fences,
+    request_fences,
+    sync_fences,
+)
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.sweep.health import up_since
 from fleetcontrol.verdicts.fence_plan import (
     Due,
+    cutting_off_others,
     departed_holders,
     dues,
     grace_is_over,
@@ -31,6 +40,7 @@ from fleetcontrol.verdicts.fence_plan import (
 )
 from fleetcontrol.verdicts.observers import judge_again
 from fleetcontrol.verdicts.tally import halted_roster
+from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 
 _BATCH = 250
@@ -41,6 +51,7 @@ def keep_fences() -> None:
     """Place and end automatic fences. Targets follow last, so one that two halts need is never opened in between."""
     _end_with_their_halts()
     since, halted = up_since(), halted_roster()
+    _give_back_what_is_shared(halted)
     for due in dues(halted, up_since=since):
         if due.is_automatic:
             _place(due, halted, since)
@@ -48,6 +59,20 @@ def keep_fences() -> None:
         with write(bulk=True):
             sync_fences(SYSTEM)
             judge_again(actor=SYSTEM)
+
+
+def _give_back_what_is_shared(halted: Roster) -> None:
+    """Replace each fence that reaches too far by one that takes only its worker's own."""
+    too_wide = list(cutting_off_others(halted).values_list("pk", flat=True))
+    for start in range(0, len(too_wide), _BATCH):
+        with write(bulk=True):
+            if not halted.is_current():
+                return
+            fences = live_fences().filter(~outlasting(), pk__in=too_wide[start : start + _BATCH])
+            rows = Worker.objects.filter(pk__in=fences.values("worker"))
+            own = [draft_fence(row, halted.standing_for(row), Reach.OWN, "It is still halted.") for row in rows]
+            release_fences(SYSTEM, fences, "A worker that may act shares one of its credentials.")
+            request_fences(SYSTEM, own, ends_with_halt=True)
 
 
 def _place(due: Due, halted: Roster, since: datetime | None) -> None:

@@ -1,6 +1,6 @@
 """The one plan of who is to be fenced, and which of those fences are only proposed to an owner."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from functools import cache
@@ -19,6 +19,7 @@ from fleetcontrol.fencing.coverage import (
     holding,
     live_credentials,
     live_fences,
+    outlasting,
 )
 from fleetcontrol.fencing.fences import draft_fence
 from fleetcontrol.fencing.models import Credential, Fence, Reach
@@ -28,7 +29,7 @@ from fleetcontrol.scopes.models import Fencing, Token, TokenKind
 from fleetcontrol.scopes.names import ROOT, covers
 from fleetcontrol.scopes.tokens import live_tokens
 from fleetcontrol.verdicts.verdict import Judged, having, judged
-from fleetcontrol.workers.ancestry import with_descendants
+from fleetcontrol.workers.ancestry import with_ancestors, with_descendants
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import InAScope, Roster, Traits
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -94,7 +95,7 @@ def dues(roster: Roster, *, up_since: datetime | None) -> Iterator[Due]:
             if _is_wholly_stopped(standing):
                 yield Due("Its scope is stopped.", Reach.SHARED, part, stopped)
             else:
-                shares = holding(target__in=in_use())
+                shares = _sharing(in_use())
                 yield Due("It is stopped.", Reach.SHARED, part, stopped.exclude(shares))
                 yield Due("It is stopped.", Reach.OWN, part, stopped.filter(shares))
         contradicted = rows.filter(having(Verdict.CONTRADICTED), _not_lifted_since(OuterRef("contradicted_at")))
@@ -142,7 +143,7 @@ def taken_by_a_stop(roster: Roster) -> QuerySet[Credential]:
 def taken_by_a_narrow_stop(reached: Roster, only: Only, scope: str) -> QuerySet[Credential]:
     """As `taken_by_a_stop`. A worker that shares a credential with one that goes on loses only its own."""
     workers = reached.part(is_automatic).workers()
-    sharing = holding(target__in=_still_in_use(only, scope))
+    sharing = _sharing(_still_in_use(only, scope))
     own = held_by(workers.filter(sharing)) & Q(target__reach=Reach.OWN)
     return live_credentials().filter(held_by(workers.exclude(sharing)) | own)
 
@@ -170,21 +171,49 @@ def _is_wholly_stopped(standing: Standing) -> bool:
 
 def _still_in_use(stopping: Only | None = None, within: str = ROOT) -> list[int]:
     """The shared credentials of workers that no stop reaches, now or when they join. `stopping` counts as a stop."""
+
+    def goes_on(row: InAScope, standing: Standing) -> bool:
+        is_named = stopping is not None and covers(within, standing.scope.name) and stopping.names(row)
+        return standing.state != State.STOP and not is_named
+
+    return _shared_by(goes_on)
+
+
+def _shared_by(fits: Callable[[InAScope, Standing], bool]) -> list[int]:
+    """The shared credentials of the workers that fit, now or when they join."""
     everyone, shared = (
         Roster(standings_under(ROOT, rehearsals=True), clock.now()),
         live_credentials().filter(target__reach__gt=Reach.OWN),
     )
 
     def goes_on(row: InAScope) -> bool:
-        standing = everyone.standing_for(row)
-        is_named = stopping is not None and covers(within, standing.scope.name) and stopping.names(row)
-        return standing.state != State.STOP and not is_named
+        return fits(row, everyone.standing_for(row))
 
     holders = bulk.select(Worker.objects.filter(holding(target__reach__gt=Reach.OWN), left_epoch=None), Traits)
     others = Worker.objects.filter(pk__in=bulk.among(row.id for row in holders if goes_on(row)))
     tokens = live_tokens().filter(kind=TokenKind.JOIN, pk__in=shared.values("token"))
     open_tokens = [each for each in tokens if goes_on(Worker(scope=each.scope, labels=each.labels or {}))]
     return list(shared.filter(held_by(others) | Q(token__in=open_tokens)).values_list("target", flat=True))
+
+
+def _sharing(targets: list[int]) -> Q:
+    """Workers that hold one of these, or whose descendants do, since a fence follows them down."""
+    children = Worker.objects.filter(holding(target__in=targets), left_epoch=None).exclude(parent=None)
+    above = with_ancestors(set(children.values_list("parent", flat=True)))
+    return holding(target__in=targets) | Q(pk__in=bulk.among(each.pk for each in above))
+
+
+def cutting_off_others(halted: Roster) -> QuerySet[Fence]:
+    """Automatic fences that only narrow halts keep, and that take a credential from a worker which may act."""
+    narrowly = halted.part(lambda each: each.halt and all(r.is_narrow for r in each.records if r.halts))
+    if not narrowly:
+        return Fence.objects.none()
+    workers = Worker.objects.filter(narrowly.everyone())
+    fences = live_fences().filter(~outlasting(), reach__gt=Reach.OWN, origin=None, worker__in=workers)
+    if not fences.exists():
+        return Fence.objects.none()
+    in_use = _shared_by(lambda row, standing: not standing.bars_every_action)
+    return fences.filter(worker__in=workers.filter(_sharing(in_use)))
 
 
 def _at_the_escalation(part: Roster, which: Q) -> Due:

@@ -293,21 +293,24 @@ def _derive(key: str, scope: Scope, application: Application) -> str:
 
 
 def _take_up(row: Worker, secret: str, application: Application) -> Enrolled:
-    # A process with no labels keeps those that an admin or its parent gave its row.
-    keeps_them = not application.labels and (row.declared or not row.instance_hash)
-    labels = row.labels if keeps_them else _with_its_tokens(row, application.labels)
+    # A process keeps the labels that an admin or its parent gave its row, unless it has others of those names.
+    given = row.labels if row.declared or not row.instance_hash else {}
+    labels = _with_its_tokens(row, {**given, **application.labels})
     is_the_same = application.is_from_the_process_of(row)
+    forebears = row.forebears if is_the_same else _forebears_now(row)
     if row.ended_at and is_the_same:
         come_back(row, application)
     if row.process and not (is_the_same or row.signed_off_at or row.ended_at):
         note_unfinished(row, standing_for(row), "It ended without signing off, and another process took up its row.")
-    if row.may_call and row.instance_hash == hash_secret(application.instance) and labels == row.labels:
+    follows_a_death = not is_the_same and row.ack is not None and row.ack.dying
+    is_unchanged = (labels, forebears) == (row.labels, row.forebears) and not follows_a_death
+    if row.may_call and row.instance_hash == hash_secret(application.instance) and is_unchanged:
         if not is_the_same:
             application.place(row)
             row.save(update_fields=_WHEREABOUTS)
         return Enrolled(row, secret)
     before, was_on_roster, old_labels = standing_for(row), is_on_roster(row), row.labels
-    row.labels, row.least_epoch = labels, _newest_epoch(row.scope.name)
+    row.labels, row.forebears, row.least_epoch = labels, forebears, _newest_epoch(row.scope.name)
     standing = standing_for(row)
     # Any other row keeps its deadlines, so that restarting in a loop postpones nothing.
     owes_afresh = standing.halt and (
@@ -332,6 +335,12 @@ def _take_up(row: Worker, secret: str, application: Application) -> Enrolled:
     relabelled = {"labels": labels} if labels != old_labels else {}
     row.actor.audit(Action.WORKER_TOOK_UP, row.scope.name, row.subject, worker_id=row.worker_id, **relabelled)
     return Enrolled(row, secret)
+
+
+def _forebears_now(row: Worker) -> list[Any]:
+    """Its parent may have restarted with other labels. The earlier ones stay, since reports find the row by them."""
+    above = [list(each) for each in lineage(row.parent)] if row.parent else []
+    return [*row.forebears, *(each for each in above if each not in row.forebears)]
 
 
 def _keep_stay(row: Worker, labels: Mapping[str, str]) -> None:

@@ -127,6 +127,9 @@ def listed(among: Q) -> QuerySet[Any]:
         f"any_{name}": Coalesce(Subquery(same.exclude(**{name: ""}).values(name)[:1]), name) for name in ("task", "ref")
     }
     once = rows.annotate(own_weight=_rank(_BY_WEIGHT)).filter(~Exists(same.filter(outweighed))).annotate(**told)
+    # The word that it may have happened can come from another scope, or from a worker outside the halt.
+    belied = Interruption.objects.filter(call=OuterRef("call")).exclude(effect=Effect.NONE)
+    once = once.exclude(Q(Exists(belied), effect=Effect.NONE))
     return once.select_related("row__scope", "dealt_with").order_by(_rank(list(Effect)), "-pk")
 
 

@@ -1,12 +1,14 @@
 """Narrow halts that miss what they name, as one with a mistyped label or tool does."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 
 from django.db.models import Min, Q, QuerySet
 
 from fleetcontrol.audit import bulk
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.only import Only, lineage
+from fleetcontrol.epochs.standing import standings_under
 from fleetcontrol.scopes.names import at_or_below
 from fleetcontrol.validation.text import did_you_mean
 from fleetcontrol.workers.models import TELLS_ACTIONS_APART, Worker
@@ -32,13 +34,38 @@ def warnings_about(only: Only, scope: str) -> list[str]:
 
 
 def fitting_nobody(roster: Roster) -> list[Record]:
-    """The narrow halts of a whole roster's scopes that reach none of its workers, or name a tool that none has."""
-    running = (each for each in roster.standings.values() if not each.halt)
-    records = {r for each in running for r in each.narrow if r.only and r.scope_id == each.scope.pk}
+    """The narrow halts of a whole roster's scopes that reach none of its workers, or name an unknown worker or tool.
+
+    One from above may well be meant for other scopes, so it counts only if it misses a name in all of its own.
+    """
+    records = {r for each in roster.standings.values() if not each.halt for r in each.narrow if r.only}
     if not records:
         return []
     reached = {record for standing, _ in roster.count(roster.workers()) for record in standing.records}
-    return sorted((r for r in records if r not in reached or _misses_a_tool(r, roster)), key=lambda r: r.stop_epoch)
+
+    @cache
+    def whole_roster(name: str) -> Roster:
+        return Roster(standings_under(name), roster.now)
+
+    def misses(record: Record) -> bool:
+        is_its_own = record.scope_id in roster.standings
+        if record not in reached:
+            return is_its_own
+        return _misses_a_worker(record) or (
+            _misses_a_tool(record, roster) and (is_its_own or _misses_a_tool(record, whole_roster(record.scope.name)))
+        )
+
+    return sorted(filter(misses, records), key=lambda record: record.stop_epoch)
+
+
+def _misses_a_worker(record: Record) -> bool:
+    """Whether one of several ids was never that of a worker in its scope, nor of an ancestor of one."""
+    if len(ids := set(record.named.workers)) < 2:
+        return False
+    rows = Worker.objects.filter(at_or_below(record.scope.name, "scope__name"), is_gateway=False)
+    ids -= set(rows.filter(worker_id__in=ids).values_list("worker_id", flat=True).distinct())
+    families = rows.filter(parent__isnull=False, left_epoch=None).values_list("forebears", flat=True).distinct()
+    return bool(ids and ids - {name for forebears in families for name, _ in forebears})
 
 
 def _misses_a_tool(record: Record, roster: Roster) -> bool:

@@ -56,7 +56,7 @@ class Worker(models.Model):
     # Those that it has told of. Null if it cannot tell its actions apart.
     tools = models.JSONField(null=True)
     labels = models.JSONField(default=dict)
-    # The id and the labels of each ancestor, from the highest, as they were when this row was made.
+    # The id and the labels of each ancestor, from the highest, as they were whenever a process began in this row.
     forebears = models.JSONField(default=list)
     # Its feed's epoch is never below this, which it may have read before a restart or a narrow halt's end.
     least_epoch = models.BigIntegerField(default=0)

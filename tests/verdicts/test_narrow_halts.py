@@ -6,7 +6,7 @@ import pytest
 
 from fleetcontrol.epochs.only import Only
 from fleetcontrol.fencing.credentials import attach_credential
-from fleetcontrol.models import Escalation, Record
+from fleetcontrol.models import Escalation, Fence, Record
 from fleetcontrol.operations.scope_retiring import retire_scope
 from fleetcontrol.reports.incident import Incident
 from fleetcontrol.reports.verify_database import verify
@@ -16,7 +16,7 @@ from fleetcontrol.scopes.tree import change_settings
 from fleetcontrol.validation.refusals import Conflict
 from fleetcontrol.verdicts.fence_plan import plan_now
 from fleetcontrol.verdicts.tally import roster_under
-from fleetcontrol.workers.enrolment import Application, enrol_from
+from fleetcontrol.workers.enrolment import Application, declare, enrol_from
 from fleetcontrol.workers.gateways import GatewayFeed
 
 BAD, GOOD = {"version": "1.4.2"}, {"version": "1.4.3"}
@@ -181,6 +181,75 @@ def test_a_narrow_stop_takes_a_tokens_credential_only_if_it_reaches_all_who_coul
     attach_credential(actor=fleet.owner, backend="vault", ref="c", token=token[0].pk)
     fleet.enrol(token=token, labels=BAD), fleet.stop(only=THE_BAD), run()
     assert vault.off == off
+
+
+@pytest.mark.parametrize("state", ["pause", "stop"])
+def test_resuming_all_but_the_culprit_gives_the_others_their_shared_credential_back(
+    fleet, pair, vault, attach, run, state
+):
+    attach("a", pair[0]), attach("c"), fleet.stop(), run()
+    fleet.publish(state, only=THE_BAD), run()
+    assert vault.off == {"a", "c"}
+    fleet.resume(), run(2)
+    assert (vault.off, fleet.verdict(pair[1]), fleet.row(pair[1]).gate_closed_at) == ({"a"}, "running", None)
+    fences = Fence.objects.count()
+    fleet.resume(only=THE_BAD), run(2)
+    assert (vault.off, Fence.objects.count()) == (set(), fences)
+    assert not verify(Authority(fleet.owner)).findings
+
+
+def test_a_credential_of_two_stopped_workers_comes_back_only_once_one_may_act(fleet, pair, vault, attach, run):
+    for worker in [attach("c", each) for each in pair]:
+        fleet.stop(only={"workers": [worker.worker_id]})
+    run(), fleet.pause(only={"workers": ["good"]}), run(2)
+    assert vault.off == {"c"}
+    fleet.resume(only={"workers": ["good"]}), run(2)
+    assert vault.off == set()
+
+
+def test_a_narrow_stop_takes_nothing_that_a_child_shares_with_a_worker_that_goes_on(fleet, pair, vault, attach, run):
+    child = enrol_from(actor=pair[0], application=Application(pair[0].secret, "child")).worker
+    attach("a", pair[0]), attach("c", child), attach("c", pair[1])
+    fleet.stop(only=THE_BAD), run(2)
+    assert vault.off == {"a"}
+
+
+def test_a_process_with_labels_of_its_own_keeps_those_that_its_row_was_declared_with(fleet):
+    declared = declare(actor=fleet.owner, worker_id="bad", scope="fleet", labels={"team": "mail"} | BAD)
+    (worker := declared.worker).secret = declared.secret
+    fleet.pause(only={"labels": {"team": "mail"}}), restart(fleet, worker, GOOD)
+    assert (fleet.feed(worker).state, fleet.row(worker).labels) == ("pause", {"team": "mail"} | GOOD)
+
+
+def test_a_child_that_restarts_is_bound_by_the_labels_that_its_parent_has_now(fleet):
+    parent = fleet.enrol("bad", labels=GOOD, instance="a")
+
+    def start_child(process):
+        application = Application(parent.secret, "child", instance="b", process=process)
+        return enrol_from(actor=fleet.row(parent), application=application).worker
+
+    child = start_child("host:1")
+    fleet.pause(only=THE_BAD), restart(fleet, parent, BAD)
+    assert start_child("host:2") == child
+    assert (fleet.feed(child).state, fleet.verdict(child)) == ("pause", "waiting")
+
+
+@pytest.mark.parametrize(
+    ("only", "misses"),
+    [
+        ({"tools": ["mial"]}, True),
+        ({"tools": ["mail"]}, False),
+        ({"workers": ["crawler", "mailr"]}, True),
+        ({"workers": ["crawler", "mailer"]}, False),
+    ],
+)
+def test_one_mistyped_name_is_no_all_clear_in_any_scope_that_the_halt_reaches(fleet, call, only, misses):
+    workers = {"search": fleet.enrol("crawler", "fleet/a"), "mail": fleet.enrol("mailer", "fleet/b")}
+    record = fleet.pause(only=only)
+    for tool, worker in workers.items():
+        fleet.ack(worker, tools=[tool])
+    for scope in ("fleet", "fleet/a"):
+        assert call("GET", f"/reconciliation?scope={scope}").json()["fitting_nobody"] == [record.stop_epoch] * misses
 
 
 def test_a_silent_worker_is_fenced_at_the_escalation_of_a_narrow_pause(fleet, pair, vault, attach, run):

@@ -72,6 +72,17 @@ def test_a_call_that_two_have_seen_is_listed_once_and_never_as_less(fleet, tell,
     assert (listed("effect", "ref"), Interruption.objects.count()) == ([(stands, "run-7")], 2)
     auditor = fleet.secret_of(fleet.person("auditor", "fleet/b"))
     assert listed("worker_id", "effect", "ref", token=auditor) == [("proxy", proxy, "")]
+    assert ("none",) not in listed("effect", query="scope=fleet/a")
+
+
+def test_what_a_process_said_as_it_died_does_not_speak_for_the_next_in_its_row(fleet, api, tell, listed):
+    def start(process):
+        body = {"worker_id": "worker", "instance": "a", "process": process}
+        assert api("POST", "/workers", worker.secret, body).json()["id"] == worker.pk
+
+    worker = fleet.enrol()
+    start("host:1"), tell(worker, dying=True), start("host:2"), fleet.end(worker)
+    assert listed("effect") == [("unknown",)]
 
 
 def test_a_flood_is_bounded_and_crowds_out_no_unknown_effect(fleet, tell, listed, monkeypatch, clock):
