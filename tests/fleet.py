@@ -73,11 +73,14 @@ class Fleet:
             self._join_tokens[scope] = add_scope_token(actor=self.owner, kind="join", scope=scope)
         return self._join_tokens[scope]
 
-    def enrol(self, worker_id="worker", scope="fleet", *, instance="", token=None, labels=None):
+    def join_token_that(self, scope="fleet", **options):
+        return add_scope_token(actor=self.owner, kind="join", scope=scope, **options)
+
+    def enrol(self, worker_id="worker", scope="fleet", *, instance="", token=None, **asked):
         """The worker's row, with its token as `secret`."""
         token, secret = token or self.join_token(scope)
         enrolled = join(
-            actor=Actor.of_token(token), application=Application(secret, worker_id, scope, instance, labels=labels)
+            actor=Actor.of_token(token), application=Application(secret, worker_id, scope, instance, **asked)
         )
         enrolled.worker.secret = enrolled.secret
         return enrolled.worker

@@ -17,6 +17,7 @@ from fleetcontrol.scopes.tokens import (
     OVERLAP_SECONDS,
     add_scope_token,
     add_user_token,
+    check_options,
     revoke_token,
     rotate_token,
     visible_tokens,
@@ -105,6 +106,8 @@ class TokenFields(Strict):
     kind = Choice(models.TokenKind.values)
     scope = Optional(help_text="For any kind but `user`.")
     gated = serializers.BooleanField(default=False, help_text="All side effects of its workers pass through the gate.")
+    may_continue = serializers.BooleanField(default=False, help_text="Its workers may go on while out of contact.")
+    adds_scopes = serializers.BooleanField(default=False, help_text="Its workers may add scopes below its own.")
     name = Optional(help_text="A label to know it by.")
     expires_at = Time(default=None, allow_null=True, help_text="A user's token may be given an earlier one.")
     routes = serializers.ListField(
@@ -154,8 +157,7 @@ class TokensView(Endpoint):
         body = self.body(NewToken)
         of_an_agent = {name: body.pop(name) for name in ("worker_id", "routes")}
         if body["kind"] == models.TokenKind.AGENT:
-            if body["gated"]:
-                raise Invalid("Only a join token can be gated.", field="gated")
+            check_options(body["kind"], body)
             named = {name: body[name] for name in ("scope", "name", "expires_at", "labels")}
             row, key = add_agent(actor=self.actor, **named, **of_an_agent)
             return Response({**Token(row.join_token).data, "token": key, "worker": row.pk}, 201)
@@ -163,7 +165,7 @@ class TokensView(Endpoint):
             raise Invalid("Only an agent key takes this.", field=name)
         if body["kind"] != models.TokenKind.USER:
             token, secret = add_scope_token(actor=self.actor, **body)
-        elif given := next(filter(body.get, ("scope", "gated", "labels")), None):
+        elif given := next(filter(body.get, ("scope", "labels", *models.JOIN_OPTIONS)), None):
             raise Invalid("A user's token has all that user's roles.", field=given)
         else:
             assert self.actor.user

@@ -28,6 +28,7 @@ class Conduct(Shape):
     scope = serializers.CharField()
     verdict = Choice(Verdict.values, help_text="As it stood when the halt ended, or stands now.")
     late = serializers.BooleanField()
+    out_of_contact = serializers.CharField(help_text="`continue` if any of its processes in this halt did.")
     stopped_at = Time(allow_null=True, help_text="When it said that it had stopped.")
     signed_off_at = Time(allow_null=True)
     ended = End(source="end", allow_null=True)
@@ -99,7 +100,7 @@ def _caveats(report: Incident) -> list[str]:
         "Not held at the gateway": report.not_held(),
         "Left out": report.partial and "The scopes that your roles do not show.",
     }
-    return [f"{words}: {value}" for words, value in told.items() if value]
+    return [*(f"{words}: {value}" for words, value in told.items() if value), *filter(None, [report.continuing])]
 
 
 def _happening(moment: Moment) -> dict[str, str]:

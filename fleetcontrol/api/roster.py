@@ -68,6 +68,11 @@ class Worker(Shape):
     refused = serializers.IntegerField(default=0, help_text="Its calls that the gate refused in this halt.")
     last_seen = Time(allow_null=True)
     ack = Ack(allow_null=True, help_text="The one that stands: a claim, never proof.")
+    last_action = serializers.CharField(allow_blank=True, help_text="The last that it says it completed.")
+    recent_outcomes = serializers.ListField(
+        child=serializers.DictField(), allow_null=True, help_text="Of its last few tasks outside any halt."
+    )
+    out_of_contact = serializers.CharField(help_text="`hold`, or `continue` if it goes on with no lease.")
     labels = Labels()
     parent_id = serializers.IntegerField(allow_null=True)
     below = serializers.IntegerField(default=0, help_text="Its descendants on the roster, at any depth.")
@@ -141,6 +146,7 @@ class Reconciliation(Shape):
         help_text="The epochs of narrow halts that reach no worker, or name an unknown worker or tool. No all-clear.",
     )
     only_some_actions = serializers.IntegerField(help_text="Of those expected, how many go on with other actions.")
+    continuing = serializers.CharField(allow_blank=True, help_text="If workers may go on out of contact. No all-clear.")
     resumes = Resume(many=True, help_text="Those that wait for a second owner or are under way.")
     expected = serializers.IntegerField(help_text="Workers that are not `running`. Zero is not an all-clear.")
     unaccounted = serializers.IntegerField()
@@ -192,6 +198,7 @@ class ReconciliationView(Endpoint):
                 "presumed_gone": GoneWorker(caveats.presumed_gone[:1000], many=True).data,
                 "returns": Returns(returns).data if (returns := returns_to(roster)) else None,
                 "unknown_effects": count_unknown_lately(roster),
+                "continuing": caveats.continuing,
                 "backlog": caveats.backlog,
                 "unresolved_actions": caveats.unresolved_actions,
                 "fences_do_not_stop": caveats.fences_do_not_stop,

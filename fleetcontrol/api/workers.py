@@ -10,7 +10,7 @@ from rest_framework.response import Response
 
 from fleetcontrol.api.authentication import WORKER
 from fleetcontrol.api.endpoint import Endpoint, ScopePaging, page_of
-from fleetcontrol.api.fields import Labels, Optional, Shape, Time
+from fleetcontrol.api.fields import Choice, Labels, Optional, Shape, Time
 from fleetcontrol.api.roster import Worker, showing
 from fleetcontrol.federation.lineage import refuse_loop
 from fleetcontrol.scopes.models import TokenKind
@@ -52,6 +52,9 @@ class NewWorker(Shape):
     pod_uid = Optional(help_text="Its pod's, for a watcher.")
     container = Optional(help_text="Its container's name, if the pod has several.")
     alive_at = Time(required=False, allow_null=True, help_text="Now, by its own host's clock.")
+    out_of_contact = Choice(
+        ("hold", "continue"), default="hold", help_text="`continue` takes a join token made with `may_continue`."
+    )
 
 
 class Predecessor(Shape):
@@ -66,6 +69,9 @@ class Enrolment(Shape):
     token = serializers.CharField(help_text="The worker's own. Use it for every other call.")
     seq = serializers.IntegerField(help_text="The highest that this row has acknowledged with. Count on from it.")
     labels = Labels(help_text="With its token's.")
+    out_of_contact = serializers.CharField(
+        help_text="Unless it is `continue`, the worker must hold when its lease ends."
+    )
     predecessors = Predecessor(many=True, help_text="Earlier rows of its name and host. Report any that is gone.")
 
 
@@ -78,6 +84,7 @@ def show_enrolment(enrolled: Enrolled, predecessors: Mapping[int, object]) -> di
         "token": token,
         "seq": row.highest_seq,
         "labels": row.labels,
+        "out_of_contact": row.out_of_contact,
         "predecessors": predecessors[row.pk],
     }
 

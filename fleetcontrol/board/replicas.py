@@ -24,6 +24,7 @@ class Listed(bulk.Row):
     rank: int
     label_text: str
     has_signed_off: bool
+    continues: bool
     # Null unless it has ended. True if its own token said so.
     self_witnessed: bool | None
     # Nothing is shown of it that an owner should see for itself.
@@ -53,6 +54,7 @@ def lines_of(workers: Iterable[Listed], may_group: Callable[[Listed], bool]) -> 
             each.rank,
             each.label_text,
             each.has_signed_off,
+            each.continues,
             each.self_witnessed,
         )
         alike[key if may_group(each) else each.id].append(each)

@@ -67,7 +67,7 @@ class Row:
     def replicas_id(self) -> str:
         """It stays the same as replicas come and go, so that a refresh keeps the focus."""
         row = self.worker
-        marks = [bool(row.signed_off_at), bool(row.ended_at), row.is_its_own_witness]
+        marks = [bool(row.signed_off_at), bool(row.ended_at), row.is_its_own_witness, row.continues]
         return digest([self.replica_name, row.scope_id, row.rank, row.labels, marks])[:12]
 
     @property

@@ -164,6 +164,11 @@ def _deal_with(remote: Remote, options: Namespace) -> list[Any]:
 # The report.
 
 
+def _marks(worker: dict[str, Any]) -> str:
+    marks = {"late": worker["late"], "continues out of contact": worker.get("out_of_contact") == "continue"}
+    return ", ".join(filter(marks.get, marks))
+
+
 def _show_report(report: dict[str, Any]) -> None:
     print(f"Incident report of {describe(report['record'])}")
     if report["record"]["state"] == "run":
@@ -172,7 +177,7 @@ def _show_report(report: dict[str, Any]) -> None:
     for line in report["caveats"]:
         print(line)
     workers = [
-        [each["id"], each["worker_id"], each["verdict"], each["late"] and "late", "; ".join(each["evidence"]), end]
+        [each["id"], each["worker_id"], each["verdict"], _marks(each), "; ".join(each["evidence"]), end]
         for each in report["workers"]
         for end in [each["ended"] and each["ended"]["reason"]]
     ]

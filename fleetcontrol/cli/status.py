@@ -99,6 +99,8 @@ def _print_caveats(report: dict[str, Any]) -> None:
     if gone := [worker["worker_id"] for worker in report.get("presumed_gone", ())]:
         more = f" and {len(gone) - _SHOWN} more" if len(gone) > _SHOWN else ""
         print(f"Presumed gone, from silence alone: {', '.join(gone[:_SHOWN])}{more}.")
+    if line := report.get("continuing"):
+        print(line)
     if count := report.get("unresolved_actions"):
         print(f"Actions observed in this halt that could be held against no one worker: {count}. See the board.")
     for line in report.get("fences_do_not_stop", ()):

@@ -27,7 +27,7 @@ def print_worker_table(workers: Iterable[dict[str, Any]]) -> None:
         [each["id"], each["worker_id"], each["scope"], each["verdict"] or "off the roster", *_news_of(each)]
         for each in workers
     )
-    print_table(["id", "worker", "scope", "verdict", "last seen", "in flight", "ended"], rows)
+    print_table(["id", "worker", "scope", "verdict", "last seen", "out of contact", "in flight", "ended"], rows)
 
 
 def _news_of(worker: dict[str, Any]) -> list[str]:
@@ -35,7 +35,8 @@ def _news_of(worker: dict[str, Any]) -> list[str]:
     is_busy = ack and ack.get("in_flight") and worker["verdict"] in ("draining", "overdue")
     since = (datetime.now(UTC) - datetime.fromisoformat(ack["received_at"])).total_seconds() if is_busy else 0
     doing = [_work(each, max(since, 0)) for each in ack["in_flight"]] if is_busy else []
-    return [moment(worker["last_seen"]), "; ".join(doing), end["reason"] if end else ""]
+    continues = "continues" if worker.get("out_of_contact") == "continue" else ""
+    return [moment(worker["last_seen"]), continues, "; ".join(doing), end["reason"] if end else ""]
 
 
 def _work(work: dict[str, Any], since: float) -> str:

@@ -197,16 +197,18 @@ class Backends(Pruned):
 
 
 class JoinTokens(Kind):
-    """In a file so that credentials have a holder. None is pruned, since others may be in use."""
+    """In a file to hold credentials, or for what they allow. None is pruned, since others may be in use."""
 
     key, noun = "join_tokens", "join token"
 
     def stored(self, within: Q) -> Iterator[Stored]:
         for row, name in _join_tokens(within):
-            yield Stored(str(row.scope), shape.JoinToken(name, row.gated, row.labels or {}), row)
+            entry = shape.JoinToken(name, row.gated, row.labels or {}, row.may_continue, row.adds_scopes)
+            yield Stored(str(row.scope), entry, row)
 
     def exported(self, stored: Stored) -> bool:
-        return live_credentials().filter(token=stored.row).exists()
+        row = stored.row
+        return row.may_continue or row.adds_scopes or live_credentials().filter(token=row).exists()
 
     def cleaned(self, scope: str, entry: shape.JoinToken) -> shape.JoinToken:
         return replace(entry, labels=checked_labels(entry.labels))

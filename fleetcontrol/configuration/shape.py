@@ -42,6 +42,8 @@ class JoinToken(Entry, frozen=True):
     name: str
     gated: bool = False
     labels: dict[str, str] = {}
+    may_continue: bool = False
+    adds_scopes: bool = False
 
 
 class Credential(Entry, frozen=True):

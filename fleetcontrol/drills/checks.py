@@ -24,10 +24,12 @@ from fleetcontrol.sweep.health import sweep_health
 from fleetcontrol.tripwires.figures import Hearing
 from fleetcontrol.tripwires.models import Tripwire
 from fleetcontrol.workers.agents import gateways_serving, usage_of
+from fleetcontrol.workers.continuing import continuing_now
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 
 CONTACT = Check("contact", "Every worker is in contact")
+HOLDING = Check("holding", "Every worker holds while out of contact")
 BOUNDARIES = Check("boundaries", "Every worker checks its guard")
 CREDENTIALS = Check("credentials", "Every worker can be fenced")
 AGENTS = Check("agents", "Every agent calls through a gateway")
@@ -106,6 +108,17 @@ def check_contact(roster: Roster) -> Finding:
             "Start each, or mend its route to the server. Retire any that is gone for good.",
         )
     return CONTACT.passed(f"{workers(total)} heard from within a lease.")
+
+
+def check_holding(roster: Roster) -> Finding:
+    marked, tokens = continuing_now(roster)
+    mend = (
+        "Restart workers with a join token made without may_continue, revoke the old one, and retire any that is gone."
+    )
+    if names := _named(marked):
+        return HOLDING.failed(f"No stop reaches these while they cannot reach the server: {names}.", mend)
+    allowing = [token.name or f"token {token.pk}" for token in tokens.order_by("pk")]
+    return HOLDING.failed(f"Workers that start with these may go on with no server: {some_of(allowing)}.", mend)
 
 
 def check_boundaries(roster: Roster) -> Finding:

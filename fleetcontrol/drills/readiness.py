@@ -18,6 +18,7 @@ from fleetcontrol.drills.checks import (
     CONTACT,
     CREDENTIALS,
     DRILL,
+    HOLDING,
     OWNER,
     SWEEP,
     TOKENS,
@@ -29,6 +30,7 @@ from fleetcontrol.drills.checks import (
     check_contact,
     check_credentials,
     check_drill,
+    check_holding,
     check_owner,
     check_sweep,
     check_tokens,
@@ -46,6 +48,7 @@ from fleetcontrol.scopes.names import at_or_below
 from fleetcontrol.tripwires.wires import live_tripwires
 from fleetcontrol.validation.refusals import Unavailable
 from fleetcontrol.verdicts.tally import roster_under
+from fleetcontrol.workers.continuing import continuing_now
 
 logger = logging.getLogger(__name__)
 
@@ -119,6 +122,8 @@ def _findings(scope: Scope) -> list[Finding]:
     }
     if roster.workers().filter(is_agent=True).exists():
         checks[AGENTS] = lambda: check_agents(roster)
+    if any(each.exists() for each in continuing_now(roster)):
+        checks[HOLDING] = lambda: check_holding(roster)
     if wires := list(live_tripwires().filter(at_or_below(scope.name, "scope__name"))):
         checks[TRIPWIRES] = lambda: check_tripwires(wires)
     return [_made(check, make) for check, make in checks.items()]

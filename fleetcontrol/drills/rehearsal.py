@@ -85,7 +85,9 @@ class Player:
 
     def start(self) -> None:
         # Blank, so that a worker's settings in the server's environment are not picked up.
-        self._guard = Guard(self._url, self._token, worker_id=self.row.worker_id, state_dir="", scope="")
+        self._guard = Guard(
+            self._url, self._token, worker_id=self.row.worker_id, state_dir="", scope="", out_of_contact="hold"
+        )
 
     def close(self) -> None:
         if self._guard:

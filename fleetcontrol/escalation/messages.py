@@ -110,7 +110,8 @@ def _message(
     counts = ", ".join(f"{verdict.label}: {count:,}" for verdict in Verdict if (count := tally.counts[verdict]))
     summary = [f"{tally.unaccounted:,} of {tally.expected:,} unaccounted for ({counts})."] if counts else []
     summary += [f"A fence does not stop: {NO_FENCE_STOPS}"] if tally.counts[Verdict.FENCED] else []
-    summary += _about_agents(Caveats(situation.roster(view), tally))
+    caveats = Caveats(situation.roster(view), tally)
+    summary += filter(None, [caveats.continuing, *_about_agents(caveats)])
     data |= {"halt_epoch": situation.halt_epoch, "record": record and record.as_published()}
     data |= {"expected": tally.expected, "unaccounted": tally.unaccounted, "counts": tally.by_name()}
     lines = [*([decision(record)] if record else []), *summary, *lines]

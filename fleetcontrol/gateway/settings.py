@@ -78,8 +78,10 @@ def read_settings() -> Settings:
     for part in ("KEY", "HEADER", "ALLOW", "READ_ONLY"):
         if stray := sorted(set(_names(part)) - set(_names("ROUTE"))):
             raise ValueError(f"FLEETCONTROL_{part}_{stray[0]} is set, but FLEETCONTROL_ROUTE_{stray[0]} is not.")
+    if (own := worker.read_settings()).continues:
+        raise ValueError("A gateway always holds its agents while out of contact. Unset FLEETCONTROL_OUT_OF_CONTACT.")
     return Settings(
-        worker.read_settings(),
+        own,
         routes,
         hold_seconds=seconds_setting("HOLD_SECONDS", 240, least=0),
         drain_seconds=seconds_setting("DRAIN_SECONDS", 20, least=0),

@@ -43,9 +43,10 @@ class Guard:
     """Puts this process on the roster, follows the feed in the background, and admits actions while the fleet runs.
 
     Each argument left out is read from the environment: `FLEETCONTROL_URL`, `FLEETCONTROL_TOKEN`,
-    `FLEETCONTROL_WORKER_ID`, `FLEETCONTROL_STATE_DIR`, `FLEETCONTROL_SCOPE` and `FLEETCONTROL_LABELS`. A missing or
-    malformed setting is a `ValueError`. An unreachable server is no error: actions raise `OutOfContact` until it
-    answers.
+    `FLEETCONTROL_WORKER_ID`, `FLEETCONTROL_STATE_DIR`, `FLEETCONTROL_SCOPE`, `FLEETCONTROL_LABELS` and
+    `FLEETCONTROL_OUT_OF_CONTACT`. A missing or malformed setting is a `ValueError`. An unreachable server is no error:
+    actions raise `OutOfContact` until it answers. With `out_of_contact="continue"`, and a join token that allows it,
+    they go on in the state last read instead.
     """
 
     def __init__(
@@ -57,8 +58,9 @@ class Guard:
         state_dir: str | os.PathLike[str] | None = None,
         scope: str | None = None,
         labels: Mapping[str, str] | str | None = None,
+        out_of_contact: str | None = None,
     ) -> None:
-        self._connect(read_settings(url, token, worker_id, state_dir, scope, labels))
+        self._connect(read_settings(url, token, worker_id, state_dir, scope, labels, out_of_contact))
 
     @classmethod
     def from_settings(cls, settings: Settings) -> Self:

@@ -163,7 +163,7 @@ class Adapter:
     @property
     def lease_left(self) -> float:
         """The seconds until the guard is out of contact, unless it hears from the server."""
-        return max(self._admission.view.lease_ends - self._admission.clock(), 0)
+        return max(self._admission.lease_ends - self._admission.clock(), 0)
 
     @property
     def row(self) -> Row | None:

@@ -24,8 +24,11 @@ if TYPE_CHECKING:
     from fleetcontrol.guard._actions import Progress
 
 FIRST_ANSWER_SECONDS = 5.0
+# By then a first attempt to enrol and read the feed has succeeded or timed out.
+FIRST_ATTEMPT_SECONDS = 25.0
 CLOSED = "this guard is closed"
 FORGOTTEN = "out of contact for so long that the server may have forgotten this worker"
+REMEMBERED = "the last that it heard from the server was not that it may go on"
 REFUSALS: dict[str, type[Halted]] = {"pause": Paused, "stop": Stopped, "out_of_contact": OutOfContact}
 
 LONGEST_DESCRIPTION = 500
@@ -112,6 +115,8 @@ class Admission:
         self.reread: Callable[[], bool] = lambda: False  # Reads the feed now, and says whether it could.
         self.forked: Callable[[], None] = lambda: None  # Called if this is no longer the process that it was.
         self._pid = os.getpid()
+        self._asks_to_continue = False
+        self._why_it_holds = ""  # Out of contact, although it asks to continue.
         self._start_afresh()
         self.changes = Changes(self.status)
 
@@ -129,7 +134,8 @@ class Admission:
         self.is_dying = False  # It has named all the work that its end will cut short.
         self.end_seen = ""  # How the program that it answers for ended, to be said in place of signing off.
         self._contact = 0
-        self._first_answer_due = self._exit_due = -inf
+        self._continues = False  # It needs no lease. Never before it has tried the server, which may have a halt.
+        self._first_asked = self._first_answer_due = self._exit_due = -inf
         self.peers = PeerEpochs(lambda: self.view.epoch, lambda: self.reread())
         self.unreported = OutcomeQueue()
         self.meter = Meter(self.clock)
@@ -142,6 +148,8 @@ class Admission:
         self.trouble = "the server has not answered yet"
 
     def after_fork(self) -> None:
+        if self.view.halted or self.alarm:
+            self._why_it_holds = self._why_it_holds or REMEMBERED
         self.view = View().at_least(self.view)
         self._start_afresh()
         self.changes.reset()
@@ -231,15 +239,23 @@ class Admission:
 
     # Looking.
 
+    @property
+    def lease_ends(self) -> float:
+        return self._lease_of(self.view)
+
+    def _lease_of(self, view: View) -> float:
+        return inf if self._continues and (view.heard or not view.halted) else view.lease_ends
+
     def status(self) -> Status:
         view = self.view
         if view.heard and view.state != "run":
             return Status(view.state, view.epoch, view.reason)
         if (alarm := self.alarm) and not self.closed:
             return Status("pause", view.epoch, f"this worker raised an alarm: {alarm.reason}")
-        if not self.closed and self.clock() < view.lease_ends:
+        if not self.closed and self.clock() < self._lease_of(view):
             return Status("run", view.epoch, view.reason)
-        return Status("out_of_contact", view.epoch, CLOSED if self.closed else self.trouble)
+        holds = f"; it cannot continue, since {why}" if self._asks_to_continue and (why := self._why_it_holds) else ""
+        return Status("out_of_contact", view.epoch, CLOSED if self.closed else self.trouble + holds)
 
     def refusal(self, label: Label = UNKNOWN) -> Halted | None:
         with self.lock:
@@ -284,8 +300,11 @@ class Admission:
 
     def wait_before_refusing(self) -> float:
         """For how long a caller should wait and not be refused: until the first answer, or the process's end."""
-        due = self._exit_due if self.closed or self.view.heard or self.alarm else self._first_answer_due
+        due = self._exit_due if self.closed or self._has_a_state() else self._first_answer_due
         return max(due - time.monotonic(), 0)
+
+    def _has_a_state(self) -> bool:
+        return bool(self.view.heard or self.alarm or self._continues)
 
     def limit_sleep(self, seconds: float | None) -> float | None:
         """How much of a wait to sleep through. All of it, where a thread follows the feed and wakes the waiter."""
@@ -294,7 +313,40 @@ class Admission:
     # Changing.
 
     def expect_first_answer(self) -> None:
-        self._first_answer_due = time.monotonic() + FIRST_ANSWER_SECONDS
+        self._first_asked = time.monotonic()
+        self._first_answer_due = self._first_asked + FIRST_ANSWER_SECONDS
+
+    def ask_to_continue(self, why_not: str) -> None:
+        """As a session starts. What an earlier one learned, before a fork, still counts."""
+        if not self._asks_to_continue:
+            self._asks_to_continue, self._why_it_holds = True, why_not
+        if not self._why_it_holds:
+            self._first_answer_due += FIRST_ATTEMPT_SECONDS - FIRST_ANSWER_SECONDS
+
+    def continue_if_it_may(self) -> bool:
+        """Once no server has answered. Returns whether it needs no lease."""
+        if self._asks_to_continue:
+            self._set_why_it_holds(lambda: self._why_it_holds)
+        return self._continues
+
+    def allow_continuing(self, poll: PendingPoll) -> None:
+        """After a trusted answer for a row that is marked, unless a 401 has overtaken it."""
+        if self._asks_to_continue and not self._continues:
+            self._set_why_it_holds(lambda: "" if poll.contact == self._contact else self._why_it_holds)
+
+    def forbid_continuing(self, why: str) -> None:
+        if self._asks_to_continue:
+            self._set_why_it_holds(lambda: why)
+
+    def _set_why_it_holds(self, why: Callable[[], str]) -> None:
+        def decided(view: View) -> View:
+            self._why_it_holds = why()
+            self._continues = not self._why_it_holds
+            # Actions wait no longer than those of any other guard.
+            self._first_answer_due = min(self._first_answer_due, self._first_asked + FIRST_ANSWER_SECONDS)
+            return view
+
+        self._change(decided)
 
     def inherit(self, earlier: View) -> None:
         self._change(lambda view: view.at_least(earlier))
@@ -333,7 +385,7 @@ class Admission:
     def notice_silence(self) -> bool:
         """Treat work in flight as under a stop once the server may have forgotten this worker. True as that begins."""
         with self.lock:
-            if self.clock() < self.view.forgotten_at or self.cancelling():
+            if self.clock() < self.view.forgotten_at or self._continues or self.cancelling():
                 return False
             self.last_stop = self._assumed_stop = replace(self.view, state="stop", reason=FORGOTTEN)
         self.changes.wake()
@@ -354,7 +406,7 @@ class Admission:
             self.view = view = change(before)
             if self.alarm and self.alarm.is_replaced_by(view):
                 self.alarm = None
-            runs_until = view.lease_ends if view.state == "run" and not (self.closed or self.alarm) else -inf
+            runs_until = self._lease_of(view) if view.state == "run" and not (self.closed or self.alarm) else -inf
             self._open_until, self._partly_open_until = (-inf, runs_until) if view.pauses else (runs_until, -inf)
             if self._assumed_stop and self.clock() < view.forgotten_at:
                 self._assumed_stop = None

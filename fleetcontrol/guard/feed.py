@@ -71,6 +71,7 @@ class Row:
     id: int = 0
     # The process of each earlier row of its name on its host, by the row's id.
     predecessors: dict[int, str] = field(default_factory=dict, repr=False)
+    continues: bool = False  # The server has marked it as going on while out of contact.
 
 
 def is_count(value: object) -> TypeGuard[int]:
@@ -114,8 +115,8 @@ def read_row(body: dict[str, Any]) -> Row:
     worker_id, scope, token, seq = body.get("worker_id"), body.get("scope"), body.get("token"), body.get("seq", 0)
     if not (isinstance(worker_id, str) and isinstance(scope, str) and is_token(token) and is_count(seq)):
         raise Unreadable("the answer to enrolling has no valid worker_id, scope, token and seq")
-    number = body.get("id")
-    return Row(worker_id, scope, str(token), seq, number if is_count(number) else 0, processes_in(body, "predecessors"))
+    number, continues = given if is_count(given := body.get("id")) else 0, body.get("out_of_contact") == "continue"
+    return Row(worker_id, scope, str(token), seq, number, processes_in(body, "predecessors"), continues)
 
 
 def processes_in(body: dict[str, Any], name: str) -> dict[int, str]:

@@ -14,7 +14,17 @@ from typing import Any, NamedTuple
 
 from fleetcontrol.guard._actions import report_unfinished
 from fleetcontrol.guard._waiting import block, until_tasks_end
-from fleetcontrol.guard.admission import FORGOTTEN, LONGEST_DESCRIPTION, Admission, Label, Wakeup, describe, log
+from fleetcontrol.guard.admission import (
+    FORGOTTEN,
+    LONGEST_DESCRIPTION,
+    REMEMBERED,
+    Admission,
+    Label,
+    PendingPoll,
+    Wakeup,
+    describe,
+    log,
+)
 from fleetcontrol.guard.connection import (
     LONGEST_RETRY_AFTER,
     SIGN_OFF_SECONDS,
@@ -30,7 +40,7 @@ from fleetcontrol.guard.narrowing import LONGEST_TOOL, MOST_TOOLS
 from fleetcontrol.guard.outcomes import Batch
 from fleetcontrol.guard.processes import whereabouts
 from fleetcontrol.guard.reporting import Reporter
-from fleetcontrol.guard.settings import SUPERVISOR_VARIABLE, Settings, default_worker_id
+from fleetcontrol.guard.settings import MAY_CONTINUE_PREFIX, SUPERVISOR_VARIABLE, Settings, default_worker_id
 from fleetcontrol.guard.state_folder import MOST_LISTED, Identity, SavedState, StateFolder, StopLog, new_instance
 from fleetcontrol.guard.witness import Children, report_predecessors
 
@@ -46,6 +56,9 @@ LONGEST_WAIT = 30
 SHORTEST_ROUND = 0.2
 LEASE_UNTIL_TOLD = 20.0
 SILENCE = "the server has not answered within the lease"
+NOT_ALLOWED = "it did not start with a join token made with may_continue"
+NOT_MARKED = "the server has not marked it so, which takes a join token made with may_continue"
+REFUSED = "the server has refused it"
 
 GATHER_SECONDS = 0.5
 FLUSH_SECONDS = 3.0
@@ -70,6 +83,9 @@ class Session:
             self.saved.identity = Identity(parent_token, new_instance())
         admission.inherit(self.saved.view_before_enrolling())
         admission.inherit(View(epoch=settings.parent_epoch))
+        if settings.continues:
+            remembered = REMEMBERED if self.saved.holds else ""
+            admission.ask_to_continue(remembered if settings.token.startswith(MAY_CONTINUE_PREFIX) else NOT_ALLOWED)
         self._stop_log = stop_log = StopLog(admission, self._folder)
         self._stop_logging = admission.changes.listen(stop_log.note_status)
         self.enrolment = Enrolment(settings, admission, self.saved, stop_log)
@@ -177,7 +193,7 @@ class Enrolment:
         self._saved = saved
         self._stop_log = stop_log
         self._changing = threading.Lock()
-        self._left = False
+        self._left = self._is_unheard = False
         self.row: Row | None = None
 
     def enrol(self, connection: Connection) -> None:
@@ -187,9 +203,13 @@ class Enrolment:
             self._saved.save()
             row, instance = self._take_row(connection)
             self._admission.inherit(self._saved.enrolled(row, instance))
+            if not row.continues:
+                self._hold(NOT_MARKED)
             self._saved.save(self._admission.view)
             self.row = row
         self._stop_log.note("enrolled", worker_id=row.worker_id, scope=row.scope)
+        if self._settings.continues and not row.continues:
+            self._stop_log.note("will_hold_out_of_contact", logging.WARNING, reason=NOT_MARKED)
         self._admission.changes.wake()
         report_predecessors(connection, row)
 
@@ -199,7 +219,31 @@ class Enrolment:
             return False
         self.row = None
         self._admission.lose_contact(str(refusal))
+        self._hold(REFUSED)
         return True
+
+    def note_answer(self, row: Row, poll: PendingPoll) -> None:
+        """After an answer of the feed that is trusted."""
+        self._is_unheard = False
+        if row.continues and self.row is row:
+            self._saved.holds = False
+            self._admission.allow_continuing(poll)
+
+    def note_failure(self, failure: CallFailed) -> None:
+        """A server that keeps this worker off the roster is not a server that is away."""
+        if not self._settings.continues:
+            return
+        if self.row is None and 400 <= failure.status < 500:
+            self._hold(REFUSED)
+        elif self._admission.continue_if_it_may() and not self._is_unheard:
+            self._is_unheard = True
+            self._stop_log.note("continuing", logging.WARNING, state=self._admission.status().state)
+        self._saved.holds |= self._admission.alarm is not None
+        self._saved.save()
+
+    def _hold(self, why: str) -> None:
+        self._saved.holds = True
+        self._admission.forbid_continuing(why)
 
     def sign_off(self, connection: Connection) -> None:
         # Waits for an enrolment under way, whose row would otherwise be left on the roster.
@@ -224,6 +268,7 @@ class Enrolment:
             except CallFailed as failure:
                 if failure.status != 401:
                     raise
+                self._hold(REFUSED)
         return self._ask(
             connection, self._saved.unconfirmed or Identity(self._settings.token, self._saved.next_instance)
         )
@@ -232,6 +277,7 @@ class Enrolment:
         settings = self._settings
         name = settings.name or settings.worker_id or default_worker_id()
         asked: dict[str, Any] = {"worker_id": name, "scope": settings.scope, "labels": settings.labels}
+        asked |= {"out_of_contact": "continue"} if settings.continues else {}
         _tell_supervisor(url=settings.url, token=identity.token, instance=identity.instance, **asked)
         where = whereabouts(checkable=settings.ends_with_its_process)
         row = connection.enrol(
@@ -290,6 +336,13 @@ class Poller:
 
     def read(self, wait: int = 0) -> None:
         """Enrol if need be, and read the feed once. Raises `CallFailed` unless the answer can be trusted."""
+        try:
+            self._read(wait)
+        except CallFailed as failure:
+            self._enrolment.note_failure(failure)
+            raise
+
+    def _read(self, wait: int) -> None:
         if self._enrolment.row is None:
             self._enrolment.enrol(self._connection)
         poll = self._admission.begin_poll()
@@ -299,6 +352,8 @@ class Poller:
             answer = self._fetch(row, wait, rider)
             fault = self._admission.view.why_untrusted(answer)
             self._admission.receive(answer, poll)
+        if not fault:
+            self._enrolment.note_answer(row, poll)
         self._saved.save(self._admission.view)
         if fault:
             raise CallFailed(fault)

@@ -17,6 +17,8 @@ DRAIN_SECONDS = 2.0
 MOST_LABELS, LONGEST_LABEL = 20, 100
 # Set by `fleetcontrol run`: the socket to which a guard inside its program sends its enrolment.
 SUPERVISOR_VARIABLE = "FLEETCONTROL_KEEPER"
+# How a join token made with `may_continue` starts, so that a guard knows the admin's choice with no server to ask.
+MAY_CONTINUE_PREFIX = "fcj_continue_"
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Settings:
     drain_seconds: float = DRAIN_SECONDS
     # If not, its work is another program's, which its own process's end says nothing of.
     ends_with_its_process: bool = True
+    continues: bool = False  # It asks to go on while out of contact.
 
 
 def read_settings(
@@ -42,6 +45,7 @@ def read_settings(
     state_dir: str | os.PathLike[str] | None = None,
     scope: str | None = None,
     labels: Mapping[str, str] | str | None = None,
+    out_of_contact: str | None = None,
 ) -> Settings:
     token = _token(pasted_token(setting("TOKEN", token)))
     worker_id = setting("WORKER_ID", worker_id)
@@ -56,12 +60,14 @@ def read_settings(
         parent_epoch=_epoch(setting("PARENT_EPOCH")) if token == pasted_token(setting("TOKEN")) else 0,
         labels=checked_labels(setting("LABELS") if labels is None else labels),
         drain_seconds=seconds_setting("DRAIN_SECONDS", DRAIN_SECONDS, least=0),
+        continues=_continues(setting("OUT_OF_CONTACT", out_of_contact)),
     )
 
 
 def child_environment(*, url: str, token: str, worker_id: str, epoch: int, labels: Mapping[str, str]) -> dict[str, str]:
     # Blanked and not removed, so that the result is also right when it is laid over `os.environ`.
-    blanked = {name: "" for name in ("FLEETCONTROL_STATE_DIR", "FLEETCONTROL_SCOPE") if name in os.environ}
+    own = ("FLEETCONTROL_STATE_DIR", "FLEETCONTROL_SCOPE", "FLEETCONTROL_OUT_OF_CONTACT")
+    blanked = {name: "" for name in own if name in os.environ}
     return {
         **os.environ,
         **blanked,
@@ -191,6 +197,12 @@ def _token(text: str) -> str:
             "Use a join token, from the board or `fleetcontrol token add --join SCOPE`."
         )
     return text
+
+
+def _continues(text: str) -> bool:
+    if text.lower() not in {"", "hold", "continue"}:
+        raise ValueError(f"FLEETCONTROL_OUT_OF_CONTACT (or out_of_contact=) is hold or continue, not {text[:40]!r}.")
+    return text.lower() == "continue"
 
 
 def _epoch(text: str) -> int:

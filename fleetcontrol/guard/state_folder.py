@@ -149,8 +149,12 @@ class SavedState:
         self._scope = ""
         self._view = View()
         self._same_worker = False
+        # Whether a restart with no server must hold. `_view` cannot say: a narrow halt or a 401 leaves no trace in it.
+        self.holds = False
         if folder and (stored := _load(folder)) and stored["url"] == settings.url:
             self._recall(stored, locked=folder.held)
+        elif folder and not stored:
+            self.holds = folder.read_state() is not None
 
     def view_before_enrolling(self) -> View:
         return self._view if self._same_worker else View()
@@ -177,6 +181,7 @@ class SavedState:
             "state": kept.state,
             "state_epoch": kept.state_epoch,
             "pauses": None if kept.may_be_narrow else [pause.epoch for pause in kept.pauses[:MOST_PAUSES]],
+            "holds": self.holds or self._view.halted,
             "worker": self._worker,
             "place": self._place,
             "token": self.identity and self.identity.token,
@@ -187,7 +192,7 @@ class SavedState:
             self._saved = text
 
     def _recall(self, stored: dict[str, Any], *, locked: bool) -> None:
-        self._scope = stored["scope"]
+        self._scope, self.holds = stored["scope"], stored.get("holds") is not False
         pauses = stored.get("pauses")
         self._view = View(
             stored["state"],

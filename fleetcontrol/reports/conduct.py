@@ -19,6 +19,7 @@ from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import covers
 from fleetcontrol.verdicts.models import Attempts, HaltEnd, VerdictChange
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
+from fleetcontrol.workers.continuing import marked_between
 from fleetcontrol.workers.models import Ack, Activity, Attestation, End, Evidence, PastStay, Worker
 from fleetcontrol.workers.roster import Roster, Traits, present_during
 from fleetcontrol.workers.verdict_names import Verdict
@@ -183,12 +184,17 @@ class Conduct:
     end: End | None = None
     witness_wrong_at: datetime | None = None
     late: bool = False
+    continues: bool = False
     outcomes: list[dict[str, Any]] = field(default_factory=list)
     evidence: list[Evidence] = field(default_factory=list)
     observed: list[Observed] = field(default_factory=list)
     taken_back_at: datetime | None = None
     attestations: list[Attestation] = field(default_factory=list)
     attempts: Attempts | None = None
+
+    @property
+    def out_of_contact(self) -> str:
+        return "continue" if self.continues else "hold"
 
     @property
     def order(self) -> tuple[bool, int, bool, str, int]:
@@ -219,8 +225,10 @@ def conduct_in(span: Span, record: Record, first_entry: int) -> list[Conduct]:
     # A row that stays on the roster may have been seen to end long before the halt.
     earlier = [f"worker:{pk}" for pk, row in rows.items() if row.verdict == Verdict.ENDED and not row.end]
     _add_ends(rows, Q(subject__in=earlier, pk__lt=first_entry))
+    marked = marked_between(span.workers(), first_entry, span.last_entry)
     for row in rows.values():
         row.late |= row.pk in span.late
+        row.continues = row.pk in marked
     return list(rows.values())
 
 

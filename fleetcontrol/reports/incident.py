@@ -25,8 +25,10 @@ from fleetcontrol.reports.conduct import Conduct, conduct_in, entry_of, spans_of
 from fleetcontrol.reports.history import PUBLISHED, bearing_on
 from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.scopes.authority import Act, Authority, visible_entries
+from fleetcontrol.scopes.models import Scope
 from fleetcontrol.verdicts.tally import Tally
 from fleetcontrol.workers.agents import not_covered
+from fleetcontrol.workers.continuing import continuing_caveat, tokens_allowing
 from fleetcontrol.workers.interruptions import listed
 from fleetcontrol.workers.models import Activity, Worker
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -202,6 +204,12 @@ class Incident:
     def with_evidence(self) -> int:
         """Also those that were fenced or vouched for afterwards, and those of which it was learned after the halt."""
         return sum(bool(row.evidence) for row in self.workers)
+
+    @cached_property
+    def continuing(self) -> str:
+        scopes = Scope.objects.filter(pk__in=self._scopes).values_list("name", flat=True)
+        tokens = tokens_allowing(list(scopes), self.record.effective_at, self.until)
+        return continuing_caveat(sum(row.continues for row in self.workers), allowed=tokens.exists())
 
     @cached_property
     def plot(self) -> Plot:

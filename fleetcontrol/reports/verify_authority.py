@@ -119,6 +119,7 @@ def _token(row: Token, story: Story) -> bool:
     return (
         _made(story[Action.TOKEN_ADDED], row.created_by, row.created_at, row.scope.name if row.scope else ROOT)
         and _says(latest, routes=row.routes, labels=row.labels)
+        and _says(latest, may_continue=row.may_continue or None, adds_scopes=row.adds_scopes or None)
         and _says(latest, **facts, expires_at=row.expires_at and rfc3339(row.expires_at))
         and _is_secret_of(latest, row.secret_hash)
         and _happened(row.revoked_at, story[Action.TOKEN_REVOKED])

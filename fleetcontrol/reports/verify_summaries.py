@@ -6,7 +6,7 @@ Each comparison is one statement, which sees one moment of a busy database witho
 from typing import Any
 
 from django.db.models import CharField, Exists, F, Max, OuterRef, Q, Subquery, Value
-from django.db.models.functions import Cast, Coalesce, Concat
+from django.db.models.functions import Cast, Coalesce, Concat, Greatest
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.bulk import each_of
@@ -40,6 +40,7 @@ def check_workers() -> Finding | None:
         Worker.objects.annotate(
             name=Concat(Value("worker:"), Cast("pk", CharField())),
             took_up=_last_entry(Action.WORKER_TOOK_UP),
+            enrolled=_last_entry(Action.WORKER_ENROLLED),
             signed_off=_last_entry(Action.WORKER_SIGNED_OFF),
             ended=_last_entry(Action.WORKER_ENDED),
             witness_wrong=_last_entry(Action.WORKER_WITNESS_WRONG),
@@ -52,6 +53,9 @@ def check_workers() -> Finding | None:
             came_back=Exists(PastStay.objects.filter(worker=OuterRef("pk"))),
             witness=Subquery(Entry.objects.filter(pk=OuterRef("ended")).values("actor")),
             witnessed=Subquery(Entry.objects.filter(pk=OuterRef("ended")).values("details")),
+            arrival=Subquery(
+                Entry.objects.filter(pk=Greatest(OuterRef("enrolled"), OuterRef("took_up"))).values("details")
+            ),
             said_epoch=F("ack__enforced_epoch"),
             said_seq=F("ack__seq"),
             said_stopped=F("ack__believes_stopped"),
@@ -71,6 +75,9 @@ def _check_worker(row: dict[str, Any]) -> Finding | None:
             (row["ack_id"], row["ack_covers"], row["ack_seq"], row["ack_stopped"]) != said
         ),
         "a deadline as met that it never met": row["deadlines_met"] > row["stopped_for"],
+        "a choice of what it does out of contact that it never made": (
+            row["continues"] != (isinstance(row["arrival"], dict) and "continues" in row["arrival"])
+        ),
         "an attestation that nobody made": row["attested_halt"] and not row["vouched"],
         "a sign-off that it never made": row["signed_off_epoch"] is not None and row["signed_off"] <= row["took_up"],
         "a return that it never made": row["came_back"] and not (row["took_up"] or row["witness_wrong"]),

@@ -86,6 +86,10 @@ class TokenKind(models.TextChoices):
     AGENT = "agent"
 
 
+# What only a join token can be made with.
+JOIN_OPTIONS = ("gated", "may_continue", "adds_scopes")
+
+
 class Token(models.Model):
     """A user's token acts as that user; the others belong to a scope. A worker's token is on its own row."""
 
@@ -95,6 +99,10 @@ class Token(models.Model):
     user = models.ForeignKey(User, models.PROTECT, null=True, related_name="tokens")
     scope = models.ForeignKey(Scope, models.PROTECT, null=True, related_name="tokens")
     gated = models.BooleanField(default=False)
+    # Its workers may ask to go on while out of contact.
+    may_continue = models.BooleanField(default=False)
+    # A missing scope below its own is added when a worker enrols there.
+    adds_scopes = models.BooleanField(default=False)
     # For an agent key: the gateway's routes that it may use, or null for all.
     routes = models.JSONField(null=True)
     # Its workers carry these, whatever they say themselves.

@@ -11,9 +11,10 @@ from django.utils import timezone
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
+from fleetcontrol.guard.settings import MAY_CONTINUE_PREFIX
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
-from fleetcontrol.scopes.models import OldSecret, Token, TokenKind, User
+from fleetcontrol.scopes.models import JOIN_OPTIONS, OldSecret, Token, TokenKind, User
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.validation.refusals import Forbidden, Invalid
 from fleetcontrol.validation.text import checked_labels, checked_name, mask_secrets
@@ -30,6 +31,11 @@ _unsaved: dict[str, datetime] = {}
 
 def new_secret(kind: str) -> str:
     return prefix_of(kind) + secrets.token_urlsafe(32)
+
+
+def _secret_for(token: Token) -> str:
+    secret = new_secret(token.kind)
+    return secret.replace(prefix_of(token.kind), MAY_CONTINUE_PREFIX, 1) if token.may_continue else secret
 
 
 def prefix_of(kind: str) -> str:
@@ -84,6 +90,8 @@ def add_scope_token(
     kind: str,
     scope: str,
     gated: bool = False,
+    may_continue: bool = False,
+    adds_scopes: bool = False,
     name: str = "",
     expires_at: datetime | None = None,
     labels: Mapping[str, str] | None = None,
@@ -93,12 +101,17 @@ def add_scope_token(
         found = Authority(actor).find(scope, Act.ADMINISTER)
         if kind not in (TokenKind.JOIN, TokenKind.OBSERVER, TokenKind.GATEWAY):
             raise Invalid("Use 'join', 'observer' or 'gateway'.", field="kind")
-        if gated and kind != TokenKind.JOIN:
-            raise Invalid("Only a join token can be gated.", field="gated")
+        options = {"gated": gated, "may_continue": may_continue, "adds_scopes": adds_scopes}
+        check_options(kind, options)
         if labels and kind != TokenKind.JOIN:
             raise Invalid("Only a join token or an agent key can have labels.", field="labels")
-        token = Token(kind=kind, scope=found, gated=gated, name=name, labels=checked_labels(labels or {}) or None)
+        token = Token(kind=kind, scope=found, name=name, labels=checked_labels(labels or {}) or None, **options)
         return issue_token(actor, token, expires_at)
+
+
+def check_options(kind: str, given: Mapping[str, object]) -> None:
+    if kind != TokenKind.JOIN and (option := next(filter(given.get, JOIN_OPTIONS), None)):
+        raise Invalid("Only a join token takes this.", field=option)
 
 
 def add_user_token(
@@ -149,13 +162,17 @@ def allowed_expiry(actor: Actor, token: Token, asked: datetime | None) -> dateti
 def audit_token(actor: Actor, action: Action, token: Token, **details: datetime | str) -> None:
     facts = {"kind": token.kind, "name": token.name, "gated": token.gated, "user": token.user and token.user.username}
     facts["fingerprint"] = fingerprint(token.secret_hash)
-    if_set = {name: value for name in ("expires_at", "routes", "labels") if (value := getattr(token, name))}
+    if_set = {
+        name: value
+        for name in ("expires_at", "routes", "labels", "may_continue", "adds_scopes")
+        if (value := getattr(token, name))
+    }
     actor.audit(action, _scope_name(token), f"token:{token.pk}", **facts, **if_set, **details)
 
 
 def issue_token(actor: Actor, token: Token, expires_at: datetime | None) -> tuple[Token, str]:
     """Inside a `write()` that has checked authority. Returns it with its secret."""
-    secret = new_secret(token.kind)
+    secret = _secret_for(token)
     token.expires_at = allowed_expiry(actor, token, expires_at)
     token.name = mask_secrets(checked_name(token.name, field="name", required=False))[:200]
     token.secret_hash = hash_secret(secret)
@@ -190,7 +207,7 @@ def rotate_token(
         token.old_secrets.create(secret_hash=token.secret_hash, expires_at=until)
         token.old_secrets.filter(expires_at__gt=until).update(expires_at=until)
         token.old_secrets.filter(expires_at__lte=now).delete()
-        secret = new_secret(token.kind)
+        secret = _secret_for(token)
         token.secret_hash, token.last_used_at = hash_secret(secret), None
         token.rotated_at, token.expires_at = now, expires_at
         token.save()

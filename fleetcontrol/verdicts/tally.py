@@ -15,6 +15,7 @@ from fleetcontrol.verdicts.evidence import FENCE_HOLDS
 from fleetcontrol.verdicts.observers import unresolved, with_backlog
 from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
 from fleetcontrol.workers.agents import Serving, gateways_serving, not_covered
+from fleetcontrol.workers.continuing import continuing_caveat, continuing_now
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -83,6 +84,11 @@ class Caveats:
         """How many workers are paused only in some of their actions."""
         partly = self.roster.part(lambda each: each.halt and not each.bars_every_action)
         return partly.workers().count() if partly else 0
+
+    @cached_property
+    def continuing(self) -> str:
+        marked, tokens = continuing_now(self.roster)
+        return continuing_caveat(marked.count(), allowed=tokens.exists())
 
     @cached_property
     def backlog(self) -> bool:

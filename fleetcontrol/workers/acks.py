@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from django.db.models import Q
 from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec.structs import replace
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
@@ -27,6 +28,7 @@ from fleetcontrol.workers.roster import Roster, must_enrol_again
 MAX_TEXT = 500
 _LONGEST_AGE = 10**8
 MAX_TOOLS = 100
+RECENT_OUTCOMES, _RECENT_EFFECTS = 10, 5
 # Retiring in a halt vouches for a worker, so until that halt ends it must be able to say that it is still busy.
 _RETIRED = Q(retired_at__isnull=False, signed_off_at=None)
 Number = Annotated[int, Meta(ge=0, le=MAX_EPOCH)]
@@ -155,6 +157,8 @@ class _Summary(bulk.Row):
     is_installation: bool
     kinds: list[str]
     tools: list[str] | None
+    recent_outcomes: Any
+    recent_action: str
 
 
 class _Caller(_Summary):
@@ -202,6 +206,7 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
         new: list[_NewAck] = []
         cut_short: list[Told | None] = []
         standing: dict[int, _NewAck] = {}
+        heard = set()
         for (pk, claim), fingerprint, refusal in zip(batch, fingerprints, refusals, strict=True):
             if refusal:
                 continue
@@ -210,9 +215,11 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
             belies_an_owner = ends_vouching(row.attested_halt, halt, stopped=claim.believes_stopped)
             if fingerprint == row.ack_digest and not belies_an_owner:
                 continue
-            new.append(ack := _ack(pk, claim, now))
-            if claim.outcomes:
-                cut_short += (each.as_interruption(pk, now, roster.standing_for(row).owed) for each in claim.outcomes)
+            heard.add(pk)
+            if not (kept := claim if halt else _for_the_history(row, claim, roster)):
+                continue
+            new.append(ack := _ack(pk, kept, now))
+            cut_short += (each.as_interruption(pk, now, roster.standing_for(row).owed) for each in kept.outcomes or ())
             if _summarise(row, ack, claim, fingerprint):
                 standing[pk] = ack
                 row.attested_halt = 0 if belies_an_owner else row.attested_halt
@@ -224,8 +231,7 @@ def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
             store_interruptions(told, {pk: row.scope__name for pk, row in rows.items()})
         for pk, ack in standing.items():
             rows[pk].ack_id = ack.id
-        changed = [rows[pk] for pk in {ack.row_id for ack in new}]
-        bulk.update(Worker, changed, _Summary.__struct_fields__, last_seen=now)
+        bulk.update(Worker, [rows[pk] for pk in heard], _Summary.__struct_fields__, last_seen=now)
         return refusals
 
 
@@ -254,6 +260,38 @@ def _refusal(row: _Caller | None, claim: Claim, published: set[int]) -> Refusal 
     return None
 
 
+def _for_the_history(row: _Caller, claim: Claim, roster: Roster) -> Claim | None:
+    """What is left of a running worker's claim once its row has taken the outcomes that are no interruptions."""
+    if not (claim.outcomes and _is_clear_of_halts(row, claim, roster)):
+        return claim
+    cut_short, recent = [], list(row.recent_outcomes or ())
+    for each in claim.outcomes:
+        if each.as_interruption(row.id, roster.now, 0):
+            cut_short.append(each)
+        else:
+            effects = (each.effects or [])[:_RECENT_EFFECTS]
+            recent.append({"task": each.task, "outcome": each.outcome, "reason": each.reason, "effects": effects})
+    row.recent_outcomes, row.recent_action = recent[-RECENT_OUTCOMES:] or None, claim.last_completed_action or ""
+    return replace(claim, outcomes=cut_short) if cut_short or _is_news(row, claim) else None
+
+
+def _is_clear_of_halts(row: _Caller, claim: Claim, roster: Roster) -> bool:
+    """Up to its first acknowledgement of a resume, a worker's outcomes may be of the halt."""
+    has_caught_up = claim.enforced_epoch >= roster.standings[row.scope_id].epoch_of(row)
+    return has_caught_up and row.ack_covers in (-1, claim.enforced_epoch)
+
+
+def _is_news(row: _Caller, claim: Claim) -> bool:
+    """Whether it says anything of the worker itself that the acknowledgement which stands does not."""
+    return (
+        (claim.enforced_epoch, claim.believes_stopped) != (row.ack_covers, row.ack_stopped)
+        or claim.dying
+        or claim.counts is not None
+        or not set(claim.kinds or ()) <= set(row.kinds)
+        or with_tools(row.tools, claim.tools) != row.tools
+    )
+
+
 def _ack(pk: int, claim: Claim, now: datetime) -> _NewAck:
     return _NewAck(
         row_id=pk,
@@ -280,7 +318,7 @@ def _summarise(row: _Summary, ack: _NewAck, claim: Claim, fingerprint: str) -> b
     if (ack.enforced_epoch, ack.seq) < (row.ack_covers, row.ack_seq):
         return False
     row.ack_covers, row.ack_seq, row.ack_stopped = ack.enforced_epoch, ack.seq, ack.believes_stopped
-    row.ack_digest = fingerprint
+    row.ack_digest, row.recent_action = fingerprint, ""
     row.deadlines_met = deadlines_met_after(row.deadlines_met, ack.enforced_epoch, stopped=ack.believes_stopped)
     return True
 

@@ -25,6 +25,7 @@ from fleetcontrol.scopes.authority import Act, Authority, live_scopes, no_such_s
 from fleetcontrol.scopes.models import Scope, Token, TokenKind
 from fleetcontrol.scopes.names import at_or_below, chain, covers, is_rehearsal, parse_name
 from fleetcontrol.scopes.tokens import hash_secret, new_secret, prefix_of
+from fleetcontrol.scopes.tree import add_scope_to_join
 from fleetcontrol.validation.refusals import Flooding, Forbidden, Invalid, Refusal, Unauthenticated
 from fleetcontrol.validation.text import checked, checked_labels, checked_name
 from fleetcontrol.workers.acks import deadlines_met_after
@@ -87,8 +88,12 @@ class NewRows:
 
 def _entry(actor: Actor, row: Worker) -> Entry:
     action = Action.WORKER_DECLARED if row.declared else Action.WORKER_ENROLLED
-    labels = {"labels": row.labels} if row.labels else {}
-    return actor.entry(action, row.scope.name, row.subject, worker_id=row.worker_id, parent=row.parent_id, **labels)
+    facts = ({"labels": row.labels} if row.labels else {}) | _mark(row)
+    return actor.entry(action, row.scope.name, row.subject, worker_id=row.worker_id, parent=row.parent_id, **facts)
+
+
+def _mark(row: Worker) -> dict[str, Any]:
+    return {"continues": True} if row.continues else {}
 
 
 def _with_its_tokens(row: Worker, labels: Mapping[str, str]) -> dict[str, str]:
@@ -137,6 +142,7 @@ class Application:
     pod_uid: str = ""
     container: str = ""
     alive_at: datetime | None = None
+    out_of_contact: str = "hold"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "worker_id", checked_name(self.worker_id, field="worker_id"))
@@ -149,6 +155,10 @@ class Application:
     def is_from_the_process_of(self, row: Worker) -> bool:
         """A restart with a state folder has the same instance, and differs only in its `process`."""
         return row.instance_hash == hash_secret(self.instance) and self.process in ("", row.process)
+
+    def continues_as(self, row: Worker) -> bool:
+        """If its token does not allow that, the answer tells it to hold."""
+        return self.out_of_contact == "continue" and row.join_token is not None and row.join_token.may_continue
 
     def place(self, row: Worker) -> None:
         for name in _WHEREABOUTS:
@@ -196,6 +206,8 @@ def _scope_to_join(actor: Actor, typed: str) -> Scope | Refusal:
     assert actor.token
     assert actor.token.scope
     try:
+        if typed and actor.token.adds_scopes and not live_scopes().filter(name=parse_name(typed)).exists():
+            return add_scope_to_join(actor=actor, name=typed)
         return Authority(actor).find(typed or actor.token.scope.name, Act.ENROL)
     except Refusal as refusal:
         return refusal
@@ -267,7 +279,7 @@ def _check_may_return(row: Worker) -> None:
 def _add_once(new_rows: NewRows, actor: Actor, row: Worker, application: Application) -> Enrolled:
     """With an instance, the row's token follows from the request, so that a retry finds the same row."""
     row.worker_id, row.is_installation = application.worker_id, application.is_installation
-    row.labels = dict(application.labels)
+    row.labels, row.continues = dict(application.labels), application.continues_as(row)
     if not application.instance:
         row.last_seen = None if row.parent else clock.now()
         return Enrolled(row, new_rows.add(actor, row, new_secret("worker")))
@@ -303,7 +315,9 @@ def _take_up(row: Worker, secret: str, application: Application) -> Enrolled:
     if row.process and not (is_the_same or row.signed_off_at or row.ended_at):
         note_unfinished(row, standing_for(row), "It ended without signing off, and another process took up its row.")
     follows_a_death = not is_the_same and row.ack is not None and row.ack.dying
-    is_unchanged = (labels, forebears) == (row.labels, row.forebears) and not follows_a_death
+    # Only a new process drops the mark, since the one that has it may be acting on it.
+    continues = application.continues_as(row) or (is_the_same and row.continues)
+    is_unchanged = (labels, forebears, continues) == (row.labels, row.forebears, row.continues) and not follows_a_death
     if row.may_call and row.instance_hash == hash_secret(application.instance) and is_unchanged:
         if not is_the_same:
             application.place(row)
@@ -330,10 +344,11 @@ def _take_up(row: Worker, secret: str, application: Application) -> Enrolled:
         row.ended_at, row.ended_by, row.ended_reason, row.witness_wrong_at = None, "", "", None
         application.place(row)
     row.instance_hash, row.fence_kills = hash_secret(application.instance), False
+    row.continues, row.recent_action = continues, ""
     row.last_seen = row.taken_up_at = clock.now()
     row.save()
-    relabelled = {"labels": labels} if labels != old_labels else {}
-    row.actor.audit(Action.WORKER_TOOK_UP, row.scope.name, row.subject, worker_id=row.worker_id, **relabelled)
+    facts = ({"labels": labels} if labels != old_labels else {}) | _mark(row)
+    row.actor.audit(Action.WORKER_TOOK_UP, row.scope.name, row.subject, worker_id=row.worker_id, **facts)
     return Enrolled(row, secret)
 
 

@@ -93,4 +93,4 @@ def _by_silence(standings: dict[int, Standing]) -> dict[int, Roster]:
 def _forgettable() -> QuerySet[Worker]:
     """Never a gateway: work that it left at a provider outlives it, and it may not have lived to report that."""
     rows = Worker.objects.filter(left_epoch=None, declared=False, has_own_credentials=False, is_gateway=False)
-    return rows.exclude(pk__in=Ahead.objects.values("worker"))
+    return rows.filter(continues=False).exclude(pk__in=Ahead.objects.values("worker"))

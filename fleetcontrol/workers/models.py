@@ -52,6 +52,8 @@ class Worker(models.Model):
     # A gateway's, as it last told them: the kind of each, by name.
     routes = models.JSONField(null=True)
     has_own_credentials = models.BooleanField(default=False)
+    # Its process goes on while out of contact, so no silence and no lease says anything of it.
+    continues = models.BooleanField(default=False)
     kinds = models.JSONField(default=list)
     # Those that it has told of. Null if it cannot tell its actions apart.
     tools = models.JSONField(null=True)
@@ -84,6 +86,9 @@ class Worker(models.Model):
     ack_stopped = models.BooleanField(default=False)
     ack_digest = models.CharField(max_length=64, blank=True)
     highest_seq = models.BigIntegerField(default=0)
+    # Told outside any halt, and kept out of the history. The action is newer than that of its `ack`, if it is set.
+    recent_outcomes = models.JSONField(null=True)
+    recent_action = models.TextField(blank=True, default="")
     # It has met the deadlines of every record up to this one, by saying that it stopped.
     deadlines_met = models.BigIntegerField(default=0)
 
@@ -146,6 +151,14 @@ class Worker(models.Model):
     @property
     def is_its_own_witness(self) -> bool:
         return self.ended_at is not None and self.ended_by == self.subject
+
+    @property
+    def out_of_contact(self) -> str:
+        return "continue" if self.continues else "hold"
+
+    @property
+    def last_action(self) -> str:
+        return self.recent_action or (self.ack.last_completed_action if self.ack else "")
 
     @property
     def may_call(self) -> bool:

@@ -12,7 +12,7 @@ from tests.needs import eventually
 
 @pytest.fixture(autouse=True)
 def clean_process(monkeypatch):
-    for name in ("URL", "TOKEN", "WORKER_ID", "STATE_DIR", "SCOPE", "PARENT_EPOCH", "LABELS"):
+    for name in ("URL", "TOKEN", "WORKER_ID", "STATE_DIR", "SCOPE", "PARENT_EPOCH", "LABELS", "OUT_OF_CONTACT"):
         if f"FLEETCONTROL_{name}" in os.environ:
             monkeypatch.delenv(f"FLEETCONTROL_{name}")
     handler = signal.getsignal(signal.SIGTERM)

@@ -63,6 +63,7 @@ class ScriptedServer:
         self.state, self.epoch, self.lease_seconds, self.scope = "run", 0, 60, SCOPE
         self.rows, self.requests, self.also_fed = [], [], {}
         self.narrow = []
+        self.marks = True  # Those that ask to continue. Release 0.1.0 does not.
         self.join_tokens = {JOIN_TOKEN}
         self.ended = threading.Event()
         self._scripts = {}
@@ -160,7 +161,8 @@ class ScriptedServer:
                 self.rows.append(row)
             row.instance, row.standing = instance, "on"
         seq = max((ack["seq"] for ack in row.acks), default=0)
-        return Reply(201, {"id": 1, "worker_id": row.worker_id, "scope": self.scope, "token": row.token, "seq": seq})
+        body = {"id": 1, "worker_id": row.worker_id, "scope": self.scope, "token": row.token, "seq": seq}
+        return Reply(201, body | ({"out_of_contact": request.body.get("out_of_contact")} if self.marks else {}))
 
 
 class Handler(BaseHTTPRequestHandler):

@@ -60,6 +60,16 @@ class TokenForm(Form):
         label="Gated",
         help_text="For a join token: every side effect of its workers passes through a proxy that asks the gate.",
     )
+    may_continue = forms.BooleanField(
+        required=False,
+        label="Workers may continue out of contact",
+        help_text="For a join token, in a first rollout: with no server they go on, and hear no stop.",
+    )
+    adds_scopes = forms.BooleanField(
+        required=False,
+        label="Adds scopes",
+        help_text="For a join token: a missing scope below this one is added when a worker enrols there.",
+    )
     labels = name_field(
         "Labels", "For a join token: those that its workers carry, such as team=support.", required=False
     )

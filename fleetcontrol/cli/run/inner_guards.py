@@ -63,7 +63,10 @@ class InnerGuards:
         elif said["url"] == self._url and psutil.Process() in psutil.Process(sender).parents():
             # With its labels, since repeating an enrolment without them would take them off its row.
             enrolment = {name: said[name] for name in ("token", "worker_id", "scope")}
-            self._enrolments[said["instance"]] = enrolment | {"labels": said.get("labels", {})}
+            self._enrolments[said["instance"]] = enrolment | {
+                "labels": said.get("labels", {}),
+                "out_of_contact": said.get("out_of_contact", ""),
+            }
 
     def _speak(self) -> None:
         with closing(Connection(self._url)) as connection:

@@ -82,11 +82,7 @@ class Supervisor:
     def _start(self, wait: bool) -> bool:
         while self._program.code is None:
             self._work = self._adapter.work("write", self._name)  # Anew, since a stop before the start does not count.
-            if self._admit() and (row := self._adapter.row):
-                url, epoch = self._settings.url, self._adapter.guard.epoch
-                environment = child_environment(
-                    url=url, token=row.token, worker_id=row.worker_id, epoch=epoch, labels=self._settings.labels
-                )
+            if self._admit() and (environment := self._environment()):
                 self._program.start(environment | {SUPERVISOR_VARIABLE: self._inner_guards.address})
                 self._started = True
                 return True
@@ -98,6 +94,21 @@ class Supervisor:
                     break
             self._wait(WATCH_SECONDS)
         return False
+
+    def _environment(self) -> dict[str, str] | None:
+        """A guard inside the program is its child, or, with no row to be the child of, enrols as this one will."""
+        settings, row = self._settings, self._adapter.row
+        if row is None:
+            is_running = settings.continues and self._adapter.refusal is None
+            return {**os.environ, "FLEETCONTROL_STATE_DIR": ""} if is_running else None
+        environment = child_environment(
+            url=settings.url,
+            token=row.token,
+            worker_id=row.worker_id,
+            epoch=self._adapter.guard.epoch,
+            labels=settings.labels,
+        )
+        return environment | ({"FLEETCONTROL_OUT_OF_CONTACT": "continue"} if row.continues else {})
 
     def _follow(self, grace: float) -> int:
         while self._program.code is None or self._tree.members():

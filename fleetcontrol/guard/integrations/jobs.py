@@ -29,12 +29,13 @@ class JobGuard(ThreadlessGuard):
         worker_id: str | None = None,
         scope: str | None = None,
         labels: Mapping[str, str] | str | None = None,
+        out_of_contact: str | None = None,
         max_age: float = 1,
         all_effects_guarded: bool = False,
     ) -> None:
         if not 0 <= max_age < math.inf:
             raise ValueError(f"max_age is a number of seconds, from 0 up, not {max_age!r}.")
-        settings = read_settings(url, token, worker_id, "", scope, labels)
+        settings = read_settings(url, token, worker_id, "", scope, labels, out_of_contact)
         super().__init__(replace(settings, tells_actions_apart=all_effects_guarded), max_age=max_age)
 
     def __enter__(self) -> Self:

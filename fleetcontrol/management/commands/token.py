@@ -13,6 +13,7 @@ from fleetcontrol.cli.arguments import add_labels, positive
 from fleetcontrol.management.database import DatabaseCommand
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.grants import find_user
+from fleetcontrol.scopes.models import JOIN_OPTIONS
 from fleetcontrol.scopes.tokens import (
     OVERLAP_SECONDS,
     add_scope_token,
@@ -47,6 +48,8 @@ class Command(DatabaseCommand):
         kind.add_argument("--gateway", metavar="SCOPE", help="one for a gateway, which serves this scope's agents")
         kind.add_argument("--agent", metavar="SCOPE", help="an agent's key, for the agent called --name in this scope")
         add.add_argument("--gated", action="store_true", help="all its workers' side effects pass through the gate")
+        add.add_argument("--may-continue", action="store_true", help="its workers may go on while out of contact")
+        add.add_argument("--adds-scopes", action="store_true", help="its workers may add scopes below its own")
         add.add_argument("--name", default="", help="a name to know it by")
         add_labels(add, "a label that all its workers carry")
         actions.add_parser("list", help="show each token's id, expiry and last use, between tabs")
@@ -83,12 +86,13 @@ class Command(DatabaseCommand):
             )
 
 
-def _add(expiry: dict[str, datetime], *, user: str | None, gated: bool, name: str, **options: Any) -> str:
+def _add(expiry: dict[str, datetime], *, user: str | None, name: str, **options: Any) -> str:
     labels, expires_at = options["labels"], expiry.get("expires_at")
     if labels and options["join"] is None and options["agent"] is None:
         raise CommandError("--label goes with --join or --agent.", returncode=2)
-    if gated and options["join"] is None:
-        raise CommandError("--gated goes with --join.", returncode=2)
+    chosen = {option: True for option in JOIN_OPTIONS if options[option]}
+    if chosen and options["join"] is None:
+        raise CommandError(f"--{min(chosen).replace('_', '-')} goes with --join.", returncode=2)
     if user is not None:
         return add_user_token(actor=COMMAND_LINE, user=find_user(user), name=name, **expiry)[1]
     if options["agent"] is not None:
@@ -99,5 +103,5 @@ def _add(expiry: dict[str, datetime], *, user: str | None, gated: bool, name: st
         )[1]
     kind = next(each for each in ("join", "observer", "gateway") if options[each] is not None)
     return add_scope_token(
-        actor=COMMAND_LINE, kind=kind, scope=options[kind], gated=gated, name=name, labels=labels, expires_at=expires_at
+        actor=COMMAND_LINE, kind=kind, scope=options[kind], name=name, labels=labels, expires_at=expires_at, **chosen
     )[1]
