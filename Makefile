@@ -50,7 +50,7 @@ lint: .venv/installed-dev
 
 # fleetcontrol and fleetcontrol-guard, into dist/.
 wheels: | $(BIN)/pip
-	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist . ./docs/deploy/guard
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist . ./fleetcontrol/guard
 
 # Pin the newest version of everything that pyproject.toml allows.
 pins:

@@ -1,27 +1,34 @@
 """Chromium against a real server. Import the fixtures that you need into a `conftest.py`."""
 
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.installation import OWNER, PASSWORD
-from tests.needs import program
+from tests.needs import node, program
 
 PATIENCE_MS = 30_000
 PHONE = {"width": 360, "height": 740}
 expect.set_options(timeout=PATIENCE_MS)
 
 
-@pytest.fixture(scope="module")
-def chromium():
-    """For one module only: while Playwright runs, its event loop makes Django refuse this thread the database."""
+@contextmanager
+def launched():
+    """While Playwright runs, its event loop makes Django refuse this thread the database."""
     # The build without a browser's window takes a third of the CPU.
     path = shutil.which("chromium-headless-shell") or program("chromium")
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
         yield browser
         browser.close()
+
+
+@pytest.fixture(scope="module")
+def chromium():
+    with launched() as browser:
+        yield browser
 
 
 @pytest.fixture
@@ -85,6 +92,37 @@ def overflows(page):
             .filter(box => box.scrollWidth > box.clientWidth + 1)
             .map(box => `${box.localName}: ${box.innerText.slice(0, 30)}`)"""
     )
+
+
+def broken_words(page):
+    """Words of an ordinary length that are split over two lines."""
+    return page.evaluate(
+        """() => {
+            const broken = [], texts = document.createTreeWalker(document.body, NodeFilter.SHOW_TEXT);
+            while (texts.nextNode()) {
+                if (texts.currentNode.parentElement.closest("pre, .visually-hidden")) continue;
+                for (const word of texts.currentNode.data.matchAll(/(?<!\\S)[\\w:]{2,20}(?!\\S)/g)) {
+                    const range = new Range();
+                    range.setStart(texts.currentNode, word.index);
+                    range.setEnd(texts.currentNode, word.index + word[0].length);
+                    if (new Set([...range.getClientRects()].map(box => box.top)).size > 1) broken.push(word[0]);
+                }
+            }
+            return broken;
+        }"""
+    )
+
+
+def axe():
+    """The script that `barriers` needs in a page."""
+    return node().parents[1] / "sdks/node_modules/axe-core/axe.min.js"
+
+
+def barriers(page, *rules):
+    """What axe finds against these rules, by default all of WCAG 2.2 at level AA."""
+    only = list(rules) or ["wcag2a", "wcag2aa", "wcag21a", "wcag21aa", "wcag22aa"]
+    found = page.evaluate("runOnly => axe.run({runOnly, resultTypes: ['violations'], preload: false})", only)
+    return [f"{rule['id']}: {node['html'][:120]}" for rule in found["violations"] for node in rule["nodes"]]
 
 
 def widen_the_font(page):

@@ -13,7 +13,7 @@ _QUICK = re.compile(
 _DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "either"}
 # These take long, and what they prove does not depend on the database. docs/contributing.md lists them.
 _SQLITE_ONLY = re.compile(
-    r"^tests/(guard|gateway|cli|deploy)/|test_proxies|test_agreement|with_no_room_for_a_stop|tests/sweep/test_idle"
+    r"^tests/(guard|gateway|cli|deploy)/|test_every_page|test_proxies|test_agreement|with_no_room_for_a_stop|tests/sweep/test_idle"
     r"|test_real_workers|tests/tripwires/test_for_real.py::(?!test_counts|test_a_report)"
     r"|test_access.py::(?!test_bad_input)"
     r"|::test_killing_serve_alone|test_real_installations.py::(?!test_a_crash|test_a_link_cut)|^tests/front/.*[-\[]drf\b"
@@ -26,6 +26,7 @@ _LONGEST = (
     "tests/fencing/backends",
     "tests/chaos",
     "tests/board/test_in_chromium.py",
+    "tests/board/test_every_page.py",
     "tests/front/test_server.py",
     "tests/stack",
     "tests/verdicts/test_real_workers.py",

@@ -1,5 +1,7 @@
 """The audit chain's entries and its head, and the base of every append-only table."""
 
+from typing import Any
+
 from django.db import models
 
 from fleetcontrol.audit.hashing import GENESIS
@@ -31,3 +33,8 @@ class Head(models.Model):
 
     entry = models.BigIntegerField(default=0)
     hash = models.CharField(max_length=64, default=GENESIS)
+
+
+def details_of(stored: Any) -> dict[str, Any]:
+    """An entry's details, or none if they are damaged: the rest of the history must still be readable."""
+    return stored if isinstance(stored, dict) else {}

@@ -10,6 +10,7 @@ from fleetcontrol.board.forms import VERBATIM, Form, name_field, number_field, s
 from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.notifications.channels import add_channel, find_channel, remove_channel, send_test, visible_channels
 from fleetcontrol.notifications.deliveries import failing, undelivered, visible_deliveries
+from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import tree_order
 
@@ -37,6 +38,7 @@ def channels(request: HttpRequest, authority: Authority) -> HttpResponse:
         "page": paged(request, undelivered(deliveries) if only_undelivered else deliveries, size=20),
         "only_undelivered": only_undelivered,
         "may_add": bool(authority.tops(Act.ADMINISTER)),
+        "covered_from_above": [top for top in authority.tops() if any(each.channel for each in Directory().of(top))],
         "has_email": bool(settings.EMAIL_URL),
     }
     return render(request, "board/channels/page.html", context)
@@ -55,6 +57,8 @@ def add(request: HttpRequest, authority: Authority) -> HttpResponse:
                 return render(request, "board/channels/added.html", {"label": channel.label, "secret": channel.secret})
             messages.info(request, f"Added {channel.label}. Send a test to see that it works.")
             return redirect("board:channels")
+    if form.errors and request.POST.get("url"):
+        form["url"].help_text = "Paste the URL again. It holds a secret, so it is never sent back to the browser."
     form.data = {**request.POST.dict(), "url": ""}
     return form.page(request, "board/channels/add.html")
 

@@ -25,14 +25,14 @@ from fleetcontrol.epochs import publishing
 from fleetcontrol.epochs.counter import last_epoch, move_counter, workers_ahead
 from fleetcontrol.epochs.models import LOCAL, MAX_EPOCH, Record, Resume, State
 from fleetcontrol.epochs.only import WHOLE, Only
-from fleetcontrol.epochs.standing import standings_of
+from fleetcontrol.epochs.standing import Standing, standings_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.validation.refusals import Conflict, Invalid
 from fleetcontrol.verdicts import decisions
-from fleetcontrol.verdicts.resumes import gist, takes_two_owners
+from fleetcontrol.verdicts.resumes import gist, open_resumes, takes_two_owners
 from fleetcontrol.verdicts.tally import Tally, roster_under, tallies
 from fleetcontrol.workers.misfits import warnings_about
 from fleetcontrol.workers.models import TELLS_ACTIONS_APART, Worker
@@ -167,9 +167,19 @@ def publish(request: HttpRequest, authority: Authority) -> HttpResponse:
     roster, record = roster_under(scope.name), publishing.draft(state=state, reason="A preview.", only=only)
     standing = roster.standings[scope.pk]
     lifted = own if record.loosens(own := standing.own_record(LOCAL, only)) else None
+    if (
+        lifted
+        and form.is_bound
+        and not form.data.get("seen_epoch")
+        and (lifted.state, state) == (State.STOP, State.PAUSE)
+    ):
+        stopped = f"{lifted.stop_owner} stopped '{scope.name}' while your form was open."
+        messages.warning(request, f"{stopped} That is stricter than your pause, so it stays stopped.")
+        return redirect("board:scope", scope.name)
     if lifted and not authority.may(Act.DECIDE, scope.name):
         raise Conflict(f"'{scope.name}' is already stopped, which is stricter than a pause. Only an owner can ease it.")
     reach = reach_of(roster, record, lifted=lifted)
+    fencing = fencing_after(authority, scope, reach.roster, record, lifted)
     return form.page(
         request,
         f"board/decisions/{'ease' if lifted and state == State.PAUSE else _VERBS[state]}.html",
@@ -177,35 +187,44 @@ def publish(request: HttpRequest, authority: Authority) -> HttpResponse:
         only=only,
         policy=standing.policy,
         lifted=lifted,
+        stops_above=[each for each in standing.records if each.state == State.STOP and each != lifted],
         two_owners=lifted and takes_two_owners(lifted),
         reach=reach,
         misses=warnings_about(only, scope.name) if record.halts else [],
         stop_url=decision_url(scope.name, State.STOP, only),
-        fencing=fencing_after(authority, scope, reach.roster, record, lifted),
+        fencing=fencing,
+        freed=reach.freed - fencing.get("not_freed", 0),
         ready_reasons=READY_REASONS,
     )
 
 
 @form_page
 def pause_everything(request: HttpRequest, authority: Authority) -> HttpResponse:
-    """Pause each of the highest scopes that the visitor may pause. One that is stopped stays stopped."""
+    """Pause each of the highest scopes that the visitor may pause. One that is halted by itself is left alone."""
     authority.require_somewhere(Act.PAUSE)
     tops = authority.tops(Act.PAUSE)
     form = DecisionForm.of(request)
     if form.is_valid():
         with form.catching_refusals():
             with write():
-                stopped = [
-                    s.scope.name for s in standings_of(tops).values() if publishing.at_least_a_pause(s) == State.STOP
-                ]
-                pausing = [top for top in tops if top not in stopped]
+                halted = [own for standing in standings_of(tops).values() if (own := _settled_halt(standing))]
+                pausing = [top for top in tops if top not in {own.scope.name for own in halted}]
                 records = [_publish_once(authority.actor, form, scope=top, state="pause") for top in pausing]
             announce(request, *records)
-            for name in stopped:
-                messages.info(request, f"'{name}' was already stopped, and stays stopped.")
+            for own in halted:
+                state = "stopped" if own.state == State.STOP else "paused"
+                messages.info(request, f"'{own.scope.name}' was already {state}, and stays {state}.")
             return redirect("board:overview")
     reach = reach_of(roster_under(*tops))
     return form.page(request, "board/decisions/everything.html", tops=tops, reach=reach, ready_reasons=READY_REASONS)
+
+
+def _settled_halt(standing: Standing) -> Record | None:
+    """The scope's own halt, unless a new pause would add to it or call off its resume."""
+    own = standing.own_record(LOCAL)
+    if own is None or not own.halts:
+        return None
+    return own if own.state == State.STOP or not (own.is_narrow or open_resumes().filter(lifts=own)) else None
 
 
 def announce(request: HttpRequest, *decided: Record | Resume) -> None:

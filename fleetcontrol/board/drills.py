@@ -1,5 +1,7 @@
 """Starting, following and planning drills."""
 
+from datetime import UTC
+
 from django import forms
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
@@ -12,6 +14,7 @@ from fleetcontrol.drills.models import Kind
 from fleetcontrol.drills.starting import find_drill, start_drill
 from fleetcontrol.fencing.credentials import usable_backends
 from fleetcontrol.notifications.recipients import Directory
+from fleetcontrol.reports.history import parse_span
 from fleetcontrol.scopes.authority import Act, Authority
 
 
@@ -24,7 +27,7 @@ class ScheduleForm(Form):
     every_days = forms.IntegerField(
         label="Days between drills", initial=7, widget=forms.TextInput({"inputmode": "numeric"})
     )
-    first_at = forms.DateTimeField(
+    first_at = forms.CharField(
         label="First drill, in UTC",
         help_text="Like 2027-01-05 14:00. Later ones keep that time of day. Leave it empty to count from now.",
         required=False,
@@ -67,7 +70,9 @@ def schedule(request: HttpRequest, authority: Authority, name: str) -> HttpRespo
     scope, form = authority.find(name, Act.DRILL), ScheduleForm.of(request)
     if form.is_valid():
         with form.catching_refusals():
-            schedules.schedule_drill(actor=authority.actor, scope=name, **form.cleaned_data)
+            typed = form.cleaned_data.pop("first_at")
+            first_at = parse_span(typed, UTC, field="first_at")[0] if typed else None
+            schedules.schedule_drill(actor=authority.actor, scope=name, first_at=first_at, **form.cleaned_data)
             messages.info(request, "The drill is scheduled.")
             return redirect("board:readiness", scope.name)
     return form.page(request, "board/drills/schedule.html", scope=scope)

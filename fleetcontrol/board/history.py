@@ -43,6 +43,8 @@ class ZonedForm(Form):
         names = sorted(Scope.objects.filter(authority.within()).values_list("name", flat=True), key=tree_order)
         self.fields["scope"].widget.choices = [("", blank), *((name, name) for name in names)]
         self.fields["zone"].widget.choices = [(name, name) for name in zones().values()]
+        # Pages show times in the reader's zone, so a new search reads them in it too.
+        self.fields["zone"].widget.attrs["data-own-zone"] = not any(map(typed.get, ("zone", "since", "until", "at")))
 
 
 class SearchForm(ZonedForm):
@@ -99,8 +101,8 @@ def in_force(request: HttpRequest, authority: Authority) -> HttpResponse:
             typed, zone = form.cleaned_data["at"], parse_zone(form.cleaned_data["zone"])
             if typed and ":" not in typed:
                 raise Invalid("Give the time of day too, like 2026-11-03 14:30.", field="at")
-            at = parse_span(typed, zone, field="at")[0] if typed else None
-            then = in_force_at(authority, form.cleaned_data["scope"], at)
+            span = parse_span(typed, zone, field="at") if typed else (None, None)
+            then = in_force_at(authority, form.cleaned_data["scope"], *span)
             asked = f"{then.at.astimezone(zone):%Y-%m-%d %H:%M:%S} {zone}"
             return form.page(request, "board/history/in_force.html", then=then, asked=asked)
     return form.page(request, "board/history/in_force.html")

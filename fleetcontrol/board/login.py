@@ -21,7 +21,7 @@ from fleetcontrol.board.forms import VERBATIM, Form, name_field, password_field
 from fleetcontrol.board.pages import open_page
 from fleetcontrol.logins.sso import admit
 from fleetcontrol.logins.throttle import Lane, Throttled
-from fleetcontrol.logins.totp import try_code
+from fleetcontrol.logins.totp import has_totp, try_code
 from fleetcontrol.logins.visitors import address_of, known_browser, set_private_cookie, take_pass
 from fleetcontrol.notifications.messages import board_link
 from fleetcontrol.scopes.invitations import Purpose, accept_invitation, find_invitation
@@ -73,7 +73,7 @@ def code(request: HttpRequest) -> Any:
     if "start_over" in request.POST:
         return stage.abort()
     form, user = CodeForm.of(request), stage.login.user
-    if not user.is_active:
+    if not (user.is_active and has_totp(user)):
         return stage.abort()
     if form.is_valid():
         with form.catching_refusals():

@@ -9,7 +9,7 @@ from django.shortcuts import render
 
 from fleetcontrol.board.halts import halts_listed
 from fleetcontrol.board.manage.tokens import FirstScopeForm
-from fleetcontrol.board.pages import page
+from fleetcontrol.board.pages import counting_page
 from fleetcontrol.board.summary import Summary, summaries
 from fleetcontrol.drills.readiness import Latest, latest_readiness
 from fleetcontrol.epochs.models import LOCAL, Record
@@ -65,7 +65,7 @@ def branches_of(roster: Roster, misfits: Iterable[Record], top: Scope | None = N
     ]
 
 
-@page
+@counting_page
 def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
     if not authority.tops():
         return render(request, "board/no_roles.html")

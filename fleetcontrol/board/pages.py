@@ -17,6 +17,7 @@ from django.urls import reverse
 from django.views.decorators.cache import never_cache
 from django.views.decorators.http import require_http_methods
 
+from fleetcontrol.audit.writing import snapshot
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import ROOT
@@ -33,6 +34,11 @@ PAGE_SIZE = 50
 def page(view: Page) -> View:
     """For a view that only reads. It is called with the request, the visitor's `Authority` and the route's values."""
     return open_page(_logged_in(view), methods=("GET", "HEAD"))
+
+
+def counting_page(view: Page) -> View:
+    """As `page`, for one whose counts and rows must agree: all of it is read at one moment."""
+    return page(snapshot()(view))
 
 
 def form_page(view: Page) -> View:
@@ -105,32 +111,36 @@ class Entry:
         return authority.may(self.act, ROOT) if self.on_root else bool(authority.tops(self.act))
 
 
+DAILY, SET_UP = "Fleet", "Set up"
 ENTRIES = [
-    Entry("Fleet", "Overview", "board:overview", "tree", act=None),
-    Entry("Fleet", "Agents", "board:agents", "held"),
-    Entry("Fleet", "Interruptions", "board:interruptions", "cut"),
-    Entry("Fleet", "Epochs", "board:epochs", "history"),
-    Entry("Fleet", "History", "board:history", "ledger"),
-    Entry("Fleet", "Schedules", "board:schedules", "waiting"),
-    Entry("Fleet", "Tripwires", "board:tripwires", "limit"),
-    Entry("Fleet", "Channels", "board:channels", "bell"),
-    Entry("Fleet", "Upstreams", "board:upstreams", "link"),
-    Entry("Manage", "Scopes", "board:scopes", "folder", Act.ADMINISTER),
-    Entry("Manage", "People", "board:people", "person", Act.ADMINISTER, on_root=True),
-    Entry("Manage", "Roles", "board:roles", "shield", Act.ADMINISTER),
-    Entry("Manage", "Tokens", "board:tokens", "key", Act.ADMINISTER),
-    Entry("Manage", "Credentials", "board:credentials", "fenced", Act.ADMINISTER),
-    Entry("Manage", "Destinations", "board:destinations", "link", Act.ADMINISTER, on_root=True),
-    Entry("Help", "API reference", "board:reference", "code", act=None),
+    Entry(DAILY, "Overview", "board:overview", "tree", act=None),
+    Entry(DAILY, "Agents", "board:agents", "held"),
+    Entry(DAILY, "Interruptions", "board:interruptions", "cut"),
+    Entry(DAILY, "Schedules", "board:schedules", "waiting"),
+    Entry(DAILY, "Epochs", "board:epochs", "history"),
+    Entry(DAILY, "History", "board:history", "ledger"),
+    Entry(SET_UP, "Scopes", "board:scopes", "folder", Act.ADMINISTER),
+    Entry(SET_UP, "People", "board:people", "person", Act.ADMINISTER, on_root=True),
+    Entry(SET_UP, "Roles", "board:roles", "shield", Act.ADMINISTER),
+    Entry(SET_UP, "Tokens", "board:tokens", "key", Act.ADMINISTER),
+    Entry(SET_UP, "Channels", "board:channels", "bell"),
+    Entry(SET_UP, "Tripwires", "board:tripwires", "limit"),
+    Entry(SET_UP, "Credentials", "board:credentials", "fenced", Act.ADMINISTER),
+    Entry(SET_UP, "Upstreams", "board:upstreams", "link"),
+    Entry(SET_UP, "Destinations", "board:destinations", "link", Act.ADMINISTER, on_root=True),
+    Entry(SET_UP, "API reference", "board:reference", "code", act=None),
 ]
 
 
-def entries_for(request: HttpRequest, authority: Authority) -> list[dict[str, object]]:
+def entries_for(request: HttpRequest, authority: Authority) -> dict[str, Any]:
+    """The `daily` entries, and those for `set_up`, whose menu `is_open` on any of its pages."""
     links = [(entry, reverse(entry.route)) for entry in ENTRIES if entry.is_for(authority)]
-    return [
+    shown = [
         {**vars(entry), "url": url, "current": request.path == url or request.path.startswith(f"{url}/")}
         for entry, url in links
     ]
+    daily, set_up = ([each for each in shown if each["section"] == section] for section in (DAILY, SET_UP))
+    return {"daily": daily, "set_up": set_up, "is_open": any(each["current"] for each in set_up)}
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,7 @@
 """The pages that list, add and call off scheduled halts."""
 
 from datetime import UTC, datetime
-from functools import cache
 from typing import Any
-from zoneinfo import ZoneInfo, available_timezones
 
 from django import forms, template
 from django.contrib import messages
@@ -19,6 +17,7 @@ from fleetcontrol.board.narrowing import OnlyForm
 from fleetcontrol.board.pages import authority_of, form_page, page, paged
 from fleetcontrol.epochs.models import Schedule, State
 from fleetcontrol.epochs.schedules import add_schedule, cancel_schedule, find_schedule, visible_schedules
+from fleetcontrol.reports.history import parse_zone, zones
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.validation.refusals import Invalid
@@ -26,18 +25,11 @@ from fleetcontrol.validation.refusals import Invalid
 register = template.Library()
 
 
-@cache
-def zone_names() -> list[str]:
-    return sorted(available_timezones() - {"Factory", "localtime"})
-
-
 def moment_in(zone: str, typed: str) -> datetime:
     """Refuses a time that the zone's clocks skip or show twice: a guess could halt a fleet an hour off."""
-    name = next((each for each in zone_names() if each.lower() == zone.strip().lower()), None)
-    if name is None:
-        raise Invalid("Name a time zone, such as Europe/Paris or UTC.", field="zone")
+    name = parse_zone(zone)
     wall = _read(typed)
-    first, second = (wall.replace(tzinfo=ZoneInfo(name), fold=fold).astimezone(UTC) for fold in (0, 1))
+    first, second = (wall.replace(tzinfo=name, fold=fold).astimezone(UTC) for fold in (0, 1))
     said = f"{wall:%H:%M} on {wall:%Y-%m-%d}"
     if first > second:
         raise Invalid(f"There is no {said} in {name}: the clocks go forward past it.", field="effective_at")
@@ -103,7 +95,7 @@ def add(request: HttpRequest, authority: Authority) -> HttpResponse:
     authority.require_somewhere(Act.DECIDE)
     form = ScheduleForm.of(request, initial={"scope": request.GET.get("scope")})
     form.offer_scopes(authority, Act.DECIDE)
-    form.fields["zone"].widget.choices = [(name, name) for name in zone_names()]
+    form.fields["zone"].widget.choices = [(name, name) for name in zones().values()]
     form.fields["zone"].widget.attrs["data-own-zone"] = not form.is_bound
     if form.is_valid():
         with form.catching_refusals():

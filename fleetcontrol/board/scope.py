@@ -6,7 +6,7 @@ from django.shortcuts import render
 from fleetcontrol.board.fencing.scope import fencing_of
 from fleetcontrol.board.halts import halts_listed
 from fleetcontrol.board.overview import branches_of
-from fleetcontrol.board.pages import page
+from fleetcontrol.board.pages import counting_page
 from fleetcontrol.board.vouching import AttestForm
 from fleetcontrol.board.worker_table import worker_table
 from fleetcontrol.epochs.models import LOCAL
@@ -19,7 +19,7 @@ from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.roster import earliest_deadlines
 
 
-@page
+@counting_page
 def scope(request: HttpRequest, authority: Authority, name: str) -> HttpResponse:
     found = authority.find(name, retired_too=True)
     roster = roster_under(found.name)

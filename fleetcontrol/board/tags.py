@@ -17,7 +17,7 @@ from fleetcontrol.epochs.counter import workers_ahead
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.federation.upstreams import unreachable
 from fleetcontrol.fencing.coverage import failing_for
-from fleetcontrol.reports.history import gist
+from fleetcontrol.reports.sentences import is_altered, is_roll_call, names_of, sentence
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
 from fleetcontrol.sweep.unreadable import PUT_IT_BACK, losses_seen_by, mismatch
@@ -26,7 +26,9 @@ from fleetcontrol.workers.verdict_names import Verdict
 
 register = template.Library()
 register.filter(is_rehearsal)
-register.filter(gist)
+register.filter(sentence)
+register.filter(is_altered)
+register.filter(is_roll_call)
 _STATES = {"run": "Running", "pause": "Paused", "stop": "Stopped"}
 _DECISIONS = _STATES | {"run": "Resumed"}
 
@@ -78,6 +80,11 @@ def counted(counts: dict[str, int]) -> str:
 
 
 @register.filter
+def named(subjects: list[str]) -> list[str]:
+    return list(names_of(subjects).values())
+
+
+@register.filter
 def cost(used: Used) -> str:
     """What could not be priced never reads as free."""
     priced = "under $0.01" if 0 < used.usd < 0.01 else f"${used.usd:,.2f}"
@@ -89,25 +96,30 @@ def cost(used: Used) -> str:
 
 @register.filter
 def duration(seconds: float) -> str:
-    """static/board/time.js says the same in the browser."""
+    """Exact up to an hour, since it tells deadlines."""
     minutes, seconds = divmod(max(int(seconds), 0), 60)
     hours, minutes = divmod(minutes, 60)
     if hours >= 48:
         return f"{hours // 24} days"
     if hours:
         return f"{hours} h {minutes} min" if minutes else f"{hours} h"
-    return f"{minutes} min" if minutes else f"{seconds} s"
+    return " ".join([f"{minutes} min"] * bool(minutes) + [f"{seconds} s"] * bool(seconds or not minutes))
+
+
+def _age(seconds: float) -> str:
+    """static/board/time.js says the same in the browser."""
+    return f"{duration(seconds if seconds < 60 else seconds - seconds % 60)} ago"
 
 
 @register.filter
-def local(moment: datetime) -> str:
+def local(moment: datetime | None) -> str:
     """A date and time, in the reader's zone where scripts run, and in UTC on hover."""
-    return _time(moment, "local", _utc(moment))
+    return _time(moment, "local", _utc(moment)) if moment else "An unknown time"
 
 
 @register.filter
 def ago(moment: datetime) -> str:
-    return _time(moment, "ago", f"{duration((clock.now() - moment).total_seconds())} ago")
+    return _time(moment, "ago", _age((clock.now() - moment).total_seconds()))
 
 
 @register.filter
@@ -115,7 +127,7 @@ def countdown(moment: datetime) -> str:
     """Reads "in 2:10", and then "40 s ago", by the server's clock."""
     left = int((moment - clock.now()).total_seconds())
     ahead = f"in {left // 60}:{left % 60:02}" if left < 3600 else f"in {duration(left)}"
-    return _time(moment, "countdown", ahead if left > 0 else f"{duration(-left)} ago")
+    return _time(moment, "countdown", ahead if left > 0 else _age(-left))
 
 
 @register.simple_tag(takes_context=True)
@@ -137,9 +149,9 @@ def scope_link(context: RequestContext, name: str, last_part: bool = False) -> s
 
 
 @register.simple_tag(takes_context=True)
-def navigation(context: RequestContext) -> list[dict[str, object]]:
+def navigation(context: RequestContext) -> dict[str, Any]:
     authority = authority_of(context.request)
-    return entries_for(context.request, authority) if authority else []
+    return entries_for(context.request, authority) if authority else {}
 
 
 @register.simple_tag(takes_context=True)

@@ -3,9 +3,10 @@
 import re
 
 from django.contrib import messages
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, HttpResponse, QueryDict
 from django.shortcuts import redirect
 from django.template.defaultfilters import pluralize
+from django.urls import reverse
 
 from fleetcontrol.audit.writing import write
 from fleetcontrol.board.forms import Form, reason_field
@@ -39,6 +40,9 @@ def attest(request: HttpRequest, authority: Authority, name: str) -> HttpRespons
     workers = [(row, ticks[row.pk]) for row in rows.order_by("worker_id", "pk")]
     if len(workers) != len(ticks):
         raise NotFound(f"Not all of those workers are in '{scope.name}', so nobody was vouched for.")
+    # The search and the filter that the ticks were made under.
+    view = QueryDict(given.get("view", "")[:2000]).urlencode()
+    back = reverse("board:scope", args=[scope.name]) + f"?{view}" * bool(view)
     if form.is_valid():
         with form.catching_refusals():
             if not workers:
@@ -48,9 +52,9 @@ def attest(request: HttpRequest, authority: Authority, name: str) -> HttpRespons
                     vouching.attest(actor=authority.actor, worker=row.pk, seen_halt=halt, **form.cleaned_data)
             messages.info(request, f"You vouched for {len(workers)} worker{pluralize(len(workers))}.")
             warn_if_masked(request, form.cleaned_data["reason"])
-            return redirect("board:scope", scope.name)
+            return redirect(back)
     vouching.note_shown(authority.actor, (row for row, _ in workers))
-    return form.page(request, "board/worker/attest.html", scope=scope, workers=workers)
+    return form.page(request, "board/worker/attest.html", scope=scope, workers=workers, view=view, back=back)
 
 
 def warn_if_masked(request: HttpRequest, typed: str) -> None:

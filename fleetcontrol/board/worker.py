@@ -9,7 +9,7 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.board.agents import about_agent
 from fleetcontrol.board.fencing.worker import fencing_of, history_of
 from fleetcontrol.board.forms import Form, reason_field
-from fleetcontrol.board.pages import form_page, page, paged
+from fleetcontrol.board.pages import counting_page, form_page, paged
 from fleetcontrol.board.vouching import warn_if_masked
 from fleetcontrol.board.worker_table import Row
 from fleetcontrol.scopes.authority import Act, Authority
@@ -31,7 +31,7 @@ class TakeBackForm(Form):
     reason = reason_field()
 
 
-@page
+@counting_page
 def worker(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     found = find_worker(authority, id)
     roster = Roster.of(found)

@@ -20,6 +20,7 @@ from fleetcontrol.drills.checks import in_contact
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.only import Only
 from fleetcontrol.epochs.standing import Standing
+from fleetcontrol.federation.upstreams import ENDED
 from fleetcontrol.fencing.coverage import unfenceable
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.validation.refusals import Invalid
@@ -58,6 +59,7 @@ class Row:
     used: Used | None = None
     # If it stands for several that are alike: how many.
     replicas: int = 0
+    shares_its_id: bool = False
 
     @property
     def replica_name(self) -> str:
@@ -77,6 +79,21 @@ class Row:
     @property
     def unaccounted(self) -> bool:
         return self.verdict in UNACCOUNTED
+
+    @property
+    def has_unlinked(self) -> bool:
+        ack = self.worker.ack
+        return self.worker.is_installation and ack is not None and ack.last_completed_action == ENDED
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it has heard of its halt, and says that it has not stopped."""
+        heard = bool(self.standing.halt) and self.worker.ack_covers >= self.standing.owed
+        return heard and self.unaccounted and not (self.worker.ack_stopped or self.has_unlinked or self.worker.is_agent)
+
+    @property
+    def has_not_started(self) -> bool:
+        return self.worker.declared and not (self.worker.last_seen or self.worker.is_agent)
 
     @property
     def may_be_paused(self) -> bool:
@@ -117,6 +134,8 @@ class WorkerTable:
     labels: list[LabelFilter]
     # Where to pause the workers that the chosen labels fit, if any are chosen.
     pause_url: str
+    # Of the workers that the search and the labels leave, if there are any of those.
+    found: Summary | None
 
 
 def worker_table(request: HttpRequest, roster: Roster, scope: Scope) -> WorkerTable:
@@ -137,12 +156,32 @@ def worker_table(request: HttpRequest, roster: Roster, scope: Scope) -> WorkerTa
     if kept := _in_use(request) - {pk for pk in found if not replicas[pk]}:
         shown += [(worker, _KEPT) for worker in worst_first(judged(roster).filter(pk__in=kept))]
     used = usage_of(agents) if (agents := [worker.pk for worker, _ in shown if worker.is_agent]) else {}
+    shared = _shared_ids(roster, {worker.worker_id for worker, _ in shown})
     rows = [
-        Row(row, roster.standing_for(row), roster, name, used.get(row.pk), 0 if name == _KEPT else replicas[row.pk])
+        Row(
+            row,
+            roster.standing_for(row),
+            roster,
+            name,
+            used.get(row.pk),
+            replicas=0 if name == _KEPT else replicas[row.pk],
+            shares_its_id=row.worker_id in shared,
+        )
         for row, name in shown
     ]
     pause_url = decision_url(scope.name, State.PAUSE, only) if only else ""
-    return WorkerTable(search, like, verdict, page, rows, _label_filters(request, roster, only), pause_url)
+    searched = _summary(_narrowed(labelled, search, "")) if search or only else None
+    return WorkerTable(search, like, verdict, page, rows, _label_filters(request, roster, only), pause_url, searched)
+
+
+def _summary(workers: QuerySet[Judged]) -> Summary:
+    ranks = Counter(workers.values_list("rank", flat=True))
+    return Summary(Standing(), Tally(Counter({BY_RANK[rank]: count for rank, count in ranks.items()})), halted_below=0)
+
+
+def _shared_ids(roster: Roster, among: set[str]) -> set[str]:
+    named = roster.workers().filter(worker_id__in=among).values_list("worker_id").annotate(rows=Count("pk"))
+    return {worker_id for worker_id, rows in named if rows > 1}
 
 
 def _lines(workers: QuerySet[Any], roster: Roster, *, like: str, grouped: bool) -> list[Line]:

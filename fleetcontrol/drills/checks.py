@@ -9,6 +9,8 @@ from django.conf import settings
 from django.db.models import Max, Q, QuerySet
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.actions import Action
+from fleetcontrol.audit.models import Entry
 from fleetcontrol.drills.models import Drill
 from fleetcontrol.drills.results import NAMED, Check, Finding, some_of
 from fleetcontrol.fencing.backends import Backend, BackendError, get_backend
@@ -316,10 +318,20 @@ def check_drill(scope: Scope) -> Finding:
     last = last_drills([scope.pk]).filter(ended_at__gte=max(clock.now() - LATELY, scope.created_at))
     again = f"Run one from the board, or with: fleetcontrol drill '{scope.name}'"
     if not last:
-        return DRILL.failed(f"No drill of this scope has ended in the last {LATELY.days} days.", again)
+        return DRILL.failed(f"No drill of this scope has ended in the last {LATELY.days} days.{_skipped(scope)}", again)
     if failed := [each for each in last if not each.passed]:
         return drills_failed(failed)
-    return DRILL.passed(" ".join(f"A {d.get_kind_display()} passed at {when(d.ended_at)}." for d in last if d.ended_at))
+    passes = " ".join(f"A {d.get_kind_display()} passed at {when(d.ended_at)}." for d in last if d.ended_at)
+    return DRILL.passed(passes + _skipped(scope))
+
+
+def _skipped(scope: Scope) -> str:
+    """A sentence, if the last scheduled drill did not run and none has since."""
+    tries = Entry.objects.filter(scope=scope.name, action__in=(Action.DRILL_SKIPPED, Action.DRILL_STARTED))
+    last = tries.filter(at__gte=scope.created_at).order_by("pk").last()
+    if last is None or last.action != Action.DRILL_SKIPPED:
+        return ""
+    return f" The drill that was scheduled for {when(last.at)} was skipped: {last.details['reason']}"
 
 
 def last_drills(scope_ids: Iterable[int]) -> QuerySet[Drill]:

@@ -7,10 +7,10 @@ from fleetcontrol.escalation.closing import Closing, halts_to_close
 from fleetcontrol.escalation.overdue import Overdue
 from fleetcontrol.escalation.paging import Paging, page_again
 from fleetcontrol.escalation.situation import Situation, situation_now, situations
-from fleetcontrol.fencing.coverage import live_credentials, live_fences
-from fleetcontrol.fencing.models import Target
-from fleetcontrol.notifications.messages import Message, board_link, inert, notify
-from fleetcontrol.notifications.models import MessageType, Tone
+from fleetcontrol.fencing.coverage import failing, live_credentials, live_fences
+from fleetcontrol.fencing.models import Credential, Target
+from fleetcontrol.notifications.messages import Message, board_link, inert, notify, post
+from fleetcontrol.notifications.models import Delivery, MessageType, Tone
 from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
@@ -55,6 +55,21 @@ def sound_fence_alarms() -> None:
         alarming.update(alarm="")
 
 
+def call_off_fence_alarms() -> None:
+    """Tell those who were alarmed outside a halt, once none of the scope's fences or lifts is failing."""
+    ringing = Delivery.objects.filter(event=MessageType.FENCE_FAILED, ringing=True).select_related("scope")
+    for alarm in ringing:
+        scope = alarm.scope
+        tokens = live_fences().filter(scope=scope).values("token")
+        if failing(Credential.objects.filter(Q(scope=scope) | Q(token__in=tokens))).exists():
+            continue
+        title, link = f"No fence is failing in {scope.name} now", board_link("board:scope", scope.name)
+        message = Message(MessageType.FENCE_RECOVERED, title, [], link, Tone.RESOLVED, thread=alarm.thread)
+        with write(bulk=True):
+            if recipient := Directory().find(alarm.lane):
+                post(recipient, scope=scope, cause=f"{alarm.cause}:recovered", message=message)
+
+
 def _tell(scope: Scope, targets: list[Target]) -> None:
     first = targets[0]
     why = first.alarm + (f" And {len(targets) - 1} more like it." if len(targets) > 1 else "")
@@ -63,5 +78,7 @@ def _tell(scope: Scope, targets: list[Target]) -> None:
         Paging(situation_now(escalation.halt_epoch, escalation.scope), Directory()).act()
     else:
         title, link = f"A fence needs attention in {scope.name}", board_link("board:scope", scope.name)
-        message = Message(MessageType.FENCE_FAILED, title, [inert(why, 500)], link, Tone.ALARM)
+        message = Message(
+            MessageType.FENCE_FAILED, title, [inert(why, 500)], link, Tone.ALARM, thread=f"fences:{scope.pk}"
+        )
         notify(scope=scope, cause=f"fence:{first.pk}:{first.tries}", message=message)

@@ -109,6 +109,11 @@ class Outlook:
         return "taken" if in_hand else "open"
 
     @property
+    def causes(self) -> list[str]:
+        """What it is about besides workers that are unaccounted for, such as a fence that came undone."""
+        return list(dict.fromkeys(why for name, why in self.escalation.concerns.items() if name in self.scopes))
+
+    @property
     def place(self) -> str:
         """The lowest scope that holds all of `scopes`."""
         return next(top for top in reversed(chain(self.scopes[0])) if all(covers(top, name) for name in self.scopes))

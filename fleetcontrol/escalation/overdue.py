@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from functools import cached_property, partial
+from typing import Any
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.epochs.announcing import decision
@@ -20,12 +21,20 @@ from fleetcontrol.notifications.models import Delivery, MessageType, Tone
 from fleetcontrol.notifications.recipients import Directory, Recipient
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.scopes.names import covers
+from fleetcontrol.scopes.names import at_or_below, covers
 from fleetcontrol.verdicts.endings import Ending
 from fleetcontrol.verdicts.tally import Tally
+from fleetcontrol.verdicts.verdict import having, judged
 from fleetcontrol.workers.verdict_names import Verdict
 
 _AT_FAULT = (Verdict.CONTRADICTED, Verdict.OVERDUE)
+_NAMED_IN_HISTORY = 1000
+
+
+def _audit_missed(scope: Scope, halt_epoch: int, missed: QuerySet[Any], told: list[str]) -> None:
+    named = missed.filter(at_or_below(scope.name, "scope__name")).order_by("pk").values_list("pk", flat=True)
+    facts = {"told": told, "count": missed.count(), "subjects": [f"worker:{pk}" for pk in named[:_NAMED_IN_HISTORY]]}
+    SYSTEM.audit(Action.DEADLINE_MISSED, scope.name, f"epoch:{halt_epoch}", **facts)
 
 
 class Overdue:
@@ -47,7 +56,8 @@ class Overdue:
     def act(self) -> None:
         situation = self._situation
         told = sorted(notice.recipient.lane for notice in (*self._overdue, *self._late))
-        SYSTEM.audit(Action.DEADLINE_MISSED, situation.scope.name, f"epoch:{situation.halt_epoch}", told=told)
+        missed = judged(situation.roster(situation.scope)).filter(having(Verdict.OVERDUE) | Q(late=True))
+        _audit_missed(situation.scope, situation.halt_epoch, missed, told)
         send(self._overdue, situation, partial(messages.overdue, situation))
         send(self._late, situation, partial(messages.late, situation))
 
@@ -113,7 +123,7 @@ class MissedInEndedHalt:
                     tones[recipient] = Tone.ALARM if tones.get(recipient) == Tone.ALARM else tone
         if tones:
             told = sorted(recipient.lane for recipient in tones)
-            SYSTEM.audit(Action.DEADLINE_MISSED, self._first.scope.name, f"epoch:{ending.halt_epoch}", told=told)
+            _audit_missed(self._first.scope, ending.halt_epoch, self._missed, told)
         for recipient, tone in tones.items():
             view = recipient.view(ending.resume.scope)
             cause = f"overdue:{ending.halt_epoch}:ended:{ending.resume.stop_epoch}"

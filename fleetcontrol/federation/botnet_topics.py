@@ -21,6 +21,7 @@ from fleetcontrol.scopes.names import at_or_below, chain, covers
 from fleetcontrol.verdicts.endings import endings
 from fleetcontrol.verdicts.tally import Tally, roster_under, tallies
 from fleetcontrol.verdicts.verdict import unaccounted
+from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.models import Ack, Worker
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -169,15 +170,16 @@ def _of_halts(topic: Topic, posts: Posts) -> Iterator[Post]:
     for epoch, roster in whole.parts(lambda each: each.halt.epoch if each.halt else None).items():
         said = earlier.get(str(epoch), [])
         tally = tallies(roster)[topic.channel.scope_id]
-        if _is_news(said, tally, roster):
+        if _is_news(said, tally, roster, posts.scope):
             said = [*said, not tally.unaccounted]
             yield posts.present_counts(epoch, roster, tally, said)
         topic.posted_counts[str(epoch)] = said
 
 
-def _is_news(said: list[bool], tally: Tally, roster: Roster) -> bool:
+def _is_news(said: list[bool], tally: Tally, roster: Roster, scope: str) -> bool:
     if not tally.unaccounted:
-        return tally.expected > 0 and said[-1:] != [True] and sum(said) < _MOST_ALL_ACCOUNTED
+        is_new = tally.expected > 0 and said[-1:] != [True] and sum(said) < _MOST_ALL_ACCOUNTED
+        return is_new and not fitting_nobody(roster_under(scope))
     return said[-1] if said else unaccounted(roster).filter(roster.missed("escalate_at")).exists()
 
 

@@ -127,8 +127,11 @@ def _introduce(link: Upstream) -> Reading:
 def _refusal(trouble: str, status: int) -> Refusal:
     if status == 409:
         return Conflict(trouble.partition("/workers: ")[2] or trouble, field="url")
-    if status in (401, 403):
+    # A page of a board refuses too, but gives no reason in the API's way.
+    if status in (401, 403) and "/workers: " in trouble:
         return Invalid(f"Ask the other operator for a join token: {trouble}", field="token")
+    if status in (302, 403, 404, 405):
+        trouble += ". Give the address of their overview, and of no other page."
     return Invalid(f"Cannot follow that installation: {trouble}", field="url")
 
 

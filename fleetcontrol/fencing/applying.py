@@ -147,7 +147,17 @@ def _fence(backend: Backend, row: Target) -> tuple[ReadBack, timedelta] | None:
         with write(bulk=True):
             if ours.filter(applied_at=None).update(applied_at=clock.now(), effective_at=None):
                 _audit(Action.FENCE_APPLIED, row)
-    return backend.read_back(row.ref), timedelta(seconds=backend.delay_seconds)
+    return _read_back(backend, row), timedelta(seconds=backend.delay_seconds)
+
+
+def _read_back(backend: Backend, row: Target) -> ReadBack:
+    try:
+        return backend.read_back(row.ref)
+    except UnknownReference:
+        # Only one that was seen disabled there: any other may be missing because the back end is the wrong one.
+        if row.read_back_at and backend.deleting_cuts_off:
+            return ReadBack(True)
+        raise
 
 
 def _lift(backend: Backend, row: Target) -> str:

@@ -62,6 +62,7 @@ class MessageType(StrEnum):
     TRIPWIRE_TRIPPED = "tripwire.tripped"
     ALARM_RAISED = "worker.alarmed"
     FENCE_FAILED = "fence.failed"
+    FENCE_RECOVERED = "fence.recovered"
     HALT_COUNTED = "halt.counted"
     HALT_ENDED = "halt.ended"
     DRILL_PASSED = "drill.passed"

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
-from fleetcontrol.audit.models import Entry
+from fleetcontrol.audit.models import Entry, details_of
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.standing import NO_HALT, Standing, standings_under
 from fleetcontrol.scopes.authority import Act, Authority
@@ -22,7 +22,7 @@ from fleetcontrol.verdicts.verdict import BY_RANK, judged
 from fleetcontrol.workers.continuing import marked_between
 from fleetcontrol.workers.models import Ack, Activity, Attestation, End, Evidence, PastStay, Worker
 from fleetcontrol.workers.roster import Roster, Traits, present_during
-from fleetcontrol.workers.verdict_names import Verdict
+from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
 _SAID = ("row_id", "received_at", "enforced_epoch", "seq", "believes_stopped")
 _TOLD = ("last_completed_action", "stop_log_ref", "counts", "outcomes", "in_flight")
@@ -197,9 +197,14 @@ class Conduct:
         return "continue" if self.continues else "hold"
 
     @property
-    def order(self) -> tuple[bool, int, bool, str, int]:
-        """Worst first."""
-        return not self.evidence, BY_RANK.index(self.verdict), not self.late, self.worker_id, self.pk
+    def never_answered(self) -> bool:
+        return not (self.claim or self.signed_off_at or self.end or self.verdict == Verdict.RUNNING)
+
+    @property
+    def order(self) -> tuple[Any, ...]:
+        """Worst first. A fence or an owner's word accounts for a silent worker, but does not make it obedient."""
+        doubts = bool(self.evidence), self.verdict in UNACCOUNTED, self.never_answered
+        return [not each for each in doubts], BY_RANK.index(self.verdict), not self.late, self.worker_id, self.pk
 
     def note(self, verdict: Verdict, at: datetime) -> None:
         """A claim counts from when it was received, however late the sweep saw it."""
@@ -270,7 +275,10 @@ def _add_ends(rows: dict[int, Conduct], among: Q) -> None:
         if (row := rows.get(Worker.pk_in(entry.subject) or 0)) is None:
             continue
         if entry.action == Action.WORKER_ENDED:
-            row.end, row.witness_wrong_at = End(entry.at, entry.actor, entry.details["reason"]), None
+            row.end, row.witness_wrong_at = (
+                End(entry.at, entry.actor, details_of(entry.details).get("reason", "")),
+                None,
+            )
         else:
             row.witness_wrong_at = entry.at
 

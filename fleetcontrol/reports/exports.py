@@ -13,7 +13,8 @@ from django.db.models import QuerySet
 
 from fleetcontrol.audit.bulk import batches
 from fleetcontrol.audit.hashing import HASHED, rfc3339
-from fleetcontrol.audit.models import Entry
+from fleetcontrol.audit.models import Entry, details_of
+from fleetcontrol.reports.sentences import names_of
 from fleetcontrol.reports.verify_chain import Checkpoint
 from fleetcontrol.reports.verify_database import Progress
 from fleetcontrol.workers.interruptions import as_shown
@@ -41,7 +42,7 @@ def export(
     """Up to `head`, so that it ends however busy the installation is."""
     yield FORMATS[format].opening
     for batch in batches(entries.filter(pk__lte=head.entry).values(*HASHED, "hash")):
-        yield FORMATS[format].render([entry | {"at": rfc3339(entry["at"])} for entry in batch])
+        yield FORMATS[format].render([entry | {"at": entry["at"] and rfc3339(entry["at"])} for entry in batch])
         progress(batch[-1]["id"], head.entry)
 
 
@@ -60,12 +61,19 @@ def export_interruptions(rows: QuerySet[Any], format: str) -> Iterator[bytes]:
 
 
 def _csv(entries: list[dict[str, Any]]) -> bytes:
-    return _table(map(_cells, entries), _COLUMNS)
+    names = names_of(subject for entry in entries for subject in _subjects(entry))
+    return _table((_cells(entry, names) for entry in entries), _COLUMNS)
 
 
-def _cells(entry: dict[str, Any]) -> dict[str, Any]:
-    details: dict[str, Any] = entry["details"]
-    return {**details, **details.get("record", {}), **entry, "details": msgspec.json.encode(details).decode()}
+def _subjects(entry: dict[str, Any]) -> list[str]:
+    listed = details_of(entry["details"]).get("subjects")
+    return list(map(str, listed)) if isinstance(listed, list) else []
+
+
+def _cells(entry: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
+    details = {"worker_id": ", ".join(names[each] for each in _subjects(entry))} | details_of(entry["details"])
+    as_json = msgspec.json.encode(entry["details"]).decode()
+    return {**details, **details_of(details.get("record")), **entry, "details": as_json}
 
 
 def _table(rows: Iterable[dict[str, Any]], columns: Sequence[str]) -> bytes:

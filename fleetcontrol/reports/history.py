@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta, tzinfo
 from functools import cache
-from typing import Any
 from zoneinfo import ZoneInfo, available_timezones
 
 from django.db.models import CharField, Exists, ExpressionWrapper, OuterRef, Q, QuerySet, TextField, Value
@@ -14,12 +13,10 @@ from django.db.models.functions import Cast, Concat
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
-from fleetcontrol.drills.models import Kind
-from fleetcontrol.drills.results import Finding, Result
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.standing import Standing, epoch_at, standing_of
 from fleetcontrol.scopes.authority import Act, Authority, visible_entries
-from fleetcontrol.scopes.names import at_or_below, chain
+from fleetcontrol.scopes.names import REHEARSAL, at_or_below, chain
 from fleetcontrol.validation.refusals import Invalid
 from fleetcontrol.validation.text import MAX_NAME, checked
 from fleetcontrol.verdicts.models import VerdictChange
@@ -28,8 +25,6 @@ from fleetcontrol.workers.models import Ack, Activity, Worker
 _SHAPE = re.compile(r"\d{4}-\d\d-\d\d(?P<minute>[T ]\d\d:\d\d(?P<second>:\d\d(?P<part>\.\d+)?)?(Z|[+-]\d\d:?\d\d)?)?")
 PUBLISHED = Q(action=Action.EPOCH_PUBLISHED)
 _MAX_WORDS = 10
-_OMITTED = ("digest", "fingerprint", "halt_epoch", "told", "paged")
-_NAMED = 3
 
 
 @cache
@@ -114,7 +109,10 @@ def _typed(text: str, field: str) -> str:
 def _deciding(state: str) -> Q:
     if (state := State.RUN.value if state == "resume" else state) not in State.values:
         raise Invalid("Use 'run', 'pause' or 'stop'.", field="state")
-    return PUBLISHED & Q(details__record__state=state)
+    # A roll call repeats "run", and resumes nothing.
+    roll_calls = Record.objects.filter(drill=True, state=State.RUN).exclude(scope__name__endswith=REHEARSAL)
+    subjects = roll_calls.annotate(name=Concat(Value("epoch:"), Cast("pk", CharField()))).values("name")
+    return PUBLISHED & Q(details__record__state=state) & ~Q(subject__in=subjects)
 
 
 def _about(authority: Authority, worker: str) -> Q:
@@ -152,43 +150,17 @@ class Then:
     at: datetime
     standing: Standing
     next_record: Record | None
+    # Published in the second or minute that was asked about, so that the answer was another at its start.
+    just_published: list[Record]
 
 
-def in_force(authority: Authority, scope: str, at: datetime | None = None) -> Then:
+def in_force(authority: Authority, scope: str, at: datetime | None = None, until: datetime | None = None) -> Then:
+    """With `until`, at the end of the span from `at` to then."""
     found, now = authority.find(scope, retired_too=True), clock.now()
     if at and at > now:
         raise Invalid("That time is still to come. Check it, and its time zone.", field="at")
-    epoch = epoch_at(at or now)
+    before, at = epoch_at(at or now), min(until or at or now, now)
+    epoch = epoch_at(at)
     standing = standing_of(found, as_of=epoch)
-    later = Record.objects.filter(scope__in=standing.chain, stop_epoch__gt=epoch)
-    return Then(at or now, standing, later.select_related("scope").order_by("stop_epoch").first())
-
-
-def gist(entry: Entry) -> str:
-    """A record's reason, a drill's or a check's outcome, or else the details that a person can use."""
-    details = entry.details
-    if entry.action == Action.EPOCH_PUBLISHED:
-        record = details["record"]
-        extent = Record(only=record.get("only"), spare_percent=record.get("spare_percent", 0)).extent
-        return f"({extent}) {record['reason']}" if extent else str(record["reason"])
-    if entry.action == Action.TRIPWIRE_TRIPPED:
-        return str(details["reason"])
-    if entry.action == Action.DRILL_ENDED:
-        return _outcome(f"The {Kind(details['kind']).label}", details["passed"], details["checks"])
-    if entry.action == Action.READINESS_CHECKED:
-        return _outcome("The check of readiness", details["ready"], details["checks"])
-    shown = {name: value for name, value in sorted(details.items()) if value and name not in _OMITTED}
-    return " · ".join(f"{name.replace('_', ' ')}: {_words(value)}" for name, value in shown.items())
-
-
-def _outcome(what: str, passed: bool, checks: list[Finding]) -> str:
-    failures = [each["detail"] for each in checks if each["result"] == Result.FAILED]
-    unknown = [each["detail"] for each in checks if each["result"] == Result.UNKNOWN]
-    return " ".join([f"{what} {'passed' if passed else 'failed'}.", *(failures or unknown)])
-
-
-def _words(value: Any) -> str:
-    if isinstance(value, list):
-        more = f" and {len(value) - _NAMED:,} more" if len(value) > _NAMED else ""
-        return ", ".join(map(_words, value[:_NAMED])) + more
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    records = Record.objects.filter(scope__in=standing.chain).select_related("scope").order_by("stop_epoch")
+    return Then(at, standing, records.filter(pk__gt=epoch).first(), list(records.filter(pk__gt=before, pk__lte=epoch)))

@@ -147,8 +147,12 @@ def _from_entries(entries: QuerySet[Entry]) -> Iterator[Moment]:
         last_at=Window(Max("at"), "action"),
     )
     for entry in numbered.filter(Q(nth__lte=_FIRST_FEW) | PUBLISHED):
+        # A damaged entry may have no time. It is marked, and goes last.
+        entry.at = entry.at or clock.now()
         if entry.nth == _FIRST_FEW < entry.count and entry.action != Action.EPOCH_PUBLISHED:
-            yield Moment(entry.at, f"{entry.count - entry.nth + 1:,} more of {entry.action}", last_at=entry.last_at)
+            yield Moment(
+                entry.at, f"{entry.count - entry.nth + 1:,} more entries of {entry.action}", last_at=entry.last_at
+            )
         else:
             yield Moment(entry.at, entry=entry)
 
@@ -199,6 +203,14 @@ class Incident:
     @cached_property
     def tally(self) -> Tally:
         return Tally(Counter(row.verdict for row in self.workers))
+
+    @cached_property
+    def never_answered(self) -> int:
+        return sum(row.never_answered for row in self.workers)
+
+    @cached_property
+    def fenced_after_claiming(self) -> int:
+        return sum(row.verdict == Verdict.FENCED and bool(row.stopped_at) for row in self.workers)
 
     @cached_property
     def with_evidence(self) -> int:

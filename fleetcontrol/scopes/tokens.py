@@ -200,10 +200,12 @@ def rotate_token(
             require_self(actor, token.user)
         if not 0 <= overlap_seconds <= MAX_OVERLAP_SECONDS:
             raise Invalid(f"Use at most {MAX_OVERLAP_SECONDS // 86_400} days.", field="overlap_seconds")
+        # A secret that has expired does not come back.
+        until = now if token.expires_at and token.expires_at <= now else now + timedelta(seconds=overlap_seconds)
         if isinstance(expires_at, EllipsisType):
             expires_at = _renewed(token, now)
         expires_at = allowed_expiry(actor, token, expires_at)
-        until = min(filter(None, [now + timedelta(seconds=overlap_seconds), token.expires_at, expires_at]))
+        until = min(until, expires_at or until)
         token.old_secrets.create(secret_hash=token.secret_hash, expires_at=until)
         token.old_secrets.filter(expires_at__gt=until).update(expires_at=until)
         token.old_secrets.filter(expires_at__lte=now).delete()

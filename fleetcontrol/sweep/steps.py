@@ -13,7 +13,7 @@ from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.announcing import announce_again
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.schedules import publish_schedules
-from fleetcontrol.escalation.calling import call_people, sound_fence_alarms
+from fleetcontrol.escalation.calling import call_off_fence_alarms, call_people, sound_fence_alarms
 from fleetcontrol.escalation.overdue import MissedInEndedHalt
 from fleetcontrol.federation.botnet_topics import post_to_topics
 from fleetcontrol.federation.mirroring import pause_unheard
@@ -102,6 +102,7 @@ STEPS: list[Step] = [
     check_tripwires,
     acknowledge_for_all,
     sound_fence_alarms,
+    call_off_fence_alarms,
     # Before fencing, which may account for a contradicted worker before anyone has been told of it.
     call_people_once_heard,
     keep_fences,

@@ -18,9 +18,17 @@ from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import at_or_below, covers
 from fleetcontrol.tripwires.models import Firing
-from fleetcontrol.tripwires.pausing import WORKERS_IN_A_RECORD, halts_by_worker, halts_in_force, pause, whole_halt
+from fleetcontrol.tripwires.pausing import (
+    WORKERS_IN_A_RECORD,
+    halts_by_worker,
+    halts_in_force,
+    pause,
+    whole_halt,
+    workers_halted_whole,
+)
 from fleetcontrol.validation.refusals import Invalid, Refusal
 from fleetcontrol.validation.text import MAX_NAME, clean, mask_secrets
+from fleetcontrol.verdicts.resumes import call_off, open_resumes
 from fleetcontrol.workers.models import Worker
 
 SCOPE_LABEL, WORKER_LABEL = "fleetcontrol_scope", "fleetcontrol_worker"
@@ -104,13 +112,28 @@ class _Aim(NamedTuple):
     why: str = ""
 
 
+def _call_off_resumes(actor: Actor, aims: Sequence[_Aim]) -> None:
+    """An alert for what is halted already publishes nothing, so a resume from before it must not end that halt."""
+    aimed = {(aim.scope.pk, aim.worker_id) for aim in aims}
+    for resume in open_resumes().filter(lifts__scope__in={scope for scope, _ in aimed}):
+        halt = resume.lifts
+        held = workers_halted_whole(halt)
+        if any(
+            scope == halt.scope_id and (worker_id in held if halt.only else not worker_id or resume.record is None)
+            for scope, worker_id in aimed
+        ):
+            call_off(actor=actor, resume_id=resume.pk)
+
+
 def take_alerts(*, actor: Actor, scope: str, alerts: Sequence[Alert]) -> Heard:
     with write():
         authority = Authority(actor)
         default = authority.find(scope, Act.PAUSE)
         firing, resolved = _news(default, alerts)
         heard = Heard(len(firing), len(resolved), len(alerts) - len(firing) - len(resolved))
-        aims = _unless_a_storm(default, _aims(authority, default, firing))
+        wanted = _aims(authority, default, firing)
+        _call_off_resumes(actor, wanted)
+        aims = _unless_a_storm(default, wanted)
         for (target, _), group in _by_record(aims).items():
             named = [aim.worker_id for aim in group if aim.worker_id]
             if record := pause(

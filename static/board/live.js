@@ -1,6 +1,7 @@
 // Applies each answer that htmx polls for, and says so when they stop coming.
 
 import { inUse, morph } from "./morph.js";
+import { awaitedRows, restoreTicks } from "./ticks.js";
 import { setClock, showTimes } from "./time.js";
 
 const STALE_AFTER_MS = 3500;
@@ -17,11 +18,16 @@ function showTrouble() {
 }
 
 function apply(answer, { now, csrf }) {
+  const recordsShown = () => [...document.querySelectorAll(".record")].map(({ id }) => id).join();
+  const before = recordsShown();
   setClock(now);
   for (const region of document.querySelectorAll("[data-live]")) {
     const fresh = answer.getElementById(region.id);
     if (fresh) morph(region, fresh);
   }
+  restoreTicks({ last: true });
+  // News of a decision is wrong once other records are in force.
+  if (recordsShown() !== before) for (const news of document.querySelectorAll("[data-news]")) news.remove();
   showTimes(document);
   if (answer.querySelector("[data-live]:not(#banners)")) document.title = answer.title;
   // Logging in again in another tab changes the token, and a pause from this one must still go out.
@@ -31,7 +37,7 @@ function apply(answer, { now, csrf }) {
 refresher.addEventListener("htmx:configRequest", ({ detail }) => {
   const rows = [...document.querySelectorAll("[data-keep]")];
   const used = rows.filter((row) => inUse(row) || row.querySelector(":checked"));
-  detail.headers["Board-Keep"] = used.map((row) => row.dataset.keep).join(",");
+  detail.headers["Board-Keep"] = [...used.map((row) => row.dataset.keep), ...awaitedRows()].join(",");
 });
 
 refresher.addEventListener("htmx:beforeSend", () => { askedAt = Date.now(); });

@@ -10,7 +10,7 @@ export function setClock(serverTime) {
   serverAtZero = Date.parse(serverTime) - performance.now();
 }
 
-// `duration` in board/tags.py says the same on the server.
+// `_age` in board/tags.py says the same on the server.
 function duration(seconds) {
   const minutes = Math.floor(seconds / 60), hours = Math.floor(minutes / 60);
   if (hours >= 48) return `${Math.floor(hours / 24)} days`;

@@ -1,13 +1,13 @@
 from playwright.sync_api import expect
 
 from fleetcontrol.reports.verify_chain import verify_export
-from tests.browser import PHONE, overflows
+from tests.browser import PHONE, overflows, press
 from tests.installation import PASSWORD
 
 
 def download(page, link, path):
     with page.expect_download() as started:
-        page.get_by_role("link", name=link).click()
+        press(page, link)
     started.value.save_as(path)
     return path
 
@@ -22,15 +22,16 @@ def test_an_auditor_finds_a_stop_reads_its_report_keeps_it_and_verifies_it(share
     server.post("/acks", obeys["token"], worker_id="obeys", enforced_epoch=epoch, believes_stopped=True)
     server.resume(scope)
 
-    page = visit(server, user="reviewer")
+    page = visit(server, user="reviewer", timezone_id="Europe/Berlin")
     page.get_by_role("link", name="History", exact=True).click()
     with download(page, "Export as JSON Lines", tmp_path / "all.jsonl").open() as lines:
         assert verify_export(lines).intact
     page.get_by_label("Scope").select_option(scope)
     page.get_by_label("Text").fill("Runaway")
+    assert len(download(page, "Export as CSV", tmp_path / "found.csv").read_bytes().splitlines()) == 2
+    expect(page.get_by_label("Time zone")).to_have_value("Europe/Berlin")
     page.get_by_role("button", name="Filter").click()
     expect(page.locator("#entries tbody tr")).to_have_count(1)
-    assert len(download(page, "Export as CSV", tmp_path / "found.csv").read_bytes().splitlines()) == 2
     shared = page.url
 
     page.get_by_role("link", name="What was in force?").click()

@@ -56,6 +56,7 @@ def test_a_first_run_under_a_sub_path_leads_to_a_real_worker_that_pauses_and_res
         expect(page.locator("#arrivals")).to_contain_text("Waiting for the first worker")
         with pasted(page.locator("#snippet").text_content(), output):
             expect(page.locator("#arrivals")).to_contain_text("first-worker")
+            expect(page.locator("#arrivals")).to_be_in_viewport(ratio=1)
             eventually(output.read_text)
             press(page, "Overview")
             press(page, "Pause fleet:first")
@@ -103,7 +104,7 @@ def test_rows_change_under_ticks_typing_focus_and_scroll_without_moving_them(sha
     expect(page.locator("#search")).to_have_value("half a sear")
     expect(page.get_by_label("How do you know")).to_have_value("half a reas")
     press(page, "Vouch for the ticked workers")
-    expect(page.locator("main li")).to_have_text([f"w00 in {scope}"])
+    expect(page.locator("main li")).to_have_text([f"w00 in {scope}, row {ticked['id']}"])
     assert server.verdicts(scope)["w00"] == "claimed"
     press(page, "Vouch")
     expect(page.get_by_text("You vouched for 1 worker.")).to_be_visible()
@@ -135,6 +136,28 @@ def test_going_back_moves_no_tick_to_another_worker(shared_server, visit):
     page.go_back()
     refreshed(page)
     assert page.locator("tr:has([name=worker]:checked) a").all_inner_texts() in ([], ["w1", "w2"])
+
+
+def test_ticks_and_their_reason_outlast_a_search_on_a_phone_and_end_with_the_vouching(shared_server, visit):
+    server, scope = shared_server, shared_server.scope()
+    first, second, _ = (server.enrol(scope, name) for name in ("first", "second", "third"))
+    server.publish(scope)
+    page = visit(server, f"/scopes/{scope}", viewport=PHONE)
+    row(page, first).get_by_role("checkbox").check()
+    page.get_by_label("How do you know").fill("saw them end")
+    page.locator("#search").fill("second")
+    press(page, "Search")
+    expect(page).to_have_url(re.compile("q=second"))
+    expect(row(page, first).get_by_role("checkbox")).to_be_checked()
+    page.locator("#tick-all").check()
+    press(page, "Vouch for the ticked workers")
+    press(page, "Vouch")
+    expect(page.locator("#search")).to_have_value("second")
+    assert server.verdicts(scope) == {"first": "attested", "second": "attested", "third": "waiting"}
+    expect(row(page, second).get_by_role("checkbox")).not_to_be_checked()
+    expect(page.get_by_text("You vouched for 2 workers.")).to_be_visible()
+    server.resume(scope)
+    expect(page.locator("[data-news]")).to_have_count(0)
 
 
 def test_a_double_click_on_any_form_acts_once_and_shows_its_result(shared_server, visit):

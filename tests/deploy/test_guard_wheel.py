@@ -36,8 +36,8 @@ with Guard(worker_id="guarded") as guard:
 
 class Slim:
     def __init__(self, folder, extra=""):
-        build = [sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder]
-        subprocess.run(build, cwd=CHECKOUT / "docs/deploy/guard", check=True, capture_output=True)
+        build = [sys.executable, "-P", "-m", "hatchling", "build", "--target", "wheel", "--directory", folder]
+        subprocess.run(build, cwd=CHECKOUT / "fleetcontrol/guard", check=True, capture_output=True)
         venv.create(folder / "venv", symlinks=True)
         self.folder, self.python = folder, folder / "venv/bin/python"
         self.site = Path(sysconfig.get_path("purelib", "venv", {"base": folder / "venv"}))

@@ -100,6 +100,13 @@ def test_counts_go_out_when_all_are_accounted_for_and_are_corrected_a_limited_nu
     assert [post.split()[0] for post in botnet.posts[1:]] == ["Counts", "Correction"] * 3
 
 
+def test_no_counts_say_that_all_are_accounted_for_while_a_halt_misses_what_it_names(fleet, botnet):
+    fleet.channel(botnet.address())
+    worker = fleet.enrol("a")
+    fleet.pause(only={"workers": ["a", "mistyped"]}), fleet.ack(worker), fleet.sweep(), fleet.sweep()
+    assert len(botnet.posts) == 1
+
+
 def test_it_says_nothing_of_a_drill_and_goes_on_with_real_halts(fleet, botnet):
     fleet.channel(botnet.address())
     worker = fleet.enrol(scope="fleet/b")

@@ -16,6 +16,8 @@ import httpx
 import psycopg
 import pytest
 
+from fleetcontrol.federation.upstreams import add_upstream
+from fleetcontrol.validation.refusals import Invalid
 from tests.guard.integrations.relay import Relay
 from tests.installation import Installation
 from tests.needs import eventually
@@ -259,3 +261,11 @@ def a_stop_cuts_a_task_short(server, guards_release):
     assert [(each["task"], each["outcome"]) for each in told] == [("ticket 7", "failed")]
     if guards_release:
         assert [each["effect"] for each in server.get("/interruptions", scope=scope)["results"]] == ["unknown"]
+
+
+def test_the_address_of_a_page_of_a_board_is_blamed_and_not_the_token(fleet, shared_server):
+    scope = shared_server.scope()
+    given = {"scope": "fleet", "token": shared_server.join_token(scope), "worker_id": "us"}
+    with pytest.raises(Invalid, match="of no other page") as refused:
+        add_upstream(actor=fleet.owner, url=f"{shared_server.url}/scopes/{scope}", **given)
+    assert refused.value.field == "url"

@@ -206,3 +206,26 @@ def test_a_clock_that_is_set_back_delays_no_fence_and_widens_none(fleet, vault, 
     worker, sibling = attach("a", fleet.enrol()), fleet.enrol("sibling")
     run(4), clock.shift(-3600), fence(fleet, worker), run(1)
     assert (vault.off, fleet.row(sibling).gate_closed_at) == ({"a"}, None)
+
+
+def test_an_alarm_outside_a_halt_is_called_off_when_the_back_end_recovers(fleet, vault, attach, run, receiver):
+    fleet.channel(receiver.url())
+    worker = attach("a", fleet.enrol())
+    vault.down = True
+    fence(fleet, worker), run(8)
+    assert [each.event for each in Delivery.objects.order_by("pk")] == ["fence.failed"]
+    vault.down = False
+    run(20), run(20)
+    assert [each.event for each in Delivery.objects.order_by("pk")] == ["fence.failed", "fence.recovered"]
+
+
+@pytest.mark.parametrize(("cuts_off", "verdict"), [(True, "fenced"), (False, "waiting")])
+def test_deleting_a_disabled_credential_keeps_its_fence_only_where_that_surely_cuts_it_off(
+    fleet, vault, attach, run, cuts_off, verdict
+):
+    vault.deleting_cuts_off = cuts_off
+    worker = attach("a", fleet.enrol())
+    fleet.stop(), run()
+    vault.known.clear()
+    run(20)
+    assert fleet.verdict(worker) == verdict

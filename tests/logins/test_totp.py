@@ -7,6 +7,7 @@ from fleetcontrol.logins.totp import has_totp
 from fleetcontrol.models import Entry
 from fleetcontrol.scopes.invitations import invite
 from fleetcontrol.scopes.people import remove_user
+from fleetcontrol.sweep.health import note_up
 from tests.board.reading import errors_beside, hidden_fields, secret_on, url, words
 from tests.board.test_accounts import PASSWORD, twice
 from tests.board.test_policy import breaches
@@ -107,11 +108,17 @@ def test_turning_it_off_takes_the_password(codes, owner, board):
         assert has_totp(owner.user) == still_on
 
 
-def test_the_command_resets_a_lost_device_and_prints_a_link_that_logs_in(codes, client, capsys, monkeypatch):
+def test_the_command_resets_a_lost_device_and_prints_a_link_that_logs_in(codes, client, capsys, monkeypatch, settings):
     monkeypatch.setattr("fleetcontrol.management.database.migrate", lambda: None)
+    waiting = halfway()
     call_command("user", "reset-totp", " Owner")
+    assert waiting.get("/login/code").url == "/login"
     assert history()[-1] == ("system:command-line", "user.totp_disabled")
     with pytest.raises(CommandError, match="not on"):
         call_command("user", "reset-totp", "owner")
+    settings.SERVED_AT = "http://127.0.0.1:8342"
+    note_up()
+    settings.SERVED_AT = "http://127.0.0.1:8000"
     call_command("user", "link", "owner")
-    assert client.get(capsys.readouterr().out.split()[-1]).url == "/"
+    link = capsys.readouterr().out.split()[-1]
+    assert (link.startswith("http://127.0.0.1:8342/"), client.get(link).url) == (True, "/")

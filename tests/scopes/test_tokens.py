@@ -91,6 +91,14 @@ def test_rotating_twice_keeps_the_deployed_secret_and_no_overlap_ends_every_old_
     assert tokens.work(first, second, third, fourth) == [False, False, False, True]
 
 
+def test_an_overlap_is_as_long_as_was_asked_though_the_token_would_have_expired(tokens, clock):
+    old = tokens.add(expires_at=after(1000))
+    clock.shift(990)
+    new = tokens.rotate(old, overlap_seconds=600)
+    clock.shift(599)
+    assert tokens.work(old, new) == [True, True]
+
+
 def test_revoking_ends_the_old_secrets_too(tokens, api):
     old = tokens.add()
     new = tokens.rotate(old)

@@ -136,3 +136,12 @@ def test_a_storm_outside_the_scope_in_the_url_pauses_the_scope_that_it_names(fle
     for number in range(20):
         send(alert(scope="fleet/b", worker=f"crowd-{number}"))
     assert halts() == [*(("fleet/b", f"crowd-{number}") for number in range(STORM)), ("fleet/b",)]
+
+
+@pytest.mark.parametrize("state", ["pause", "stop"])
+def test_a_new_alert_calls_off_a_resume_that_waits_for_its_second_owner(fleet, send, state):
+    fleet.scope("fleet/c", owners_to_resume=2), fleet.publish(state, "fleet/c")
+    request = fleet.resume("fleet/c")
+    send(alert(), scope="fleet/c")
+    request.refresh_from_db()
+    assert (request.status, fleet.standing("fleet/c").state) == ("called_off", state)

@@ -2,6 +2,7 @@
 
 import re
 
+from django import forms
 from django.contrib import messages
 from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
@@ -9,10 +10,12 @@ from django.shortcuts import redirect, render
 from django.template.defaultfilters import pluralize
 from django.urls import reverse
 
+from fleetcontrol.board.decisions import announce
 from fleetcontrol.board.fencing.credentials import toll_of, toll_of_fencing
 from fleetcontrol.board.forms import Form, reason_field
 from fleetcontrol.board.pages import form_page, page, paged
 from fleetcontrol.board.vouching import warn_if_masked
+from fleetcontrol.epochs.only import Only
 from fleetcontrol.fencing import fences
 from fleetcontrol.fencing.coverage import failing_for, live_fences, needed_credentials, unfenceable
 from fleetcontrol.fencing.models import Credential, Fence
@@ -20,11 +23,12 @@ from fleetcontrol.fencing.sync import with_followers
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import at_or_below
 from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.verdicts.decisions import publish
 from fleetcontrol.verdicts.fence_plan import plan_now
 from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.workers.ancestry import with_descendants
 from fleetcontrol.workers.models import Worker
-from fleetcontrol.workers.roster import find_worker
+from fleetcontrol.workers.roster import find_worker, standing_for
 
 # In one transaction, which a stop would have to wait for.
 _AT_ONCE = 250
@@ -44,10 +48,23 @@ class ReasonForm(Form):
     reason = reason_field()
 
 
+class FenceForm(ReasonForm):
+    pause = forms.BooleanField(
+        label="Pause it too",
+        help_text="No halt reaches it, so its guard would go on admitting actions. The pause names its worker id, "
+        "and is resumed on the scope's page.",
+        required=False,
+        initial=True,
+    )
+
+
 @form_page
 def fence(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     found = find_worker(authority, id, Act.DECIDE)
-    form = ReasonForm.of(request, initial=_AS_PROPOSED if "proposed" in request.GET else {})
+    has_a_running_guard = not (standing_for(found).bars_every_action or found.is_gateway or found.is_agent)
+    form = (FenceForm if has_a_running_guard else ReasonForm).of(
+        request, initial=_AS_PROPOSED if "proposed" in request.GET else {}
+    )
     back = reverse("board:scope", args=[found.scope.name]) if form.initial else reverse("board:worker", args=[id])
     return _confirm_fence(request, authority, form, Worker.objects.filter(pk=id), back)
 
@@ -96,6 +113,8 @@ def _confirm_fence(
     ids = list(workers.order_by("pk").values_list("pk", flat=True))
     if form.is_valid():
         with form.catching_refusals():
+            if form.cleaned_data.pop("pause", False):
+                _pause(request, authority, workers.get(), form.cleaned_data["reason"])
             for start in range(0, len(ids), _AT_ONCE):
                 fences.fence_workers(actor=authority.actor, workers=ids[start : start + _AT_ONCE], **form.cleaned_data)
             return _done(request, form, f"Requested the fencing of {len(ids):,} worker{pluralize(len(ids))}.", back)
@@ -110,6 +129,11 @@ def _confirm_fence(
         toll=toll_of_fencing(authority, reached),
         back=back,
     )
+
+
+def _pause(request: HttpRequest, authority: Authority, worker: Worker, reason: str) -> None:
+    only = Only(workers=(worker.worker_id,))
+    announce(request, publish(actor=authority.actor, scope=worker.scope.name, state="pause", reason=reason, only=only))
 
 
 def _confirm_lift(

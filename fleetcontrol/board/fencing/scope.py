@@ -126,11 +126,14 @@ def fenced_after_resume(authority: Authority, roster: Roster, lifted: Record) ->
     fences = fences_in(roster).filter(on_roster(roster))
     staying = fences.filter(Q(stays=True) | on_roster(roster.part(stays_barred)))
     all_staying = with_followers(staying)
+    still_fenced = Worker.objects.filter(pk__in=all_staying.values("worker"))
+    freed = roster.part(lambda each: not each.halts_without(lifted)).workers()
+    # A worker can have a fence by hand beside an automatic one. The one that lasts longer speaks for it.
+    holders = list({(each.worker_id, each.token_id): each for each in staying.reverse()}.values())[::-1]
     return {
         "lifted": fences.exclude(pk__in=staying.values("pk")).count(),
-        "staying": staying.count(),
-        "named": staying[:10],
-        "toll": toll_of(
-            authority, needed_credentials(all_staying), Worker.objects.filter(pk__in=all_staying.values("worker"))
-        ),
+        "staying": len(holders),
+        "named": holders[:10],
+        "not_freed": freed.filter(pk__in=still_fenced.values("pk")).count(),
+        "toll": toll_of(authority, needed_credentials(all_staying), still_fenced),
     }

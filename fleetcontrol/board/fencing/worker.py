@@ -16,8 +16,10 @@ from fleetcontrol.fencing.coverage import (
     caught,
     credentials_of,
     live_fences,
+    needed_credentials,
     outlasting,
 )
+from fleetcontrol.fencing.models import Fence
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import chain
 from fleetcontrol.verdicts.evidence import OBSERVER_SKEW
@@ -36,8 +38,17 @@ def fencing_of(request: HttpRequest, authority: Authority, worker: Worker, stand
         "gate_does_not_stop": GATE_DOES_NOT_STOP,
         "no_fence_stops": NO_FENCE_STOPS,
         "fences": fences,
+        "elsewhere": [] if fences else _fences_elsewhere(authority, worker),
         "by_hand": any(fence.is_by_hand for fence in fences),
     }
+
+
+def _fences_elsewhere(authority: Authority, worker: Worker) -> list[tuple[Fence, bool]]:
+    """The fences of others that keep a credential of this worker disabled, and whether the reader can see each."""
+    sharing = needed_credentials().filter(target__in=credentials_of(worker).values("target"))
+    holders = Q(worker__in=sharing.values("worker")) | Q(token__in=sharing.values("token"))
+    found = live_fences().filter(holders).select_related("scope", "worker", "token").order_by("pk")[:5]
+    return [(fence, authority.may(Act.READ, fence.scope.name)) for fence in found]
 
 
 def history_of(authority: Authority, worker: Worker) -> QuerySet[Entry]:

@@ -27,11 +27,13 @@ class PersonForm(Form):
     username = name_field("Username", "Records name them by it, and it cannot be changed.")
     email = name_field("E-mail", required=False)
     role = forms.ChoiceField(choices=[*ROLES, ("", "None for now")], widget=forms.RadioSelect, required=False)
-    scope = scope_field("Where the role holds.", required=False)
+    scope = scope_field("Where the role holds. A role needs one.", required=False)
 
     def clean(self) -> dict[str, Any]:
         if self.cleaned_data.get("scope") and not self.cleaned_data.get("role"):
             self.add_error("role", "Choose the role that they have in that scope.")
+        if self.cleaned_data.get("role") and not self.cleaned_data.get("scope"):
+            self.add_error("scope", "Choose the scope in which they have that role, or choose no role for now.")
         return self.cleaned_data
 
 

@@ -28,6 +28,7 @@ from fleetcontrol.scopes.tokens import (
 from fleetcontrol.scopes.tree import add_scope
 from fleetcontrol.validation.refusals import NotFound
 from fleetcontrol.workers import enrolment
+from fleetcontrol.workers.models import Worker
 
 _LIFETIMES = [(1, "In a day"), (7, "In a week"), (30, "In 30 days"), (90, "In 90 days"), (365, "In a year")]
 
@@ -119,7 +120,10 @@ def rotate(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     if form.is_valid():
         chosen = {name: value for name, value in form.cleaned_data.items() if value is not None}
         with form.catching_refusals():
-            return show_token(request, *rotate_token(actor=authority.actor, token_id=id, **chosen))
+            rotated, secret = rotate_token(actor=authority.actor, token_id=id, **chosen)
+            if rotated.expires_at and rotated.old_secrets.filter(expires_at=rotated.expires_at).exists():
+                messages.warning(request, "The old secret works only until the token itself expires.")
+            return show_token(request, rotated, secret)
     return form.page(request, "board/manage/rotate_token.html", token=found)
 
 
@@ -185,6 +189,13 @@ def declare(request: HttpRequest, authority: Authority) -> HttpResponse:
     if form.is_valid():
         with form.catching_refusals():
             declared = enrolment.declare(actor=authority.actor, **form.cleaned_data)
+            _warn_of_namesakes(request, declared.worker)
             context = {"worker": declared.worker, "secret": declared.secret, "url": server_url(request)}
             return render(request, "board/manage/declared.html", context)
     return form.page(request, "board/manage/declare.html")
+
+
+def _warn_of_namesakes(request: HttpRequest, row: Worker) -> None:
+    if Worker.objects.filter(scope=row.scope, worker_id=row.worker_id, left_epoch=None).exclude(pk=row.pk).exists():
+        said = f"{row.scope.name} already has a worker called {row.worker_id}. Each halt now waits for both."
+        messages.warning(request, f"{said} If that is a mistake, withdraw this one on its page.")

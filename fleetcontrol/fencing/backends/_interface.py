@@ -45,6 +45,9 @@ class Backend(ABC):
     kills_processes: bool = False
     """Whether a fence ends the worker, rather than its access."""
 
+    deleting_cuts_off: bool = False
+    """Whether a credential that is deleted while it is disabled can surely be used no more."""
+
     delay_seconds: int = 0
     """How long a credential may go on working once it reads back as disabled. The caller waits that out."""
 

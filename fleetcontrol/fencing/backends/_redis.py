@@ -23,6 +23,7 @@ from fleetcontrol.fencing.backends._interface import (
 class Redis(Backend):
     ref_hint = "the ACL user's name, such as crawler"
     does_not_stop = "Replicas keep users of their own. Without a writable ACL file, restarting Redis undoes the fence."
+    deleting_cuts_off = True
 
     def __init__(self, url: str) -> None:
         _client(url).close()
@@ -62,10 +63,10 @@ class Redis(Backend):
 
     def read_back(self, ref: str) -> ReadBack:
         with _client(self._url) as client:
-            if _is_enabled(client, ref):
-                return ReadBack(False, "the user is on")
             if elsewhere := _users_elsewhere(client):
                 return ReadBack(False, elsewhere)
+            if _is_enabled(client, ref):
+                return ReadBack(False, "the user is on")
             return unless_remaining(sum(other["user"] == ref for other in client.client_list()), "connection")
 
     def lift(self, ref: str, prior: Prior, revocation_ref: str) -> None:

@@ -36,6 +36,7 @@ class Guarded(Backend):
         self.ref_hint = backend.ref_hint
         self.does_not_stop = backend.does_not_stop
         self.kills_processes = backend.kills_processes
+        self.deleting_cuts_off = backend.deleting_cuts_off
         self.delay_seconds = backend.delay_seconds
 
     def canonical(self, ref: str) -> str:

@@ -13,6 +13,7 @@ from fleetcontrol.notifications.messages import board_link
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.invitations import Purpose, invite
 from fleetcontrol.scopes.people import add_user, change_password, hash_password
+from fleetcontrol.sweep.health import link_to_the_server
 
 
 class Command(DatabaseCommand):
@@ -32,6 +33,7 @@ class Command(DatabaseCommand):
     def handle(self, *args: Any, action: str, name: str, **options: Any) -> None:
         if action == "link":
             secret = invite(actor=COMMAND_LINE, username=name, purpose=Purpose.LOG_IN)
+            link_to_the_server()
             self.stdout.write(board_link("board:invitation", secret))
         elif action == "reset-totp":
             user = disable_totp(actor=COMMAND_LINE, username=name)

@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 class FromWholeProject(MetadataHookInterface):
     def update(self, metadata):
-        whole = tomllib.loads(Path(self.root, "../../../pyproject.toml").read_text(encoding="utf-8"))["project"]
+        whole = tomllib.loads(Path(self.root, "../../pyproject.toml").read_text(encoding="utf-8"))["project"]
         requirements = {Requirement(line).name: line for line in whole["dependencies"]}
         metadata.update({field: whole[field] for field in ("version", "requires-python", "scripts")})
         metadata["dependencies"] = [requirements[name] for name in self.config["dependencies"]]
