@@ -48,6 +48,20 @@ def release(tmp_path_factory):
     return {"PYTHONPATH": str(folder), "PYTHONSAFEPATH": "1"}
 
 
+def test_outcomes_that_a_guard_of_the_release_sends_outside_a_halt_stay_out_of_the_history(release, shared_server):
+    server, scope = shared_server, shared_server.scope()
+    program = (
+        "import time; from fleetcontrol.guard import Guard\n"
+        "with Guard() as guard:\n"
+        "    for number in range(3): guard.task(f't{number}').run(lambda task: None); time.sleep(0.7)"
+    )
+    row = server.post("/workers", worker_id="old", scope=scope)
+    env = os.environ | release | {"FLEETCONTROL_URL": server.url, "FLEETCONTROL_TOKEN": row["token"]}
+    subprocess.run([sys.executable, "-c", program], env=env, check=True, timeout=60)
+    assert [each["task"] for each in server.get(f"/workers/{row['id']}")["recent_outcomes"]] == ["t0", "t1", "t2"]
+    assert sql(server, "SELECT count(*) FROM fleetcontrol_ack WHERE outcomes IS NOT NULL") == [(0,)]
+
+
 def sql(server, statement):
     url = server.env.get("DATABASE_URL")
     database = psycopg.connect(url) if url else sqlite3.connect(server.folder / "data/fleetcontrol.sqlite3")

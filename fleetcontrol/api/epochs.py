@@ -95,7 +95,7 @@ class Resume(Shape):
     id = serializers.IntegerField()
     status = Choice(models.Resume.Status.values)
     scope = serializers.CharField()
-    only = serializers.JSONField(source="lifts.only", allow_null=True)
+    only = serializers.DictField(source="lifts.only", allow_null=True)
     state = Choice(models.State.values, help_text="Of the last record that it is to publish.")
     spare_percent = serializers.IntegerField()
     over_seconds = serializers.IntegerField()

@@ -18,6 +18,7 @@ _ALSO = {
     "/credentials": ["worker"],
     "/counter": ["past"],
     "/acks": ["outcomes", "counts", "kinds"],
+    "/gateway/acks": ["routes", "agents"],
 }
 
 
@@ -69,14 +70,30 @@ class Patch:
     def observer_token(self):
         return self.server.post("/tokens", kind="observer", scope=self.scope)["token"]
 
-    def worker(self):
-        return self.server.post("/workers", self.join_token, worker_id="worker")
+    @cached_property
+    def gateway_token(self):
+        return self.server.post("/tokens", kind="gateway", scope=self.scope)["token"]
+
+    @cached_property
+    def agent(self):
+        return self.server.post("/tokens", kind="agent", scope=self.scope, worker_id="agent")["worker"]
+
+    @cached_property
+    def second_owners_token(self):
+        self.server.post("/grants", user=(user := self.row("/users")), role="owner", scope=self.scope)
+        return self.server.command("token", "add", "--user", user).stdout.strip()
+
+    def worker(self, path=""):
+        token = self.gateway_token if path.startswith("/gateway") else self.join_token
+        return self.server.post("/workers", token, worker_id="worker")
 
     def tokens(self, method, path):
         """Endless, of each kind that the route takes. No worker is used often enough to count as a flood."""
         kinds = resolve(PREFIX + path.format_map(_Ones())).func.cls.token_kinds
         for kind in itertools.cycle(["user"] if method == "GET" and "user" in kinds else kinds):
-            token = self.worker()["token"] if kind == "worker" else getattr(self, f"{kind}_token", self.server.token)
+            token = (
+                self.worker(path)["token"] if kind == "worker" else getattr(self, f"{kind}_token", self.server.token)
+            )
             yield from [token] * (1 if "/me" in path else 8)
 
     def value(self, name, path, schema=None):
@@ -85,6 +102,7 @@ class Patch:
         if self.target.is_address(name):
             return self.target.address_for(path)
         makers = {
+            "agents": lambda: [{"id": self.agent, "enforced_epoch": 0, "open": 0, "in_flight": [{"kind": "spend"}]}],
             "user": lambda: self.row("/users"),
             "worker": lambda: self.worker()["id"],
             "token": lambda: self.target.upstream.join_token,
@@ -103,8 +121,9 @@ class Patch:
             "counts": {"requests": [0, 1]} if path == "/usage" else {"claimed": 1},
             "alerts": [{"status": "firing", "labels": {"alertname": f"a{number}"}, "startsAt": "2020-01-01T00:00:00Z"}],
             "limit": 1000,
-            "file": {"scopes": {f"{self.scope}/{number}": {"lease_seconds": 9}}},
+            "file": {"scopes": {f"{self.scope}/from-a-file": {"lease_seconds": 9}}},
             "kinds": ["send"],
+            "routes": [{"name": "openai", "kind": "openai"}],
         }
         if name in makers or name in plain:
             return makers[name]() if name in makers else plain[name]
@@ -142,6 +161,11 @@ class Patch:
             ack = self.body("POST", "/acks")
             ack["outcomes"][0]["effect"] = "unknown"
             self.server.post("/acks", self.worker()["token"], **ack)
+        if collection == "/resumes" and action == "approve":
+            asker = self.second_owners_token
+            scope = self.server.scope(self.value("name", ""), owners_to_resume=2)
+            seen = self.server.publish(scope)["stop_epoch"]
+            return self.server.post("/epochs", asker, scope=scope, state="run", reason="a test", seen_epoch=seen)["id"]
         if collection == "/resumes":
             scope = self.server.scope(self.value("name", ""))
             seen = self.server.publish(scope)["stop_epoch"]

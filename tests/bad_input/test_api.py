@@ -171,6 +171,10 @@ def holed(value, place):
     return copy
 
 
+def test_no_field_that_may_be_null_is_described_so_that_null_fails_the_schema():
+    assert '"oneOf": [{}, ' not in json.dumps(openapi())
+
+
 def test_no_generated_address_reaches_the_server(target):
     generated = {"url": "slack://a/b/c", "more": [{"callback_url": 1, "note": "see x://y"}]}
     assert target.confined(generated, "/channels") == {

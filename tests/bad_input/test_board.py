@@ -24,6 +24,7 @@ FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 COLLECTIONS = {"/drills/schedules": "/drill-schedules", "/manage/people": "/users", "/manage/roles": "/grants"}
 _SOURCE = "".join(path.read_text() for path in Path(board.__file__).parent.rglob("*.py"))
 QUERY_NAMES = sorted({*re.findall(r'(?:GET\.get\(|parameter=)"(\w+)"', _SOURCE), "page", "before", "worker"})
+LONGEST_QUERY = 50_000
 BULKY = ["x" * 900_000, quote("\ufdfa" * 100_000)]
 
 
@@ -98,7 +99,9 @@ def test_no_value_breaks_a_page_or_its_form(patch, owner, route):
     alone = {"scope", "state", *(name for method, _, fields in forms if method == "GET" for name in fields)}
     groups = [[name] for name in sorted(alone)] if forms else []
     for names, value in some(itertools.product([*groups, sorted({*QUERY_NAMES} - alone)], values.QUOTED), 1, 4, route):
-        send("GET", f"{path}{'&' if '?' in path else '?'}" + "&".join(f"{name}={value}" for name in names))
+        pairs, together = [f"{name}={value}" for name in names], LONGEST_QUERY // (len(value) + 30)
+        for start in range(0, len(pairs), together):
+            send("GET", f"{path}{'&' if '?' in path else '?'}" + "&".join(pairs[start : start + together]))
     for _, action, fields in (form for form in forms if form[0] == "POST"):
         names = [name for name in fields if name != "csrfmiddlewaretoken" and not patch.target.is_address(name)]
         for name, value in some(itertools.product(names, [*values.QUOTED, *BULKY]), 2, 3 * len(names), route):
