@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 from contextlib import ExitStack, closing
+from math import inf
 from pathlib import Path
 
 import httpx
@@ -14,6 +15,7 @@ import psycopg
 import pytest
 from django.db import connection
 
+from fleetcontrol.guard import Guard
 from tests.board.reading import secret_on
 from tests.guard.programs import Program
 from tests.installation import OWNER, PASSWORD, Installation
@@ -60,6 +62,15 @@ def test_outcomes_that_a_guard_of_the_release_sends_outside_a_halt_stay_out_of_t
     subprocess.run([sys.executable, "-c", program], env=env, check=True, timeout=60)
     assert [each["task"] for each in server.get(f"/workers/{row['id']}")["recent_outcomes"]] == ["t0", "t1", "t2"]
     assert sql(server, "SELECT count(*) FROM fleetcontrol_ack WHERE outcomes IS NOT NULL") == [(0,)]
+
+
+def test_a_guard_that_asks_to_continue_holds_against_the_release(release, tmp_path):
+    server = Installation(tmp_path, env=release, empty=True, sqlite=True)
+    server.command("scope", "add", "fleet")
+    token = server.command("token", "add", "--join", "fleet").stdout.strip()
+    with server, Guard(server.url, token, worker_id="new", out_of_contact="continue") as guard:
+        assert guard.wait_until_running(30)
+        assert guard._admission.lease_ends == guard._admission.view.lease_ends < inf
 
 
 def sql(server, statement):

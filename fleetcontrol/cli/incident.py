@@ -165,7 +165,7 @@ def _deal_with(remote: Remote, options: Namespace) -> list[Any]:
 
 
 def _marks(worker: dict[str, Any]) -> str:
-    marks = {"late": worker["late"], "continues out of contact": worker.get("out_of_contact") == "continue"}
+    marks = {"late": worker["late"], "continues if out of contact": worker.get("out_of_contact") == "continue"}
     return ", ".join(filter(marks.get, marks))
 
 

@@ -231,7 +231,8 @@ class Enrolment:
 
     def note_failure(self, failure: CallFailed) -> None:
         """A server that keeps this worker off the roster is not a server that is away."""
-        if not self._settings.continues:
+        # Signing off fails the poll that is under way.
+        if self._left or not self._settings.continues:
             return
         if self.row is None and 400 <= failure.status < 500:
             self._hold(REFUSED)

@@ -7,7 +7,9 @@ from functools import partial
 import pytest
 
 from fleetcontrol.guard import Guard, OutOfContact, Paused, Stopped
+from fleetcontrol.guard.connection import CallFailed
 from fleetcontrol.guard.integrations.jobs import JobGuard
+from fleetcontrol.guard.state_folder import StateFolder
 from tests.guard.scripted_server import JOIN_TOKEN, Reply
 from tests.installation import fleetcontrol
 from tests.needs import eventually
@@ -114,6 +116,22 @@ def test_it_holds_if_the_server_has_left_it_unmarked(feed, start, clock, caplog)
     assert "will_hold_out_of_contact" in caplog.text
     guard.close()
     check_holds(start(heard=False), "the last that it heard")
+
+
+def test_the_401_that_follows_its_own_sign_off_is_no_refusal(feed, start):
+    guard = start()
+    session = guard._link._session
+    session._folder.release = lambda: None  # As if the poll had come back before the folder was let go.
+    guard.close()
+    session.enrolment.note_failure(CallFailed("signed off", 401))
+    StateFolder.release(session._folder), go_away(feed)
+    start(heard=False).check("send")
+
+
+def test_a_gateway_refuses_to_start_with_it(feed):
+    env = {"URL": feed.url, "TOKEN": "fcg_1", "ROUTE_A": f"http+{feed.url}", "OUT_OF_CONTACT": "continue"}
+    ran = fleetcontrol("gateway", env={f"FLEETCONTROL_{name}": value for name, value in env.items()})
+    assert (bool(ran.returncode), "always holds" in ran.stderr) == (True, True)
 
 
 def test_it_holds_if_what_it_remembered_is_damaged(feed, start, tmp_path):

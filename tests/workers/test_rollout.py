@@ -1,6 +1,7 @@
 """Workers that continue out of contact, scopes made at enrolment, and outcomes outside any halt."""
 
 import pytest
+from django.urls import reverse
 
 from fleetcontrol.drills.readiness import check_readiness
 from fleetcontrol.guard.settings import MAY_CONTINUE_PREFIX
@@ -77,6 +78,15 @@ def test_readiness_and_the_counts_say_so_until_the_worker_and_the_token_are_gone
     revoke_token(actor=fleet.owner, token_id=token[0].pk)
     seen += [(holding(fleet), read("/reconciliation?scope=fleet/a")["continuing"])]
     assert seen == [(["failed"], "Workers that"), (["failed"], "A join token"), ([], "")]
+
+
+def test_the_board_marks_it_among_replicas_that_hold_and_in_the_report(fleet, token, client):
+    for number in range(6):
+        fleet.enrol(f"web-{number}", token=token, out_of_contact="hold" if number else "continue")
+    client.force_login(fleet.owner.user)
+    pages = [client.get(reverse("board:scope", args=["fleet"])).text]
+    pages += [client.get(reverse("board:epoch", args=[fleet.pause().stop_epoch])).text]
+    assert [(page.count("continues if out of contact"), "on no roster" in page) for page in pages] == [(1, True)] * 2
 
 
 def test_only_a_new_process_drops_the_mark_and_an_earlier_report_keeps_it(fleet, token, read):
