@@ -11,7 +11,7 @@ _QUICK = re.compile(
     r"|tests/tripwires/test_tripping"
 )
 _DATABASE_FIXTURES = {"db", "transactional_db", "server", "shared_server", "either"}
-# These take long, and what they prove does not depend on the database. docs/contributing.md lists them.
+# These take long, and what they prove does not depend on the database.
 _SQLITE_ONLY = re.compile(
     r"^tests/(guard|gateway|cli|deploy)/|test_every_page|test_proxies|test_agreement|with_no_room_for_a_stop|tests/sweep/test_idle"
     r"|test_real_workers|tests/tripwires/test_for_real.py::(?!test_counts|test_a_report)"

@@ -141,7 +141,7 @@ def sentence(entry: Entry) -> str:
     try:
         facts, words = _Facts(entry), _SENTENCES[Action(entry.action)]
         told = words.format_map({name: facts.get(name) for _, name, _, _ in Formatter().parse(words) if name})
-        remarks = [_words(remark) for name in _REMARKS if (remark := entry.details.get(name))]
+        remarks = [facts.get(name) for name in _REMARKS if entry.details.get(name)]
         return " ".join([told, *(f"“{remark}”" for remark in remarks)])
     except (AttributeError, LookupError, TypeError, ValueError):
         return "This entry cannot be read."
@@ -216,6 +216,10 @@ class _Facts:
             if now.get(name) != before.get(name)
         ]
         return f" Its {'; '.join(said)}." if said else ""
+
+    @property
+    def because(self) -> str:
+        return str(self._details["because"]).replace("_", " ")
 
     @property
     def token(self) -> str:

@@ -1,1 +1,1 @@
-"""The fault campaign. docs/faults.md says what it does, and how to read its history."""
+"""The fault campaign. docs/testing.md says what it does."""

@@ -14,6 +14,7 @@ from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.models import Delivery
 from tests.fencing.switchboard import run_server
+from tests.manual.reading import documented
 from tests.needs import program
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -153,4 +154,4 @@ def test_promtool_passes_the_metrics_and_the_examples_which_name_only_real_ones(
     promtool("test", "rules", "alerts_test.yaml")
     real = set(re.findall(r"# TYPE (\w+)", text))
     assert set(re.findall(r"fleetcontrol_\w+", (tmp_path / "alerts.yaml").read_text())) <= real
-    assert set(re.findall(r"^\| `(fleetcontrol_\w+)", (DOCS / "operating.md").read_text(), re.MULTILINE)) == real
+    assert {name for name in documented("Metrics") if not name.startswith("fleetcontrol_gateway_")} == real
