@@ -6,7 +6,7 @@ from django.shortcuts import redirect, render
 
 from fleetcontrol.board.forms import Form
 from fleetcontrol.board.pages import form_page, page, paged
-from fleetcontrol.drills.checks import guarded, in_contact
+from fleetcontrol.drills.checks import guarded, in_contact, skipped
 from fleetcontrol.drills.readiness import check_readiness, latest_readiness
 from fleetcontrol.drills.schedules import live_schedules
 from fleetcontrol.drills.spares import spare_for
@@ -31,6 +31,7 @@ def readiness(request: HttpRequest, authority: Authority, name: str) -> HttpResp
         "latest": latest_readiness([scope.pk]).get(scope.pk),
         "drills": paged(request, scope.drills.order_by("-pk"), size=5, parameter="drills"),
         "schedules": live_schedules().filter(scope=scope).order_by("kind"),
+        "skipped": skipped(scope),
         "spare": spare_for(scope),
         "workers": paged(request, worst_first, size=20),
     }

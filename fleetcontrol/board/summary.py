@@ -72,7 +72,7 @@ class Summary:
             "seen to end": counts[Verdict.ENDED],
             "vouched for": counts[Verdict.ATTESTED],
             "fenced": counts[Verdict.FENCED],
-            "not halted": counts[Verdict.RUNNING],
+            "running": counts[Verdict.RUNNING],
         }
         lead = f"{tally.unaccounted:,} of {tally.expected:,} unaccounted for"
         waiting = " That may change: an observer's reports are waiting to be judged." if self.backlog else ""

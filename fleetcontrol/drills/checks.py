@@ -318,20 +318,22 @@ def check_drill(scope: Scope) -> Finding:
     last = last_drills([scope.pk]).filter(ended_at__gte=max(clock.now() - LATELY, scope.created_at))
     again = f"Run one from the board, or with: fleetcontrol drill '{scope.name}'"
     if not last:
-        return DRILL.failed(f"No drill of this scope has ended in the last {LATELY.days} days.{_skipped(scope)}", again)
+        return DRILL.failed(
+            f"No drill of this scope has ended in the last {LATELY.days} days. {skipped(scope)}".strip(), again
+        )
     if failed := [each for each in last if not each.passed]:
         return drills_failed(failed)
     passes = " ".join(f"A {d.get_kind_display()} passed at {when(d.ended_at)}." for d in last if d.ended_at)
-    return DRILL.passed(passes + _skipped(scope))
+    return DRILL.passed(f"{passes} {skipped(scope)}".strip())
 
 
-def _skipped(scope: Scope) -> str:
+def skipped(scope: Scope) -> str:
     """A sentence, if the last scheduled drill did not run and none has since."""
     tries = Entry.objects.filter(scope=scope.name, action__in=(Action.DRILL_SKIPPED, Action.DRILL_STARTED))
     last = tries.filter(at__gte=scope.created_at).order_by("pk").last()
     if last is None or last.action != Action.DRILL_SKIPPED:
         return ""
-    return f" The drill that was scheduled for {when(last.at)} was skipped: {last.details['reason']}"
+    return f"The drill that was scheduled for {when(last.at)} was skipped: {last.details['reason']}"
 
 
 def last_drills(scope_ids: Iterable[int]) -> QuerySet[Drill]:

@@ -147,13 +147,14 @@ def test_a_damaged_entry_is_marked_and_hides_no_other(fleet, board, drop_trigger
         assert len(lines) == Entry.objects.count() + heading
 
 
-def test_readiness_says_that_a_drill_was_skipped(fleet, clock, run):
+def test_readiness_says_that_a_drill_was_skipped(fleet, board, clock, run):
     schedule_drill(actor=fleet.owner, scope="fleet", kind="roll_call", every_days=1)
     fleet.pause()
     clock.shift(86_400)
     run(70), start_scheduled_drills()
     found = next(each for each in check_readiness(actor=fleet.owner, scope="fleet").checks if each["name"] == "drill")
     assert "was skipped" in found["detail"]
+    assert "never been drilled" not in words(board().get(url("readiness", "fleet")))
 
 
 def test_a_roll_call_is_no_resume(fleet, board):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from django.db import connection
 from django.test.utils import CaptureQueriesContext
@@ -146,7 +148,7 @@ def test_evidence_is_settled_only_by_someone_who_was_shown_it(halted, fleet, boa
     address, body = url("attest", "fleet"), {"worker": f"{halted['liar'].pk}:1", "reason": "checked"}
     response = board().post(address, body)
     assert (response.status_code, fleet.verdict(halted["liar"])) == (409, "contradicted")
-    assert "liar in fleet/a acted after the halt" in words(response)
+    assert re.search(r"liar in fleet/a, row \d+ acted after the halt", words(response))
     board().post(address, body | hidden_fields(response))
     assert fleet.verdict(halted["liar"]) == "attested"
 
@@ -185,7 +187,7 @@ def test_an_epochs_page_stays_true_after_the_halt_and_shows_only_what_its_reader
     fleet.ack(silent)
     page = words(board().get(url("epoch", 1)))
     assert f"obeyedfleet/a · {obeyed.subject}says it stoppedSaid it stopped" in page
-    assert f"silentfleet/b · {silent.subject}no answer yetNo acknowledgement" in page
+    assert f"silentfleet/b · {silent.subject}no answer yetnever answeredNo acknowledgement" in page
     assert "Superseded byEpoch 2 Resumed" in page
     assert "newcomer" not in page
     assert rows(board(fleet.person("auditor", "fleet/a")).get(url("epoch", 1))) == ["obeyed"]
