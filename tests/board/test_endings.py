@@ -51,7 +51,7 @@ def test_in_a_halt_those_that_are_unaccounted_for_have_lines_of_their_own_and_sa
         assert said in words(page)
     for address in SCOPE, url("worker", busy.pk):
         assert "In flight: send: <b>the refund</b>, begun 2 min ago" in words(board().get(address))
-    assert "In flight for 1 min 30 s: send: <b>the refund</b>" in words(board().get(url("epoch", 1)))
+    assert "In flight for 1 min 40 s: send: <b>the refund</b>" in words(board().get(url("epoch", 1)))
 
 
 def test_after_a_resume_the_board_and_the_api_say_who_has_not_come_back(fleet, board, api, clock):

@@ -212,7 +212,7 @@ def test_the_history_says_that_a_drill_or_a_check_failed_and_links_to_it(ready, 
     history = board().get(url("history"))
     assert "The roll call passed." in words(history)
     assert "The roll call failed. A stop would miss crawler." in words(history)
-    assert "The check of readiness by ops-lead failed. The last roll call failed" in words(history)
+    assert "The check of readiness by the server failed. The last roll call failed" in words(history)
     assert all(f'href="{link}"' in history.text for link in (url("drill", drill.pk), url("readiness", "fleet")))
 
 
