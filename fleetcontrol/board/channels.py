@@ -39,6 +39,7 @@ def channels(request: HttpRequest, authority: Authority) -> HttpResponse:
         "only_undelivered": only_undelivered,
         "may_add": bool(authority.tops(Act.ADMINISTER)),
         "covered_from_above": [top for top in authority.tops() if any(each.channel for each in Directory().of(top))],
+        "tops": authority.tops(),
         "has_email": bool(settings.EMAIL_URL),
     }
     return render(request, "board/channels/page.html", context)

@@ -200,14 +200,14 @@ def publish(request: HttpRequest, authority: Authority) -> HttpResponse:
 
 @form_page
 def pause_everything(request: HttpRequest, authority: Authority) -> HttpResponse:
-    """Pause each of the highest scopes that the visitor may pause. One that is halted by itself is left alone."""
+    """Pause each of the highest scopes that the visitor may pause. One that they have paused, or that is stopped, stays."""
     authority.require_somewhere(Act.PAUSE)
     tops = authority.tops(Act.PAUSE)
     form = DecisionForm.of(request)
     if form.is_valid():
         with form.catching_refusals():
             with write():
-                halted = [own for standing in standings_of(tops).values() if (own := _settled_halt(standing))]
+                halted = [own for each in standings_of(tops).values() if (own := _settled_halt(each, authority.actor))]
                 pausing = [top for top in tops if top not in {own.scope.name for own in halted}]
                 records = [_publish_once(authority.actor, form, scope=top, state="pause") for top in pausing]
             announce(request, *records)
@@ -219,12 +219,12 @@ def pause_everything(request: HttpRequest, authority: Authority) -> HttpResponse
     return form.page(request, "board/decisions/everything.html", tops=tops, reach=reach, ready_reasons=READY_REASONS)
 
 
-def _settled_halt(standing: Standing) -> Record | None:
-    """The scope's own halt, unless a new pause would add to it or call off its resume."""
+def _settled_halt(standing: Standing, actor: Actor) -> Record | None:
+    """The scope's stop, or this person's own pause. Anyone else's could be resumed unawares, so it gets a new one."""
     own = standing.own_record(LOCAL)
-    if own is None or not own.halts:
-        return None
-    return own if own.state == State.STOP or not (own.is_narrow or open_resumes().filter(lifts=own)) else None
+    if own is None or own.state != State.PAUSE:
+        return own if own and own.halts else None
+    return own if own.stop_owner == actor.name and not (own.is_narrow or open_resumes().filter(lifts=own)) else None
 
 
 def announce(request: HttpRequest, *decided: Record | Resume) -> None:

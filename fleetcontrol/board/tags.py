@@ -17,7 +17,7 @@ from fleetcontrol.epochs.counter import workers_ahead
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.federation.upstreams import unreachable
 from fleetcontrol.fencing.coverage import failing_for
-from fleetcontrol.reports.sentences import is_altered, is_roll_call, names_of, sentence
+from fleetcontrol.reports.sentences import is_altered, is_roll_call, names_of, sentence, subjects_in
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
 from fleetcontrol.sweep.unreadable import PUT_IT_BACK, losses_seen_by, mismatch
@@ -80,8 +80,8 @@ def counted(counts: dict[str, int]) -> str:
 
 
 @register.filter
-def named(subjects: list[str]) -> list[str]:
-    return list(names_of(subjects).values())
+def named(details: Any) -> list[str]:
+    return list(names_of(subjects_in(details)).values())
 
 
 @register.filter

@@ -10,7 +10,7 @@ from django.db.models import Max, Q, QuerySet
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
-from fleetcontrol.audit.models import Entry
+from fleetcontrol.audit.models import Entry, details_of
 from fleetcontrol.drills.models import Drill
 from fleetcontrol.drills.results import NAMED, Check, Finding, some_of
 from fleetcontrol.fencing.backends import Backend, BackendError, get_backend
@@ -333,7 +333,7 @@ def skipped(scope: Scope) -> str:
     last = tries.filter(at__gte=scope.created_at).order_by("pk").last()
     if last is None or last.action != Action.DRILL_SKIPPED:
         return ""
-    return f"The drill that was scheduled for {when(last.at)} was skipped: {last.details['reason']}"
+    return f"The drill that was scheduled for {when(last.at)} was skipped: {details_of(last.details).get('reason', '')}"
 
 
 def last_drills(scope_ids: Iterable[int]) -> QuerySet[Drill]:

@@ -61,13 +61,15 @@ def call_off_fence_alarms() -> None:
     for alarm in ringing:
         scope = alarm.scope
         tokens = live_fences().filter(scope=scope).values("token")
-        if failing(Credential.objects.filter(Q(scope=scope) | Q(token__in=tokens))).exists():
+        theirs = Credential.objects.filter(Q(scope=scope) | Q(token__in=tokens))
+        if failing(theirs).exists() or theirs.filter(target__wanted=True, target__read_back_at=None).exists():
             continue
         title, link = f"No fence is failing in {scope.name} now", board_link("board:scope", scope.name)
         message = Message(MessageType.FENCE_RECOVERED, title, [], link, Tone.RESOLVED, thread=alarm.thread)
         with write(bulk=True):
             if recipient := Directory().find(alarm.lane):
                 post(recipient, scope=scope, cause=f"{alarm.cause}:recovered", message=message)
+            ringing.filter(pk=alarm.pk).update(ringing=False)
 
 
 def _tell(scope: Scope, targets: list[Target]) -> None:

@@ -198,7 +198,7 @@ class Conduct:
 
     @property
     def never_answered(self) -> bool:
-        return not (self.claim or self.signed_off_at or self.end or self.verdict == Verdict.RUNNING)
+        return not (self.claim or self.signed_off_at or self.end or self.verdict in (Verdict.RUNNING, Verdict.HELD))
 
     @property
     def order(self) -> tuple[Any, ...]:

@@ -14,7 +14,7 @@ from django.db.models import QuerySet
 from fleetcontrol.audit.bulk import batches
 from fleetcontrol.audit.hashing import HASHED, rfc3339
 from fleetcontrol.audit.models import Entry, details_of
-from fleetcontrol.reports.sentences import names_of
+from fleetcontrol.reports.sentences import names_of, subjects_in
 from fleetcontrol.reports.verify_chain import Checkpoint
 from fleetcontrol.reports.verify_database import Progress
 from fleetcontrol.workers.interruptions import as_shown
@@ -61,17 +61,14 @@ def export_interruptions(rows: QuerySet[Any], format: str) -> Iterator[bytes]:
 
 
 def _csv(entries: list[dict[str, Any]]) -> bytes:
-    names = names_of(subject for entry in entries for subject in _subjects(entry))
+    names = names_of(subject for entry in entries for subject in subjects_in(entry["details"]))
     return _table((_cells(entry, names) for entry in entries), _COLUMNS)
 
 
-def _subjects(entry: dict[str, Any]) -> list[str]:
-    listed = details_of(entry["details"]).get("subjects")
-    return list(map(str, listed)) if isinstance(listed, list) else []
-
-
 def _cells(entry: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-    details = {"worker_id": ", ".join(names[each] for each in _subjects(entry))} | details_of(entry["details"])
+    details = {"worker_id": ", ".join(names[each] for each in subjects_in(entry["details"]))} | details_of(
+        entry["details"]
+    )
     as_json = msgspec.json.encode(entry["details"]).decode()
     return {**details, **details_of(details.get("record")), **entry, "details": as_json}
 

@@ -9,7 +9,7 @@ from typing import Any
 from fleetcontrol.audit import bulk
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest, hashed_fields
-from fleetcontrol.audit.models import Entry
+from fleetcontrol.audit.models import Entry, details_of
 from fleetcontrol.drills.models import Kind
 from fleetcontrol.drills.results import Result
 from fleetcontrol.epochs.models import Record
@@ -32,7 +32,7 @@ _REMARKS = ("reason", "error", "trouble", "note", "because", "why", "findings")
 _SENTENCES = {
     Action.EPOCH_PUBLISHED: "{decision}",
     Action.COUNTER_MOVED: "{who} moved the epoch counter from {before} past {past}.",
-    Action.SCHEDULE_ADDED: "{who} scheduled a {state} of {scope} for {effective_at}.",
+    Action.SCHEDULE_ADDED: "{who} scheduled a {state} of {scope}{extent} for {effective_at}.",
     Action.SCHEDULE_PUBLISHED: "Schedule {number} fell due, and was published.",
     Action.SCHEDULE_SKIPPED: "Schedule {number} fell due, and was skipped.",
     Action.SCHEDULE_CANCELLED: "{who} called off schedule {number}.",
@@ -72,7 +72,7 @@ _SENTENCES = {
     Action.WORKER_ATTESTED: "{who} vouched for {workers}.",
     Action.WORKER_UNATTESTED: "{who} took back the vouching for {workers}.",
     Action.WORKER_UNLINKED: "The installation {workers} no longer follows {scope}.",
-    Action.WORKER_CONTRADICTED: "{workers} acted, or tried to, at {at}, after it should have stopped: {action}",
+    Action.WORKER_CONTRADICTED: "{workers} acted, or tried to, at {at}, after the halt: {action} (from {actor})",
     Action.WORKER_UNKNOWN: "{who} saw {workers} act, which never enrolled: {action}",
     Action.WORKER_AHEAD: "{workers} knows epoch {epoch}, which this database never published.",
     Action.ACK_STORED: "Acknowledgements were stored: {count}.",
@@ -154,6 +154,12 @@ def is_altered(entry: Entry) -> bool:
     return True
 
 
+def subjects_in(details: Any) -> list[str]:
+    """Whom an entry about a batch lists."""
+    listed = details_of(details).get("subjects")
+    return list(map(str, listed)) if isinstance(listed, list) else []
+
+
 def names_of(subjects: Iterable[str]) -> dict[str, str]:
     """What people call these subjects: a worker by its id, and any other as in "token 5"."""
     names = {subject: subject.replace(":", " ", 1) for subject in subjects}
@@ -201,10 +207,15 @@ class _Facts:
     @property
     def decision(self) -> str:
         record = self._details["record"]
-        extent = Record(only=record.get("only"), spare_percent=record.get("spare_percent", 0)).extent
         did = "called the roll of" if is_roll_call(record) else _DECIDED[record["state"]]
         owners = " and ".join(filter(None, [record["stop_owner"], record.get("approved_by")]))
-        return f"{_SYSTEM.get(owners, owners)} {did} {self.scope}{f', {extent}' * bool(extent)}. “{record['reason']}”"
+        return f"{_SYSTEM.get(owners, owners)} {did} {self.scope}{self.extent}. “{record['reason']}”"
+
+    @property
+    def extent(self) -> str:
+        terms = self._details.get("record", self._details)
+        words = Record(only=terms.get("only"), spare_percent=terms.get("spare_percent", 0)).extent
+        return f" ({words})" if words else ""
 
     @property
     def settings(self) -> str:

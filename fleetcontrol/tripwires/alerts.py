@@ -132,8 +132,8 @@ def take_alerts(*, actor: Actor, scope: str, alerts: Sequence[Alert]) -> Heard:
         firing, resolved = _news(default, alerts)
         heard = Heard(len(firing), len(resolved), len(alerts) - len(firing) - len(resolved))
         wanted = _aims(authority, default, firing)
-        _call_off_resumes(actor, wanted)
         aims = _unless_a_storm(default, wanted)
+        _call_off_resumes(actor, [*wanted, *aims])
         for (target, _), group in _by_record(aims).items():
             named = [aim.worker_id for aim in group if aim.worker_id]
             if record := pause(

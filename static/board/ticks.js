@@ -3,7 +3,10 @@
 
 const KEY = "ticks";
 const form = document.querySelector("[data-ticks]");
-const saved = JSON.parse(sessionStorage.getItem(KEY));
+// A browser may forbid storage, and the page must refresh all the same.
+let storage;
+try { storage = sessionStorage; } catch {}
+const saved = JSON.parse(storage?.getItem(KEY) ?? null);
 // Those whose rows are not in this view. The next refresh brings them, in a group of their own.
 let awaited = [];
 
@@ -24,7 +27,7 @@ if (form && saved?.action === form.action) {
 addEventListener("pagehide", () => {
   if (!form?.reason) return;
   const ids = [...form.querySelectorAll("[name=worker]:checked")].map(({ id }) => id);
-  sessionStorage.setItem(KEY, JSON.stringify({ action: form.action, ids: [...ids, ...awaited], reason: form.reason.value }));
+  storage?.setItem(KEY, JSON.stringify({ action: form.action, ids: [...ids, ...awaited], reason: form.reason.value }));
 });
 
-document.querySelector("[data-ends-ticks]")?.addEventListener("submit", () => sessionStorage.removeItem(KEY));
+document.querySelector("[data-ends-ticks]")?.addEventListener("submit", () => storage?.removeItem(KEY));

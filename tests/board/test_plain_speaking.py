@@ -14,6 +14,7 @@ from fleetcontrol.drills.starting import start_drill
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.models import Entry, Record
 from fleetcontrol.reports.sentences import _SENTENCES
+from fleetcontrol.validation.refusals import Conflict
 from fleetcontrol.workers.enrolment import declare
 from tests.board.reading import errors_beside, hidden_fields, url, words
 
@@ -53,15 +54,19 @@ def test_a_resume_counts_a_worker_that_stays_fenced_once_and_not_as_freed(fleet,
 
 def test_pausing_everything_leaves_a_settled_pause_alone(fleet, board):
     responder, worker = fleet.person("responder", "fleet/a"), fleet.enrol(scope="fleet/a")
-    fleet.pause("fleet/a"), fleet.ack(worker)
+    fleet.pause("fleet/a", actor=responder), fleet.ack(worker)
     page = board(responder).post(url("pause-everything"), {"reason": "why"}, follow=True)
     assert "'fleet/a' was already paused" in words(page)
     assert (Record.objects.count(), fleet.verdict(worker)) == (1, "claimed")
+    board(fleet.person("responder", "fleet/a", "another")).post(url("pause-everything"), {"reason": "another cause"})
+    with pytest.raises(Conflict):
+        fleet.resume("fleet/a", seen_epoch=1)
 
 
 def test_pausing_everything_calls_off_a_resume_that_waits_for_its_second_owner(fleet, board):
-    fleet.scope("fleet/c", owners_to_resume=2), fleet.pause("fleet/c"), fleet.resume("fleet/c")
-    page = board(fleet.person("responder", "fleet/c")).post(url("pause-everything"), {"reason": "why"}, follow=True)
+    fleet.scope("fleet/c", owners_to_resume=2)
+    fleet.pause("fleet/c", actor=(responder := fleet.person("responder", "fleet/c"))), fleet.resume("fleet/c")
+    page = board(responder).post(url("pause-everything"), {"reason": "why"}, follow=True)
     assert "Published epoch 2" in words(page)
 
 

@@ -145,3 +145,15 @@ def test_a_new_alert_calls_off_a_resume_that_waits_for_its_second_owner(fleet, s
     send(alert(), scope="fleet/c")
     request.refresh_from_db()
     assert (request.status, fleet.standing("fleet/c").state) == ("called_off", state)
+
+
+def test_a_storm_that_falls_on_a_paused_scope_calls_off_its_resume_too(fleet, send):
+    fleet.scope("fleet/c", owners_to_resume=2)
+    below = [fleet.scope(f"fleet/c/{number}").name for number in range(STORM + 1)]
+    for name in below[:-1]:
+        send(alert(scope=name), scope="fleet/c")
+    fleet.pause("fleet/c")
+    request = fleet.resume("fleet/c")
+    assert send(alert(scope=below[-1]), scope="fleet/c")["records"] == []
+    request.refresh_from_db()
+    assert request.status == "called_off"

@@ -62,7 +62,7 @@ class FenceForm(ReasonForm):
 def fence(request: HttpRequest, authority: Authority, id: int) -> HttpResponse:
     found = find_worker(authority, id, Act.DECIDE)
     has_a_running_guard = not (standing_for(found).bars_every_action or found.is_gateway or found.is_agent)
-    form = (FenceForm if has_a_running_guard else ReasonForm).of(
+    form = (FenceForm if has_a_running_guard or "pause" in request.POST else ReasonForm).of(
         request, initial=_AS_PROPOSED if "proposed" in request.GET else {}
     )
     back = reverse("board:scope", args=[found.scope.name]) if form.initial else reverse("board:worker", args=[id])
