@@ -200,7 +200,7 @@ def publish(request: HttpRequest, authority: Authority) -> HttpResponse:
 
 @form_page
 def pause_everything(request: HttpRequest, authority: Authority) -> HttpResponse:
-    """Pause each of the highest scopes that the visitor may pause. One that they have paused, or that is stopped, stays."""
+    """Pause each of the highest scopes that the visitor may pause, except those that need no new record."""
     authority.require_somewhere(Act.PAUSE)
     tops = authority.tops(Act.PAUSE)
     form = DecisionForm.of(request)

@@ -18,6 +18,7 @@ from fleetcontrol.workers.models import Worker
 
 NOT_RECORDED = "(not recorded)"
 _NAMED = 10
+_ROW = re.compile("worker:([0-9]{1,18})")
 _TIME = re.compile(r"^(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)[.\d]*Z$")
 _SYSTEM = {
     "system:server": "The server",
@@ -137,9 +138,20 @@ _SENTENCES = {
 }
 
 
+def sentences(entries: Iterable[Entry]) -> list[tuple[Entry, str]]:
+    """Each entry with its sentence, at one query for all their names."""
+    entries = list(entries)
+    names = names_of(name for e in entries for name in (e.actor, e.subject, *subjects_in(e.details)[:_NAMED]))
+    return [(entry, _sentence(entry, names)) for entry in entries]
+
+
 def sentence(entry: Entry) -> str:
+    return sentences([entry])[0][1]
+
+
+def _sentence(entry: Entry, names: dict[str, str]) -> str:
     try:
-        facts, words = _Facts(entry), _SENTENCES[Action(entry.action)]
+        facts, words = _Facts(entry, names), _SENTENCES[Action(entry.action)]
         told = words.format_map({name: facts.get(name) for _, name, _, _ in Formatter().parse(words) if name})
         remarks = [facts.get(name) for name in _REMARKS if entry.details.get(name)]
         return " ".join([told, *(f"“{remark}”" for remark in remarks)])
@@ -163,13 +175,15 @@ def subjects_in(details: Any) -> list[str]:
 def names_of(subjects: Iterable[str]) -> dict[str, str]:
     """What people call these subjects: a worker by its id, and any other as in "token 5"."""
     names = {subject: subject.replace(":", " ", 1) for subject in subjects}
-    rows = Worker.objects.filter(pk__in=bulk.among(filter(None, map(Worker.pk_in, names))))
-    return names | {f"worker:{pk}": name for pk, name in rows.values_list("pk", "worker_id")} if names else {}
+    if ids := [int(found[1]) for subject in names if (found := _ROW.fullmatch(subject))]:
+        rows = Worker.objects.filter(pk__in=bulk.among(ids)).values_list("pk", "worker_id")
+        names |= {f"worker:{pk}": worker_id for pk, worker_id in rows}
+    return names
 
 
 class _Facts:
-    def __init__(self, entry: Entry) -> None:
-        self._entry, self._details = entry, dict(entry.details)
+    def __init__(self, entry: Entry, names: dict[str, str]) -> None:
+        self._entry, self._details, self._names = entry, dict(entry.details), names
 
     def get(self, name: str) -> str:
         return _words(getattr(self, name) if hasattr(_Facts, name) else self._details.get(name, NOT_RECORDED))
@@ -178,7 +192,7 @@ class _Facts:
     def who(self) -> str:
         actor = self._entry.actor
         if Worker.pk_in(actor):
-            return names_of([actor])[actor]
+            return self._names[actor]
         return _SYSTEM.get(actor) or (actor.replace(":", " ").capitalize() if ":" in actor else actor)
 
     @property
@@ -200,9 +214,9 @@ class _Facts:
         subjects = self._details.get("subjects") or [self._entry.subject]
         if not subjects[0].startswith(("worker:", "token:")):
             return "some workers"
-        names = names_of(subjects[:_NAMED])
+        names = [self._names[each] for each in subjects[:_NAMED]]
         more = self._details.get("count", len(subjects)) - len(names)
-        return ", ".join(names.values()) + (f" and {more:,} more" if more > 0 else "")
+        return ", ".join(names) + (f" and {more:,} more" if more > 0 else "")
 
     @property
     def decision(self) -> str:

@@ -79,7 +79,7 @@ ROUTES = [
     ("GET /resumes", "/resumes?scope=fleet", None, READERS),
     ("GET /resumes/{id}", "/resumes/{resume}", None, READERS),
     ("DELETE /resumes/{id}", "/resumes/{resume}", None, OWNERS | {"responder"}),
-    ("POST /resumes/{id}/approve", "/resumes/{resume}/approve", None, {"owner"}),
+    ("POST /resumes/{id}/approve", "/resumes/{resume}/approve", {}, {"owner"}),
     ("GET /counter", "/counter", None, READERS | {"outsider"}),
     ("POST /counter", "/counter", REASON | {"past": 9}, {"root"}),
     ("GET /reconciliation", "/reconciliation?scope=fleet", None, READERS),

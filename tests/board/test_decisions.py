@@ -76,9 +76,10 @@ def test_sending_an_old_resume_again_does_not_lift_a_new_halt(fleet, board):
 def test_a_pause_eases_a_stop_only_for_an_owner_who_was_shown_the_stop(fleet, board):
     page, responders = Confirmation(board(), "pause"), Confirmation(board(fleet.person("responder")), "pause")
     fleet.stop()
-    assert "already stopped" in words(responders.send())
-    page.shown = page.send(ready="Runaway cost")
+    for form in (responders, page):
+        assert "ops-lead stopped 'fleet' while your form was open" in words(form.send(ready="Runaway cost"))
     assert fleet.standing().state == "stop"
+    page = Confirmation(board(), "pause")
     assert "Ease the stop on fleet to a pause?" in words(page.shown)
     page.send()
     assert fleet.standing().state == "pause"

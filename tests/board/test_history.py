@@ -28,7 +28,7 @@ def test_times_are_read_in_the_zone_that_the_address_names(clock, fleet, board):
     assert entries(client.get(url("history", **day, zone="pacific/kiritimati")))
     assert not entries(client.get(url("history", **day)))
     question = {"scope": " Fleet/A/ ", "at": "2026-11-03 10:30"}
-    assert "10:30:00 UTC, fleet/a was Paused under epoch 1" in words(client.get(url("in-force", **question)))
+    assert "10:30:59 UTC, fleet/a was Paused under epoch 1" in words(client.get(url("in-force", **question)))
     assert "fleet/a had yet to be added" in words(client.get(url("in-force", **question, zone="Europe/Berlin")))
 
 

@@ -94,7 +94,8 @@ def test_rows_change_under_ticks_typing_focus_and_scroll_without_moving_them(sha
     expect(row(page, focused)).to_contain_text("says it stopped")
     assert page.evaluate(where) == before
     shown = page.locator("#rows tbody a").all_inner_texts()
-    assert (shown[:2], shown[-3:]) == (["w01", "w06"], ["w54", "w00", "w10"])
+    # The others that have answered are alike, and share a line. Those in use keep their own.
+    assert (shown[:2], shown[-3:]) == (["w01", "w06"], ["w*", "w00", "w10"])
 
     row(page, selected).get_by_role("link").select_text()
     for worker in workers[11:45]:
@@ -213,7 +214,7 @@ def test_pause_stop_and_resume_work_on_a_phone_without_scripts(shared_server, vi
     for decision, state in (("Pause", "pause"), ("Stop", "stop"), ("Resume", "run")):
         press(page, decision)
         page.locator("#id_reason").fill("typed")
-        page.locator("summary").click()
+        page.get_by_text("Add a ticket").click()
         page.get_by_label("Ticket or incident").press("Enter")
         expect(page.get_by_text("Published epoch")).to_be_visible()
         found = server.reconciliation(scope)

@@ -16,7 +16,7 @@ from fleetcontrol.models import Entry, Record
 from fleetcontrol.reports.sentences import _SENTENCES
 from fleetcontrol.validation.refusals import Conflict
 from fleetcontrol.workers.enrolment import declare
-from tests.board.reading import errors_beside, hidden_fields, url, words
+from tests.board.reading import errors_beside, url, words
 
 
 def line_of(response, worker):
@@ -78,15 +78,6 @@ def test_an_overdue_row_says_why_and_rows_of_one_id_differ(fleet, board, clock):
     assert f"row {busy.pk}, enrolled 6 s ago overdue still finishing work" in line_of(page, busy)
     assert f"row {silent.pk}," in line_of(page, silent)
     assert "finishing" not in line_of(page, silent)
-
-
-def test_a_pause_that_a_stop_has_overtaken_says_so_and_eases_nothing(fleet, board):
-    client, address = board(), url("publish", scope="fleet", state="pause")
-    form = hidden_fields(client.get(address))
-    fleet.stop(actor=fleet.person("owner"))
-    page = client.post(address, form | {"ready": "Runaway cost"}, follow=True)
-    assert "owner stopped 'fleet' while your form was open" in words(page)
-    assert fleet.standing().state == "stop"
 
 
 def test_easing_under_a_stop_from_above_says_that_it_stays_stopped(fleet, board):

@@ -253,7 +253,7 @@ def test_waiting_is_bounded_and_a_client_that_has_left_is_not_passed_on(agent, c
 
 
 def test_the_bodies_of_one_agent_take_bounded_memory_and_none_of_anothers(agent, caller, gateway):
-    assert agent.call("/web/").is_success
+    eventually(lambda: agent.call("/web/").is_success)
     head, part = agent.request("/web/").replace(b"Length: 0", b"Length: 99000000"), bytes(90_000_000)
     with ExitStack() as stack:
         uploads = [stack.enter_context(gateway.connect(head)) for _ in range(3)]

@@ -145,7 +145,7 @@ def test_a_crowd_is_paged_on_the_board_and_whole_in_the_download(fleet, board):
     fleet.crowd(60)
     page, whole = (board().get(url(name, 1)) for name in ("epoch", "download-epoch"))
     assert [each.text.count('<tr id="worker-') for each in (page, whole)] == [50, 70]
-    assert "4 more of worker.enrolled" in words(page)
+    assert "4 more entries of worker.enrolled" in words(page)
 
 
 def test_what_observers_saw_stands_beside_each_worker_and_in_the_export_though_it_is_no_evidence(
