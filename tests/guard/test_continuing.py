@@ -58,6 +58,7 @@ def test_it_starts_nothing_while_its_first_answer_is_on_its_way(feed, start):
 
 def test_no_silence_holds_it_or_cancels_its_work(feed, start, clock):
     guard, stops = start(), []
+    eventually(lambda: guard._admission._continues)  # A moment after its first answer.
     guard.on_stop(lambda: stops.append(1))
     go_away(feed)
     clock.now += 1000
