@@ -6,6 +6,7 @@ import sys
 import tomllib
 from argparse import ArgumentParser
 from collections.abc import Iterator
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,8 @@ def read(path: Path) -> Any:
         with path.open("rb") as opened:
             if len(content := opened.read(_MOST_BYTES + 1)) > _MOST_BYTES:
                 raise Failure(f"{path} is over {_MOST_BYTES:,} bytes. Split it by scope.")
-        return json.loads(json.dumps(tomllib.loads(content.decode("utf-8-sig")), default=str), parse_constant=str)
+        text = TextIOWrapper(BytesIO(content), "utf-8-sig").read()
+        return json.loads(json.dumps(tomllib.loads(text), default=str), parse_constant=str)
     except OSError as error:
         raise Failure(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeError:

@@ -24,6 +24,7 @@ _SYSTEM = {
     "system:server": "The server",
     "system:command-line": "Someone on the server's host",
     "system:sso": "Sign-on",
+    "system:gate": "The gate",
 }
 _DECIDED = {"run": "resumed", "pause": "paused", "stop": "stopped"}
 # The details that are added to a sentence, wherever an entry has them.
@@ -80,7 +81,7 @@ _SENTENCES = {
     Action.ACTIVITY_STORED: "{who} reported actions that it saw: {count}.",
     Action.INTERRUPTIONS_STORED: "Interruptions were stored: {count}.",
     Action.INTERRUPTION_DEALT_WITH: "{who} dealt with interruption {number}, of {worker_id}.",
-    Action.VERDICTS_LOGGED: "Changes of verdict were logged: {count}.",
+    Action.VERDICTS_LOGGED: "New verdicts: {verdicts}.",
     Action.BACKEND_ASSIGNED: "{who} let the admins of {scope} use the back end {number}.",
     Action.BACKEND_UNASSIGNED: "{who} took the back end {number} from the admins of {scope}.",
     Action.CREDENTIAL_ATTACHED: "{who} attached the credential {ref} in {backend} to {workers}.",
@@ -139,7 +140,7 @@ _SENTENCES = {
 
 
 def sentences(entries: Iterable[Entry]) -> list[tuple[Entry, str]]:
-    """Each entry with its sentence, at one query for all their names."""
+    """Each entry with its sentence, at one query for the names of their subjects."""
     entries = list(entries)
     names = names_of(name for e in entries for name in (e.actor, e.subject, *subjects_in(e.details)[:_NAMED]))
     return [(entry, _sentence(entry, names)) for entry in entries]
@@ -217,6 +218,13 @@ class _Facts:
         names = [self._names[each] for each in subjects[:_NAMED]]
         more = self._details.get("count", len(subjects)) - len(names)
         return ", ".join(names) + (f" and {more:,} more" if more > 0 else "")
+
+    @property
+    def verdicts(self) -> str:
+        changes = self._entry.verdict_changes.select_related("worker").order_by("pk")[:_NAMED]
+        said = [f"{each.worker.worker_id} ({each.get_verdict_display()})" for each in changes]
+        more = self._details["count"] - len(said)
+        return ", ".join(said) + (f" and {more:,} more" if more > 0 else "")
 
     @property
     def decision(self) -> str:

@@ -107,6 +107,7 @@ def test_the_history_and_its_export_name_who_missed_a_deadline_or_was_fenced(fle
     client = board()
     said = words(client.get(url("history", worker="silent")))
     assert "The deadline in the halt of epoch 1 was missed by silent." in said
+    assert re.search(r"New verdicts: [^.]*silent \(overdue\)", said)
     assert "ops-lead requested a fence on silent. “a test”" in said
     assert "ops-lead paused fleet. “a test”" in words(client.get(url("history")))
     assert "was missed" not in words(client.get(url("history", worker="obeys")))

@@ -81,6 +81,7 @@ def test_a_check_changes_nothing_and_applying_twice_changes_nothing_more(fleet, 
     "saved",
     [
         "\ufeff" + EXAMPLE.replace("\n", "\r\n"),
+        EXAMPLE.replace("\n", "\r"),
         EXAMPLE.replace('"fleet:research-prod"', '" Fleet:Research-Prod/"').replace(
             '["ops-lead"]', '["Ops-Lead ", "ops-lead"]'
         ),
