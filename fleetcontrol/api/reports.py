@@ -17,7 +17,6 @@ from fleetcontrol.api.notifications import Delivery
 from fleetcontrol.api.roster import End
 from fleetcontrol.audit.chain import rfc3339
 from fleetcontrol.reports.incident import Incident, Moment
-from fleetcontrol.reports.sentences import sentence
 from fleetcontrol.workers.interruptions import as_shown
 from fleetcontrol.workers.verdict_names import Verdict
 
@@ -105,5 +104,4 @@ def _caveats(report: Incident) -> list[str]:
 
 def _happening(moment: Moment) -> dict[str, str]:
     entry = moment.entry
-    words = sentence(entry) if entry else moment.words
-    return {"at": rfc3339(moment.at), "actor": entry.actor if entry else "", "words": words}
+    return {"at": rfc3339(moment.at), "actor": entry.actor if entry else "", "words": moment.words}

@@ -17,7 +17,7 @@ from fleetcontrol.epochs.counter import workers_ahead
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.federation.upstreams import unreachable
 from fleetcontrol.fencing.coverage import failing_for
-from fleetcontrol.reports.sentences import is_altered, is_roll_call, names_of, sentence, sentences, subjects_in
+from fleetcontrol.reports.sentences import is_altered, is_roll_call, names_of, sentences, subjects_in
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
 from fleetcontrol.sweep.unreadable import PUT_IT_BACK, losses_seen_by, mismatch
@@ -26,7 +26,6 @@ from fleetcontrol.workers.verdict_names import Verdict
 
 register = template.Library()
 register.filter(is_rehearsal)
-register.filter(sentence)
 register.filter(sentences)
 register.filter(is_altered)
 register.filter(is_roll_call)

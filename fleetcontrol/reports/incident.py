@@ -23,6 +23,7 @@ from fleetcontrol.notifications.deliveries import visible_deliveries
 from fleetcontrol.notifications.models import Delivery, MessageType
 from fleetcontrol.reports.conduct import Conduct, conduct_in, entry_of, spans_of
 from fleetcontrol.reports.history import PUBLISHED, bearing_on
+from fleetcontrol.reports.sentences import sentences
 from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.scopes.authority import Act, Authority, visible_entries
 from fleetcontrol.scopes.models import Scope
@@ -123,7 +124,7 @@ def _outline(counts: list[int], total: int, edge: float) -> str:
 
 @dataclass(frozen=True)
 class Moment:
-    """An entry, or something that `words` tell. With `last_at`, it stands for many of a kind."""
+    """Something that `words` tell, which may be an entry. With `last_at`, it stands for many of a kind."""
 
     at: datetime
     words: str = ""
@@ -146,7 +147,7 @@ def _from_entries(entries: QuerySet[Entry]) -> Iterator[Moment]:
         count=Window(Count("id"), "action"),
         last_at=Window(Max("at"), "action"),
     )
-    for entry in numbered.filter(Q(nth__lte=_FIRST_FEW) | PUBLISHED):
+    for entry, words in sentences(numbered.filter(Q(nth__lte=_FIRST_FEW) | PUBLISHED)):
         # A damaged entry may have no time. It is marked, and goes last.
         entry.at = entry.at or clock.now()
         if entry.nth == _FIRST_FEW < entry.count and entry.action != Action.EPOCH_PUBLISHED:
@@ -154,7 +155,7 @@ def _from_entries(entries: QuerySet[Entry]) -> Iterator[Moment]:
                 entry.at, f"{entry.count - entry.nth + 1:,} more entries of {entry.action}", last_at=entry.last_at
             )
         else:
-            yield Moment(entry.at, entry=entry)
+            yield Moment(entry.at, words, entry)
 
 
 def _claims(rows: Sequence[Conduct]) -> list[Moment]:

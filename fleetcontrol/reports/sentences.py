@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from string import Formatter
-from typing import Any
+from typing import Any, TypeVar
 
 from fleetcontrol.audit import bulk
 from fleetcontrol.audit.actions import Action
@@ -17,6 +17,7 @@ from fleetcontrol.scopes.names import is_rehearsal
 from fleetcontrol.workers.models import Worker
 
 NOT_RECORDED = "(not recorded)"
+_Entry = TypeVar("_Entry", bound=Entry)
 _NAMED = 10
 _ROW = re.compile("worker:([0-9]{1,18})")
 _TIME = re.compile(r"^(\d{4}-\d\d-\d\d)T(\d\d:\d\d:\d\d)[.\d]*Z$")
@@ -139,15 +140,11 @@ _SENTENCES = {
 }
 
 
-def sentences(entries: Iterable[Entry]) -> list[tuple[Entry, str]]:
+def sentences(entries: Iterable[_Entry]) -> list[tuple[_Entry, str]]:
     """Each entry with its sentence, at one query for the names of their subjects."""
     entries = list(entries)
     names = names_of(name for e in entries for name in (e.actor, e.subject, *subjects_in(e.details)[:_NAMED]))
     return [(entry, _sentence(entry, names)) for entry in entries]
-
-
-def sentence(entry: Entry) -> str:
-    return sentences([entry])[0][1]
 
 
 def _sentence(entry: Entry, names: dict[str, str]) -> str:

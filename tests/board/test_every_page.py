@@ -7,7 +7,7 @@ from django.contrib.staticfiles import finders
 from django.db import transaction
 
 from fleetcontrol.models import Entry
-from fleetcontrol.reports.sentences import NOT_RECORDED, sentence
+from fleetcontrol.reports.sentences import NOT_RECORDED, sentences
 from fleetcontrol.scopes.invitations import invite
 from tests.board.reading import url
 from tests.board.test_access import posted, routes  # noqa: F401
@@ -73,7 +73,7 @@ def test_what_any_form_does_is_told_in_a_whole_sentence(board, routes):  # noqa:
         with transaction.atomic():
             given = {key: value["fleet"] if isinstance(value, dict) else value for key, value in (body or {}).items()}
             board().post(address, {key: str(value).replace("{own}", "fleet") for key, value in given.items()})
-            told |= set(map(sentence, Entry.objects.all()))
+            told |= {words for _, words in sentences(Entry.objects.all())}
             transaction.set_rollback(True)
     assert len(told) > 60
     assert [each for each in told if NOT_RECORDED in each or "cannot be read" in each or "{" in each] == []
