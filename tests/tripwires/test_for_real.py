@@ -83,7 +83,8 @@ def test_a_report_that_rides_on_a_poll_is_confirmed_only_once_it_is_stored_and_t
 
     assert RECEIPT_HEADER not in poll(-1, 0).headers
     assert RECEIPT_HEADER not in poll(4, 0).headers
-    assert json.loads(eventually(lambda: poll(5, 2).headers.get(RECEIPT_HEADER)))["sooner_at"] == {"requests": 2}
+    # Longer than reports are gathered for, or each poll would end just before its own was stored.
+    assert json.loads(eventually(lambda: poll(5, 5).headers.get(RECEIPT_HEADER)))["sooner_at"] == {"requests": 2}
     assert figures(server, scope) == {"requests": 5}
     assert poll(11, 20).json()["state"] == "pause"
 
