@@ -32,14 +32,15 @@ def channels(request: HttpRequest, authority: Authority) -> HttpResponse:
     authority.require_somewhere(Act.READ)
     deliveries = visible_deliveries(authority).order_by("-pk")
     only_undelivered = request.GET.get("show") == "undelivered"
+    tops, directory = authority.tops(), Directory()
     context = {
         "channels": sorted(visible_channels(authority), key=lambda c: (tree_order(c.scope.name), c.step, c.pk)),
         "failing": set(failing(deliveries).values_list("channel", flat=True)),
         "page": paged(request, undelivered(deliveries) if only_undelivered else deliveries, size=20),
         "only_undelivered": only_undelivered,
         "may_add": bool(authority.tops(Act.ADMINISTER)),
-        "covered_from_above": [top for top in authority.tops() if any(each.channel for each in Directory().of(top))],
-        "tops": authority.tops(),
+        "covered_from_above": [top for top in tops if any(each.channel for each in directory.of(top))],
+        "tops": tops,
         "has_email": bool(settings.EMAIL_URL),
     }
     return render(request, "board/channels/page.html", context)

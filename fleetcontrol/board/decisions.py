@@ -222,8 +222,10 @@ def pause_everything(request: HttpRequest, authority: Authority) -> HttpResponse
 def _settled_halt(standing: Standing, actor: Actor) -> Record | None:
     """The scope's stop, or this person's own pause. Anyone else's could be resumed unawares, so it gets a new one."""
     own = standing.own_record(LOCAL)
-    if own is None or own.state != State.PAUSE:
-        return own if own and own.halts else None
+    if own is None or not own.halts:
+        return None
+    if own.state == State.STOP:
+        return own
     return own if own.stop_owner == actor.name and not (own.is_narrow or open_resumes().filter(lifts=own)) else None
 
 

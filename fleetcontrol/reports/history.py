@@ -16,7 +16,7 @@ from fleetcontrol.audit.models import Entry
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.standing import Standing, epoch_at, standing_of
 from fleetcontrol.scopes.authority import Act, Authority, visible_entries
-from fleetcontrol.scopes.names import REHEARSAL, at_or_below, chain
+from fleetcontrol.scopes.names import at_or_below, chain, rehearsals
 from fleetcontrol.validation.refusals import Invalid
 from fleetcontrol.validation.text import MAX_NAME, checked
 from fleetcontrol.verdicts.models import VerdictChange
@@ -110,7 +110,7 @@ def _deciding(state: str) -> Q:
     if (state := State.RUN.value if state == "resume" else state) not in State.values:
         raise Invalid("Use 'run', 'pause' or 'stop'.", field="state")
     # A roll call repeats "run", and resumes nothing.
-    roll_calls = Record.objects.filter(drill=True, state=State.RUN).exclude(scope__name__endswith=REHEARSAL)
+    roll_calls = Record.objects.filter(drill=True, state=State.RUN).exclude(rehearsals("scope__name"))
     subjects = roll_calls.annotate(name=Concat(Value("epoch:"), Cast("pk", CharField()))).values("name")
     return PUBLISHED & Q(details__record__state=state) & ~Q(subject__in=subjects)
 
