@@ -3,6 +3,7 @@ import json
 import os
 import shutil
 from datetime import UTC, datetime
+from types import SimpleNamespace
 
 import pytest
 import time_machine
@@ -11,7 +12,9 @@ from hypothesis import HealthCheck
 from hypothesis import settings as hypothesis_settings
 
 from fleetcontrol.audit import clock as installation_time
+from fleetcontrol.audit import precedence
 from fleetcontrol.audit.triggers import history_tables
+from fleetcontrol.board import refreshes
 from fleetcontrol.sweep import health, steps
 from fleetcontrol.tripwires import reports, tripping
 from tests import planning
@@ -95,6 +98,8 @@ def _new_installation_time(request, monkeypatch):
     monkeypatch.setattr(tripping, "_watch", tripping.Watch())
     monkeypatch.setattr(reports, "_reporters", reports.Reporters())
     monkeypatch.setattr(steps, "_memory", steps.Memory())
+    monkeypatch.setattr(precedence, "_spreading_until", 0.0)
+    monkeypatch.setattr(refreshes, "_shared", {})
 
 
 @pytest.fixture
@@ -102,6 +107,14 @@ def clock():
     """A stopped clock. Move it with `clock.shift(seconds)`."""
     with time_machine.travel(datetime(2026, 11, 3, 10, tzinfo=UTC), tick=False) as traveller:
         yield traveller
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """How long each wait for something more urgent was. None of them takes any real time."""
+    slept = []
+    monkeypatch.setattr(precedence, "time", SimpleNamespace(sleep=slept.append, monotonic=lambda: sum(slept)))
+    return slept
 
 
 @pytest.fixture

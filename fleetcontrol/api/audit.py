@@ -9,7 +9,7 @@ from rest_framework.response import Response
 from fleetcontrol.api.endpoint import Endpoint, Paging, page_of
 from fleetcontrol.api.epochs import Record
 from fleetcontrol.api.fields import Choice, Optional, Shape, Time
-from fleetcontrol.api.long_reads import export_response, give_way, long_read
+from fleetcontrol.api.long_reads import export_response, long_read
 from fleetcontrol.audit.hashing import rfc3339
 from fleetcontrol.epochs.models import State
 from fleetcontrol.reports.exports import FORMATS
@@ -89,7 +89,7 @@ class VerifyView(Endpoint):
         """Any role. The answer is 200 whatever is found: read `intact`."""
         authority, typed = self.authority(), self.query(VerifyQuery)["checkpoint"]
         with long_read():
-            return Response(Verification(verify(authority, Checkpoint.parse(typed) if typed else None, give_way)).data)
+            return Response(Verification(verify(authority, Checkpoint.parse(typed) if typed else None)).data)
 
 
 class InForceQuery(Shape):

@@ -9,7 +9,7 @@ from rest_framework.request import Request
 
 from fleetcontrol.guard.settings import pasted_token
 from fleetcontrol.scopes.actors import Actor
-from fleetcontrol.scopes.tokens import find_token, note_use
+from fleetcontrol.scopes.tokens import find_token, note_use, prefix_of
 from fleetcontrol.validation.refusals import Forbidden, Unauthenticated
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import worker_with_token
@@ -33,7 +33,7 @@ def bearer_secret(header: str) -> str:
 def identify(secret: str) -> Caller:
     if not secret:
         raise Unauthenticated("Send a token, as 'Authorization: Bearer TOKEN'.")
-    if worker := worker_with_token(secret):
+    if secret.startswith(prefix_of(WORKER)) and (worker := worker_with_token(secret)):
         return Caller(WORKER, secret, worker.actor, worker)
     if token := find_token(secret):
         note_use(token)

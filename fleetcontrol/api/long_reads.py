@@ -1,7 +1,6 @@
 """Exports, whole reports and verifications. Only a few run at once, and they give way to decisions."""
 
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -11,34 +10,17 @@ from django.http import HttpRequest, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 
 from fleetcontrol.audit.models import Entry
+from fleetcontrol.audit.precedence import give_way
 from fleetcontrol.reports.exports import FORMATS, export, export_interruptions
 from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.validation.refusals import Unavailable
 
 AT_ONCE = 2
 _turns = threading.BoundedSemaphore(AT_ONCE)
-_decisions: list[object] = []
 
 
-@contextmanager
-def deciding() -> Iterator[None]:
-    _decisions.append(None)
-    try:
-        yield
-    finally:
-        _decisions.pop()
-
-
-def decisions_under_way() -> bool:
-    return bool(_decisions)
-
-
-def give_way(done: int, total: int) -> None:
-    """Between batches, for a second at most. A busy thread slows every other, since they share one interpreter."""
-    for _ in range(100):
-        if not _decisions:
-            return
-        time.sleep(0.01)
+def between_batches(done: int, total: int) -> None:
+    give_way()
 
 
 @contextmanager
@@ -65,7 +47,7 @@ class _Download:
 
 def export_response(request: HttpRequest, entries: QuerySet[Entry], format: str) -> StreamingHttpResponse:
     head = current_head()
-    response = _file(request, export(entries, format, head, give_way), f"history-to-{head.entry}", format)
+    response = _file(request, export(entries, format, head, between_batches), f"history-to-{head.entry}", format)
     response["Fleetcontrol-Checkpoint"] = str(head)
     return response
 

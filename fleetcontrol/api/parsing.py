@@ -47,11 +47,15 @@ class ObjectParser(BaseParser):
             raise _too_deep() from None
         except ValueError as error:
             raise Invalid(f"The body is not valid JSON: {error}.") from None
-        if not isinstance(parsed, dict):
-            raise Invalid("The body must be a JSON object.")
-        for name, value in parsed.items():
-            _check(name, value)
+        check_object(parsed)
         return parsed
+
+
+def check_object(parsed: object) -> None:
+    if not isinstance(parsed, dict):
+        raise Invalid("The body must be a JSON object.")
+    for name, value in parsed.items():
+        _check(name, value)
 
 
 def printable_name(name: str) -> str:

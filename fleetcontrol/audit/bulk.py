@@ -4,7 +4,7 @@ The ORM spends far longer on a row than the database does. And Python's SQLite m
 each row, and must then wait to get it back from a busy event loop.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -12,8 +12,10 @@ from typing import Any, TypeVar
 import msgspec
 from django.core.exceptions import EmptyResultSet
 from django.db import connection
-from django.db.models import CharField, DateTimeField, JSONField, Model, QuerySet
+from django.db.models import CharField, DateTimeField, JSONField, Model, Q, QuerySet
 from django.db.models.expressions import RawSQL
+
+from fleetcontrol.audit.prepared import prepared
 
 
 def batches(rows: QuerySet[Any, Any], size: int = 500) -> Iterator[list[Any]]:
@@ -45,18 +47,29 @@ def among(values: Iterable[int]) -> RawSQL | list[int]:
 
 def select(rows: QuerySet[Any], shape: type[R]) -> list[R]:
     """Read the rows as `shape`, in no order. The shape can hold no times."""
+    try:
+        return _gather(*rows.values_list(*shape.__struct_fields__).query.sql_with_params(), rows.model, shape)
+    except EmptyResultSet:
+        return []
+
+
+def prepared_select(model: type[Model], shape: type[R], which: Callable[..., Q]) -> Callable[..., list[R]]:
+    """`select`, with its filter built once, as for `prepared`."""
+    return prepared(
+        lambda *given: model._default_manager.filter(which(*given)).values_list(*shape.__struct_fields__),
+        lambda query, arguments: _gather(query.sql, query.parameters(arguments), model, shape),
+    )
+
+
+def _gather(query: str, parameters: Sequence[Any], model: type[Model], shape: type[R]) -> list[R]:
     names = shape.__struct_fields__
     columns = [f"c{index}" for index in range(len(names))]
     if connection.vendor == "sqlite":
-        nested = {field.attname for field in rows.model._meta.concrete_fields if isinstance(field, JSONField)}
+        nested = {field.attname for field in model._meta.concrete_fields if isinstance(field, JSONField)}
         values = (f"json({column})" if name in nested else column for name, column in zip(names, columns, strict=True))
         gathered = f"json_group_array(json_array({', '.join(values)}))"
     else:
         gathered = f"coalesce(json_agg(json_build_array({', '.join(columns)}))::text, '[]')"
-    try:
-        query, parameters = rows.values_list(*names).query.sql_with_params()
-    except EmptyResultSet:
-        return []
     with connection.cursor() as cursor:
         cursor.execute(f"WITH found({', '.join(columns)}) AS ({query}) SELECT {gathered} FROM found", parameters)
         return msgspec.json.decode(cursor.fetchone()[0], type=list[shape], strict=False)  # type: ignore[valid-type]
@@ -68,14 +81,14 @@ def insert(model: type[Model], rows: Sequence[Any]) -> None:
         return
     fields = [field for field in model._meta.concrete_fields if not field.primary_key]
     columns = ", ".join(f'"{field.column}"' for field in fields)
-    values = ", ".join(_value(field, index) for index, field in enumerate(fields))
-    statement = f"INSERT INTO {model._meta.db_table} ({columns}) SELECT {values} FROM {_source()}"
+    values, shared, given = _values(fields, rows)
+    statement = f"INSERT INTO {model._meta.db_table} ({columns}) SELECT {', '.join(values)} FROM {_source()}"
     with connection.cursor() as cursor:
         if connection.vendor == "sqlite":
-            cursor.execute(statement, [_given(fields, rows)])
+            cursor.execute(statement, [*shared, given])
             ids: Iterable[int] = range(cursor.lastrowid - len(rows) + 1, cursor.lastrowid + 1)
         else:
-            cursor.execute(f"{statement} RETURNING id", [_given(fields, rows)])
+            cursor.execute(f"{statement} RETURNING id", [*shared, given])
             ids = [pk for (pk,) in cursor.fetchall()]
     for row, pk in zip(rows, ids, strict=True):
         row.id = pk
@@ -86,15 +99,13 @@ def update(model: type[Model], rows: Sequence[Any], names: Sequence[str], **for_
     if not rows:
         return
     table, fields = model._meta.db_table, {field.attname: field for field in model._meta.concrete_fields}
-    changes = [f'"{fields[name].column}" = {_value(fields[name], index)}' for index, name in enumerate(names, 1)]
+    (key, *values), shared, given = _values([fields[name] for name in ("id", *names)], rows)
+    changes = [f'"{fields[name].column}" = {value}' for name, value in zip(names, values, strict=True)]
     changes += [f'"{fields[name].column}" = %s' for name in for_all]
     with connection.cursor() as cursor:
         cursor.execute(
-            f"UPDATE {table} SET {', '.join(changes)} FROM {_source()} WHERE {table}.id = {_value(fields['id'], 0)}",
-            [
-                *(fields[name].get_db_prep_save(value, connection) for name, value in for_all.items()),
-                _given([fields[name] for name in ("id", *names)], rows),
-            ],
+            f"UPDATE {table} SET {', '.join(changes)} FROM {_source()} WHERE {table}.id = {key}",
+            [*shared, *(fields[name].get_db_prep_save(value, connection) for name, value in for_all.items()), given],
         )
 
 
@@ -102,19 +113,29 @@ def _source() -> str:
     return "json_each(%s) AS given" if connection.vendor == "sqlite" else "jsonb_array_elements(%s::jsonb) AS given"
 
 
-def _value(field: Any, index: int) -> str:
-    """One column of a given row, just as the ORM would have stored it."""
+def _values(fields: Sequence[Any], rows: Sequence[Any]) -> tuple[list[str], list[str], str]:
+    """The SQL for each field, its parameters, and the rows. A value that all share is given once, except the first."""
+    values, shared, own = list[str](), list[str](), list[list[Any]]()
+    for field in fields:
+        column = list(map(attrgetter(field.attname), rows))
+        if values and column[-1] == column[0] and _json(column) == _json(column[:1] * len(column)):
+            values.append(_value(field, "%s" if connection.vendor == "sqlite" else "%s::jsonb", 0))
+            shared.append(_json(column[:1]))
+        else:
+            values.append(_value(field, "given.value", len(own)))
+            own.append(column)
+    return values, shared, _json(list(zip(*own, strict=True)))
+
+
+def _value(field: Any, row: str, index: int) -> str:
+    """One column of a row in JSON, just as the ORM would have stored it."""
     if connection.vendor == "sqlite":
-        value = f"json_extract(given.value, '$[{index}]')"
+        value = f"json_extract({row}, '$[{index}]')"
         return f"replace(rtrim({value}, 'Z'), 'T', ' ')" if isinstance(field, DateTimeField) else value
     if isinstance(field, JSONField):
-        return f"nullif(given.value -> {index}, 'null')"
+        return f"nullif({row} -> {index}, 'null')"
     # A cast to a column of limited length would cut the text, where storing it fails.
-    return f"(given.value ->> {index})::{'text' if isinstance(field, CharField) else field.cast_db_type(connection)}"
-
-
-def _given(fields: Sequence[Any], rows: Sequence[Any]) -> str:
-    return _json(list(map(attrgetter(*(field.attname for field in fields)), rows)))
+    return f"({row} ->> {index})::{'text' if isinstance(field, CharField) else field.cast_db_type(connection)}"
 
 
 def _json(value: object) -> str:

@@ -6,18 +6,25 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from django.db import transaction
+from django.db import connection, transaction
 
 from fleetcontrol.audit import clock
-from fleetcontrol.audit.actions import Action
+from fleetcontrol.audit.actions import Action, Stale
 from fleetcontrol.audit.hashing import HASHED, canonical, digest, rfc3339
-from fleetcontrol.audit.listeners import wake_listeners
+from fleetcontrol.audit.listeners import notify_other_processes, wake_listeners
 from fleetcontrol.audit.models import Entry, Head
+from fleetcontrol.audit.prepared import prepared
 
 logger = logging.getLogger("fleetcontrol.events")
 
 _LISTED = 20
-__all__ = ["append_all", "digest", "hashed_fields", "rfc3339"]
+__all__ = ["append_all", "digest", "hashed_fields", "head", "rfc3339"]
+_heads = prepared(lambda: Head.objects.values_list("entry", "hash"))
+
+
+def head() -> tuple[int, str]:
+    """The number and hash of the last entry."""
+    return _heads()[0]
 
 
 def log_entry(entry: Entry) -> None:
@@ -44,13 +51,16 @@ def append_all(entries: Sequence[Entry]) -> None:
     """Number, time, hash and store entries in order, inside the `write()` that makes the change."""
     if not entries:
         return
-    number, last_hash = Head.objects.select_for_update().values_list("entry", "hash").get()
+    assert connection.in_atomic_block
+    number, last_hash = head()
     for entry in entries:
         entry.id = number = number + 1
         entry.at, entry.details, entry.previous_hash = clock.now(), json.loads(canonical(entry.details)), last_hash
         entry.hash = last_hash = digest(hashed_fields(entry))
     Entry.objects.bulk_create(entries)
     Head.objects.update(entry=number, hash=last_hash)
+    if any(Action(entry.action).makes_stale is Stale.FEEDS for entry in entries):
+        notify_other_processes()
     transaction.on_commit(partial(wake_listeners, {entry.action for entry in entries}))
     for entry in entries:
         log_entry(entry)

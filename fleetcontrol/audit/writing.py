@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.models import Entry, Head
+from fleetcontrol.audit.prepared import prepared
 from fleetcontrol.validation.refusals import Unavailable
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,7 @@ _LOCK_NOT_AVAILABLE = "55P03"
 _one_bulk_writer = threading.Lock()
 # Set by each write that the database fails, for whoever watches whether a stop could still be stored.
 a_write_failed = threading.Event()
+_last_entrys_time = prepared(lambda: Entry.objects.order_by("-pk").values_list("at", flat=True)[:1])
 
 
 class HeldUp(Unavailable, OperationalError):
@@ -50,7 +52,7 @@ def write(*, bulk: bool = False) -> Iterator[None]:
                     raise HeldUp
                 stack.callback(_one_bulk_writer.release)
             stack.enter_context(_wait_for_the_lock(_BULK_WAITS if bulk else _WAITS))
-            clock.catch_up(Entry.objects.order_by("-pk").values_list("at", flat=True).first())
+            clock.catch_up(next(iter(_last_entrys_time()), None))
         yield
         require_unbroken_transaction()
 

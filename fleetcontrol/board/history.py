@@ -5,7 +5,7 @@ from typing import Any
 from django import forms
 from django.http import HttpRequest, HttpResponse, HttpResponseBase
 
-from fleetcontrol.api.long_reads import export_response, give_way, long_read
+from fleetcontrol.api.long_reads import export_response, long_read
 from fleetcontrol.board.forms import VERBATIM, Form, name_field, scope_field
 from fleetcontrol.board.pages import PAGE_SIZE, page
 from fleetcontrol.epochs.models import MAX_EPOCH
@@ -115,5 +115,5 @@ def verify(request: HttpRequest, authority: Authority) -> HttpResponse:
     if form.is_valid():
         with form.catching_refusals(), long_read():
             typed = form.cleaned_data["checkpoint"]
-            result = verify_database.verify(authority, Checkpoint.parse(typed) if typed else None, give_way)
+            result = verify_database.verify(authority, Checkpoint.parse(typed) if typed else None)
     return form.page(request, "board/history/verify.html", result=result)

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import render
 
 from fleetcontrol.board.halts import halts_listed
 from fleetcontrol.board.manage.tokens import FirstScopeForm
-from fleetcontrol.board.pages import counting_page
+from fleetcontrol.board.pages import Paged, paged
+from fleetcontrol.board.refreshes import render_shared, shared_page, visitor
 from fleetcontrol.board.summary import Summary, summaries
 from fleetcontrol.drills.readiness import Latest, latest_readiness
 from fleetcontrol.epochs.models import LOCAL, Record
@@ -20,6 +20,9 @@ from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.verdicts.tally import Caveats, Tally, roster_under
 from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.roster import Roster
+
+_MOST_BRANCHES = 100
+_TONES = ("alarm", "caution", "held", "calm")
 
 
 @dataclass(frozen=True)
@@ -65,10 +68,19 @@ def branches_of(roster: Roster, misfits: Iterable[Record], top: Scope | None = N
     ]
 
 
-@counting_page
+def paged_tree(request: HttpRequest, branches: list[Branch]) -> Paged:
+    """One that is too long for a page becomes a list, with the worst first."""
+    if len(branches) > _MOST_BRANCHES:
+        branches = sorted(
+            (replace(each, depth=0) for each in branches), key=lambda each: _TONES.index(each.summary.tone)
+        )
+    return paged(request, branches, size=_MOST_BRANCHES, parameter="scopes")
+
+
+@shared_page
 def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
     if not authority.tops():
-        return render(request, "board/no_roles.html")
+        return render_shared(request, "board/no_roles.html", {"user": visitor(request)})
     roster = roster_under(*authority.tops())
     misfits, records = fitting_nobody(roster), roster.in_force()
     branches, narrow = branches_of(roster, misfits), frozenset(record for record in records if record.is_narrow)
@@ -77,7 +89,7 @@ def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
     is_new = len(branches) == 1 and not tally.total and authority.may(Act.ADMINISTER, ROOT)
     context = {
         "roster": roster,
-        "branches": branches,
+        "branches": paged_tree(request, branches),
         "summary": Summary(
             Standing(), tally, halted, any(branch.summary.backlog for branch in branches), narrow, len(misfits)
         ),
@@ -89,4 +101,4 @@ def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
         "may_administer": bool(authority.tops(Act.ADMINISTER)),
         "first_scope": FirstScopeForm() if is_new else None,
     }
-    return render(request, "board/overview.html", context)
+    return render_shared(request, "board/overview.html", context)

@@ -1,12 +1,11 @@
 """One scope: what is in force, and who has obeyed."""
 
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import render
 
 from fleetcontrol.board.fencing.scope import fencing_of
 from fleetcontrol.board.halts import halts_listed
-from fleetcontrol.board.overview import branches_of
-from fleetcontrol.board.pages import counting_page
+from fleetcontrol.board.overview import branches_of, paged_tree
+from fleetcontrol.board.refreshes import render_shared, shared_page
 from fleetcontrol.board.vouching import AttestForm
 from fleetcontrol.board.worker_table import worker_table
 from fleetcontrol.epochs.models import LOCAL
@@ -19,7 +18,7 @@ from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.roster import earliest_deadlines
 
 
-@counting_page
+@shared_page
 def scope(request: HttpRequest, authority: Authority, name: str) -> HttpResponse:
     found = authority.find(name, retired_too=True)
     roster = roster_under(found.name)
@@ -38,7 +37,7 @@ def scope(request: HttpRequest, authority: Authority, name: str) -> HttpResponse
         "own": own,
         "halts": halts_listed(request, roster, in_force, misfits),
         "stays_halted": standing.halts_without(own),
-        "branches": [branch for branch in below if branch.depth == 1],
+        "branches": paged_tree(request, [branch for branch in below if branch.depth == 1]),
         "deadlines": earliest_deadlines(roster, unaccounted(roster)) if top.summary.tally.unaccounted else None,
         "roster": roster,
         "now": roster.now,
@@ -46,4 +45,4 @@ def scope(request: HttpRequest, authority: Authority, name: str) -> HttpResponse
         "attest_form": AttestForm(),
         "fencing": fencing_of(request, authority, roster),
     }
-    return render(request, "board/scope/page.html", context)
+    return render_shared(request, "board/scope/page.html", context)

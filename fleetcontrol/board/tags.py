@@ -11,6 +11,7 @@ from django.utils.html import format_html
 
 from fleetcontrol.audit import clock
 from fleetcontrol.board.pages import authority_of, entries_for
+from fleetcontrol.board.refreshes import visitor
 from fleetcontrol.drills.models import Drill, Kind
 from fleetcontrol.drills.starting import visible_drills
 from fleetcontrol.epochs.counter import workers_ahead
@@ -20,11 +21,12 @@ from fleetcontrol.fencing.coverage import failing_for
 from fleetcontrol.reports.sentences import is_altered, is_roll_call, names_of, sentences, subjects_in
 from fleetcontrol.scopes.authority import Act
 from fleetcontrol.scopes.names import ROOT, is_rehearsal
-from fleetcontrol.sweep.unreadable import PUT_IT_BACK, losses_seen_by, mismatch
+from fleetcontrol.sweep.unreadable import PUT_IT_BACK, has_lost_logins, losses_seen_by, mismatch
 from fleetcontrol.workers.agents import Used
 from fleetcontrol.workers.verdict_names import Verdict
 
 register = template.Library()
+register.filter(visitor)
 register.filter(is_rehearsal)
 register.filter(sentences)
 register.filter(is_altered)
@@ -177,6 +179,8 @@ def key_trouble(context: RequestContext) -> dict[str, Any]:
     authority = authority_of(context.request)
     if not (authority and authority.tops()):
         return {}
+    if has_lost_logins():
+        visitor(context.request)  # Each is told of their own.
     return {"losses": losses_seen_by(authority), "mismatch": mismatch(), "put_it_back": PUT_IT_BACK}
 
 

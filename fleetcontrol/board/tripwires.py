@@ -13,7 +13,7 @@ from django.shortcuts import redirect, render
 from django.utils.http import urlencode
 
 from fleetcontrol.audit.actions import Action
-from fleetcontrol.audit.models import Head
+from fleetcontrol.audit.chain import head
 from fleetcontrol.board.forms import Form, scope_field
 from fleetcontrol.board.manage.tokens import server_url
 from fleetcontrol.board.pages import form_page, page, paged
@@ -81,7 +81,7 @@ def tripwires(request: HttpRequest, authority: Authority) -> HttpResponse:
     listed = paged(request, visible_tripwires(authority, scope), size=12)
     events = visible_entries(authority).filter(authority.narrowed(scope, "scope"), action__in=_EVENTS)
     # Entries have no index by action, so only the latest are looked through.
-    last = Head.objects.get().entry
+    last = head()[0]
     context = {
         "page": listed,
         "cards": [Card(wire, Hearing.of(wire), _recent(wire)) for wire in listed.rows],

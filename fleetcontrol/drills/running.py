@@ -8,6 +8,7 @@ from django.conf import settings
 from django.db import connections
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.prepared import prepared
 from fleetcontrol.drills.models import Drill, Kind
 from fleetcontrol.drills.rehearsal import RESTORED, Rehearsal, take_down
 from fleetcontrol.drills.results import Check, Ended, Result, acting_for, end, note, under_way
@@ -20,12 +21,15 @@ _LONGEST = timedelta(seconds=80)
 _conductors: dict[int, threading.Thread] = {}
 
 
+_under_way = prepared(under_way)
+
+
 def attend_drills() -> None:
     """Call it a few times a second. A fault in one drill holds up no other."""
     faults = []
     for pk in [pk for pk, thread in _conductors.items() if not thread.is_alive()]:
         del _conductors[pk]
-    for drill in under_way():
+    for drill in _under_way():
         try:
             with suppress(Ended):
                 follow_roll_call(drill) if drill.kind == Kind.ROLL_CALL else _attend_rehearsal(drill)

@@ -6,6 +6,7 @@ from django.db.models import QuerySet
 from django.utils import timezone
 
 from fleetcontrol.audit.actions import Action
+from fleetcontrol.audit.prepared import prepared
 from fleetcontrol.audit.writing import write
 from fleetcontrol.drills.models import DrillSchedule
 from fleetcontrol.drills.starting import Busy, check_kind, start_drill
@@ -63,8 +64,11 @@ def unschedule_drill(*, actor: Actor, schedule_id: int) -> None:
         actor.audit(Action.DRILL_UNSCHEDULED, schedule.scope.name, schedule.subject, kind=schedule.kind)
 
 
+_due = prepared(lambda now: live_schedules().filter(next_at__lte=now))
+
+
 def start_scheduled_drills() -> None:
-    for due in live_schedules().filter(next_at__lte=timezone.now()):
+    for due in _due(timezone.now()):
         if _workers_have_had_a_lease(due):
             with write(bulk=True):
                 if schedule := live_schedules().filter(pk=due.pk, next_at=due.next_at).first():

@@ -14,6 +14,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from django.conf import settings
 from django.utils import timezone
 
+from fleetcontrol.audit.prepared import prepared
 from fleetcontrol.audit.writing import write
 from fleetcontrol.encryption.models import KeyHolder
 from fleetcontrol.settings.environment import read_keys
@@ -22,6 +23,7 @@ _NOTE_EVERY = timedelta(seconds=3)
 RUNNING = timedelta(seconds=10)
 SHARE_THE_KEY = "Give every server and Celery process the same FLEETCONTROL_SECRET_KEY."
 _started_at = timezone.now()
+_holders_named = prepared(lambda name: KeyHolder.objects.filter(pk=name))
 
 
 @dataclass(frozen=True)
@@ -59,11 +61,11 @@ def find_key(key_id: str) -> Key | None:
 
 def note_keys() -> None:
     """Let other processes know which keys this one has. Each that serves or sweeps calls it at every tick."""
-    now, key_ids, mine = timezone.now(), list(own_keys()), KeyHolder.objects.filter(pk=_name())
-    if mine.filter(key_ids=key_ids, seen_at__range=(now - _NOTE_EVERY, now)).exists():
+    now, key_ids = timezone.now(), list(own_keys())
+    if any(mine.key_ids == key_ids and now - _NOTE_EVERY <= mine.seen_at <= now for mine in _holders_named(_name())):
         return
     # One statement that decides nothing, so it need not queue for the chain's head.
-    if not mine.update(key_ids=key_ids, seen_at=now):
+    if not KeyHolder.objects.filter(pk=_name()).update(key_ids=key_ids, seen_at=now):
         with write(bulk=True):
             KeyHolder.objects.filter(seen_at__lt=now - 100 * RUNNING).delete()
             KeyHolder(_name(), key_ids, now).save()

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from datetime import datetime, timedelta
 
-from django.db.models import F, Q
+from django.db.models import F, Q, QuerySet
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
+from fleetcontrol.audit.prepared import Parameter, prepared
 from fleetcontrol.epochs.announcing import announce
 from fleetcontrol.epochs.models import LOCAL, Ahead, Counter, InForce, Record, Schedule, State
 from fleetcontrol.epochs.only import WHOLE, Only
@@ -15,12 +16,13 @@ from fleetcontrol.epochs.standing import Halt, Spell, Standing, standing_of
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
-from fleetcontrol.scopes.names import at_or_below, chain, covers
+from fleetcontrol.scopes.names import ROOT, at_or_below, chain, covers
 from fleetcontrol.scopes.policy import Policy, policy_of
 from fleetcontrol.validation.refusals import Conflict, Invalid
 from fleetcontrol.validation.text import MAX_NAME, MAX_REASON, checked, clean, mask_secrets
 
 MASKED_WARNING = "Text that looked like a key or token was masked. If it was one, replace it: it has been typed here."
+_counters = prepared(lambda: Counter.objects.values_list("value", flat=True))
 
 
 def draft(
@@ -97,7 +99,7 @@ def put_in_force(
         record.two_owners = _two_owners_in_this_halt(standing, record.supersedes) or None
     Counter.objects.update(value=F("value") + 1)
     now = clock.now()
-    record.stop_epoch = Counter.objects.get().value
+    record.stop_epoch = _counters()[0]
     record.scope = standing.scope
     record.issued_at, record.effective_at = issued_at or now, now
     record.ack_required_by = now + timedelta(seconds=policy.ack_within_seconds)
@@ -107,8 +109,8 @@ def put_in_force(
     record.save(force_insert=True)
     if record.only and not record.halts:
         InForce.objects.filter(**record.line).delete()
-    else:
-        InForce.objects.update_or_create(**record.line, defaults={"record": record})
+    elif not InForce.objects.filter(**record.line).update(record=record):
+        InForce.objects.create(**record.line, record=record)
     actor.audit(
         Action.EPOCH_PUBLISHED,
         record.scope.name,
@@ -138,8 +140,8 @@ def _halt_after(record: Record, standing: Standing) -> Halt | None:
 
 def taking_two_owners(standing: Standing) -> set[str]:
     """The scope itself and those below it that are set to take two owners to resume."""
-    below = Scope.objects.filter(at_or_below(standing.scope.name), retired_at=None, owners_to_resume=2)
-    return {*below.values_list("name", flat=True), *[standing.scope.name] * (standing.policy.owners_to_resume == 2)}
+    below = [scope.name for scope in _with_own_terms(standing) if scope.owners_to_resume == 2]
+    return {*below, *[standing.scope.name] * (standing.policy.owners_to_resume == 2)}
 
 
 def _two_owners_in_this_halt(standing: Standing, superseded: Record | None) -> list[str]:
@@ -152,13 +154,25 @@ def _two_owners_in_this_halt(standing: Standing, superseded: Record | None) -> l
 
 
 def _deadlines_below(standing: Standing) -> dict[str, list[int]]:
-    below = Scope.objects.filter(at_or_below(standing.scope.name), retired_at=None).exclude(pk=standing.scope.pk)
-    setting = {scope.name: scope for scope in below.exclude(ack_within_seconds=None, escalate_after_seconds=None)}
+    below = [scope for scope in _with_own_terms(standing) if scope != standing.scope]
+    setting = {scope.name: scope for scope in below if scope.ack_within_seconds or scope.escalate_after_seconds}
     policies = {
         name: policy_of([*standing.chain, *(setting[above] for above in chain(name) if above in setting)])
         for name in setting
     }
     return {name: [each.ack_within_seconds, each.escalate_after_seconds] for name, each in policies.items()}
+
+
+def _with_own_terms(standing: Standing) -> list[Scope]:
+    """The scopes, at or below its own, that set deadlines or how many owners resume."""
+    top = standing.scope.name
+    return [scope for scope in _setting_terms(top.removeprefix(ROOT)) if covers(top, scope.name)]
+
+
+@prepared
+def _setting_terms(prefix: Parameter) -> QuerySet[Scope]:
+    found = Scope.objects.filter(name__startswith=prefix, retired_at=None)
+    return found.exclude(ack_within_seconds=None, escalate_after_seconds=None, owners_to_resume=None)
 
 
 def check_nobody_is_ahead(name: str) -> None:

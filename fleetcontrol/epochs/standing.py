@@ -1,14 +1,15 @@
 """Which records are in force on a chain, which of them stand for one worker, and the halt that they make."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from django.db.models import Exists, F, Max, OuterRef, Q
+from django.db.models import Exists, F, Max, OuterRef, Q, QuerySet
 
+from fleetcontrol.audit.prepared import Parameter, prepared
 from fleetcontrol.epochs.models import LINE, MAX_EPOCH, InForce, Record, State, strictness
 from fleetcontrol.epochs.only import WHOLE, Member, Only, lineage
 from fleetcontrol.guard.narrowing import Actions
@@ -225,7 +226,7 @@ def standing_of(scope: Scope, *, as_of: int | None = None) -> Standing:
 def standings_of(names: Iterable[str], *, as_of: int | None = None) -> dict[int, Standing]:
     """The standings of these scopes, by scope id."""
     wanted = set(names)
-    found = _load(Q(name__in={each for name in wanted for each in chain(name)}), as_of)
+    found = _load(_scopes_named({each for name in wanted for each in chain(name)}), as_of)
     return {standing.scope.pk: standing for standing in found if standing.scope.name in wanted}
 
 
@@ -235,7 +236,7 @@ def standings_under(*tops: str, as_of: int | None = None, rehearsals: bool = Fal
     A rehearsal's scope is left out unless it is asked for, so that its test workers never count towards a real scope.
     """
     above = Q(name__in={each for top in tops for each in chain(top)})
-    found = _load(Q(above, *map(at_or_below, tops), _connector=Q.OR), as_of)
+    found = _load(Scope.objects.filter(Q(above, *map(at_or_below, tops), _connector=Q.OR)), as_of)
     found = [each for each in found if rehearsals or each.scope.name in tops or not is_rehearsal(each.scope.name)]
     return {each.scope.pk: each for each in found if any(covers(top, each.scope.name) for top in tops)}
 
@@ -251,21 +252,27 @@ def newest_of_each_line(records: Any) -> Any:
     return Record.objects.filter(Q(only_key="") | ~Q(state=State.RUN), pk__in=newest).values("pk")
 
 
-def _load(which: Q, as_of: int | None) -> list[Standing]:
-    found = Scope.objects.filter(which)
-    epochs: Any
+_scopes_named = prepared(lambda names: Scope.objects.filter(names.holds("name")))
+
+
+@prepared
+def _records_of(scopes: Parameter, as_of: Parameter | None) -> QuerySet[Record]:
     if as_of is None:
-        epochs = InForce.objects.filter(scope__in=found).values("record")
-    else:
-        epochs = newest_of_each_line(Record.objects.filter(scope__in=found, stop_epoch__lte=as_of))
-    records = list(Record.objects.filter(pk__in=epochs))
+        return Record.objects.filter(pk__in=InForce.objects.filter(scopes.holds("scope")).values("record"))
+    return Record.objects.filter(
+        pk__in=newest_of_each_line(Record.objects.filter(scopes.holds("scope"), pk__lte=as_of))
+    )
+
+
+def _load(found: Iterable[Scope], as_of: int | None) -> list[Standing]:
     scopes = {scope.pk: scope for scope in sorted(found, key=lambda scope: tree_order(scope.name))}
+    records = _records_of(scopes, as_of)
     own, spells = defaultdict(list), defaultdict(list)
     for record in records:
         record.scope = scopes[record.scope_id]
         if not record.only:
             own[record.scope_id].append(record)
-    for spell in (*(Spell(record) for record in records if record.is_narrow), *_ended(records, found, as_of)):
+    for spell in (*(Spell(record) for record in records if record.is_narrow), *_ended(records, scopes, as_of)):
         spells[spell.record.scope_id].append(spell)
     by_name: dict[str, Standing] = {}
     for pk, scope in scopes.items():
@@ -274,7 +281,7 @@ def _load(which: Q, as_of: int | None) -> list[Standing]:
     return list(by_name.values())
 
 
-def _ended(in_force: Sequence[Record], scopes: Any, as_of: int | None) -> Iterator[Spell]:
+def _ended(in_force: Sequence[Record], scopes: Collection[int], as_of: int | None) -> Iterator[Spell]:
     """The spells that were running when a halt in force began, those that were when one of them began, and so on.
 
     Without a narrow record among them they are not needed: a whole scope's halt is noted on its records.
@@ -282,22 +289,10 @@ def _ended(in_force: Sequence[Record], scopes: Any, as_of: int | None) -> Iterat
     starts = {record.halt_epoch for record in in_force if record.halt_epoch}
     asked, seen = set[int](), set[int]()
     any_narrow = any(record.is_narrow for record in in_force)
-    # A repeat of a halt carries on its spell.
-    carries_on = Q(halt_epoch__lte=F("supersedes__halt_epoch"), spare_percent__lte=F("supersedes__spare_percent"))
     while new := starts - asked:
-        began_in_it = Record.objects.filter(
-            pk__in=new, pk__gt=OuterRef("supersedes__halt_epoch"), pk__lte=OuterRef("pk")
-        )
-        ends = Record.objects.filter(
-            Exists(began_in_it),
-            Q(state=State.RUN) | ~carries_on,
-            Q() if any_narrow else ~Q(only_key="", supersedes__spare_percent=0),
-            scope__in=scopes,
-            pk__range=(min(new), as_of or MAX_EPOCH),
-            supersedes__state__in=(State.PAUSE, State.STOP),
-        )
+        ends = _ends_after(new, min(new), as_of or MAX_EPOCH, scopes, any_narrow)
         asked |= new if any_narrow else set()
-        if not (found := [end for end in ends.select_related("supersedes") if end.pk not in seen]) and not any_narrow:
+        if not (found := [end for end in ends if end.pk not in seen]) and not any_narrow:
             return
         for end in found:
             assert end.supersedes
@@ -305,6 +300,26 @@ def _ended(in_force: Sequence[Record], scopes: Any, as_of: int | None) -> Iterat
             seen.add(end.pk)
             starts.add(spell.start.epoch)
         any_narrow = True
+
+
+@prepared
+def _ends_after(
+    starts: Parameter, first: Parameter, last: Parameter, scopes: Parameter, whole_too: bool
+) -> QuerySet[Record]:
+    """The records that ended a spell in which one of these halts began."""
+    began_in_it = Record.objects.filter(
+        starts.holds("pk"), pk__gt=OuterRef("supersedes__halt_epoch"), pk__lte=OuterRef("pk")
+    )
+    # A repeat of a halt carries on its spell.
+    carries_on = Q(halt_epoch__lte=F("supersedes__halt_epoch"), spare_percent__lte=F("supersedes__spare_percent"))
+    return Record.objects.select_related("supersedes").filter(
+        Exists(began_in_it),
+        Q(state=State.RUN) | ~carries_on,
+        Q() if whole_too else ~Q(only_key="", supersedes__spare_percent=0),
+        scopes.holds("scope"),
+        pk__range=(first, last),
+        supersedes__state__in=(State.PAUSE, State.STOP),
+    )
 
 
 def _below(parent: Standing, scope: Scope, own: Sequence[Record], spells: Sequence[Spell]) -> Standing:

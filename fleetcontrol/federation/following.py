@@ -14,6 +14,7 @@ from django.db import Error, connections
 
 from fleetcontrol.audit import clock
 from fleetcontrol.audit.actions import Action
+from fleetcontrol.audit.prepared import prepared
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import State
 from fleetcontrol.federation.lineage import closes_a_loop
@@ -233,11 +234,14 @@ class Followers:
             running.end()
 
 
+_links_not_left = prepared(lambda: Upstream.objects.filter(left_at=None))
+
+
 def hold_links(holder: str) -> dict[int, Upstream]:
     """Renew its holds, take those that have lapsed, and return all that it has. It holds none that it cannot read."""
 
     def unfinished() -> list[Upstream]:
-        return [link for link in Upstream.objects.filter(left_at=None) if link.is_readable]
+        return [link for link in _links_not_left() if link.is_readable]
 
     def is_due(link: Upstream) -> bool:
         return not link.held_at or abs(clock.now() - link.held_at) >= (HOLD / 3 if link.holder == holder else HOLD)

@@ -24,7 +24,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 R = TypeVar("R")
 
-_FILLING_STEPS, _FILLING_STEP_SECONDS = 10, 0.01
+_FILLING_STEPS, _FILLING_STEP_SECONDS = 50, 0.002
+_WORTH_A_BATCH = 200
 CONTACTS_PER_BATCH = 2000
 CONTACT_SECONDS = 0.5
 _TIDY_SECONDS = 60
@@ -90,7 +91,9 @@ class Batches(Generic[T, R]):
     async def _let_fill(self) -> None:
         """Wait a little for more items, or for a decision to pass. Much of a batch's cost is the same at any size."""
         for _ in range(_FILLING_STEPS):
-            if not (self._scheduler.gives_way() or (self._scheduler.has_arrivals and len(self._queue) < self._at_most)):
+            if not (
+                self._scheduler.gives_way() or (self._scheduler.has_arrivals and len(self._queue) < _WORTH_A_BATCH)
+            ):
                 return
             await asyncio.sleep(_FILLING_STEP_SECONDS)
 

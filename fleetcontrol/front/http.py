@@ -1,10 +1,10 @@
-"""The little of ASGI that the front needs, and telling requests apart."""
+"""A request and its answer, and telling requests apart."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterable, MutableMapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
-from urllib.parse import parse_qsl
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import parse_qsl, unquote_to_bytes, urlsplit
 
 import msgspec
 from django.conf import settings
@@ -16,11 +16,10 @@ from fleetcontrol.api.feed import FeedQuery
 from fleetcontrol.api.fields import Shape
 from fleetcontrol.validation.refusals import Refusal
 
-Message = MutableMapping[str, Any]
-Receive = Callable[[], Awaitable[Message]]
-Send = Callable[[Message], Awaitable[None]]
+if TYPE_CHECKING:
+    from fleetcontrol.front.connections import Connection
 
-_ALWAYS = [(b"content-type", b"application/json"), (b"cache-control", b"no-store")]
+JSON = b"content-type: application/json\r\ncache-control: no-store\r\n"
 Route = tuple[str, str]
 GATE = ("any method", "any path below the gate")
 _PLAIN = re.compile(
@@ -29,38 +28,45 @@ _PLAIN = re.compile(
 )
 
 
-@dataclass(slots=True)
+class Poll(NamedTuple):
+    after: int | None
+    wait: float
+    nonce: bytes
+    understands: bool
+
+
 class Call:
-    """One request, with its body read."""
+    """One request. Its headers' names are in lower case, and it has a `poll` if it is a valid read of the feed."""
 
-    scope: Message
-    receive: Receive
-    body: bytes = b""
-    room: int = 0  # What its body counts for, among those that the process holds.
-    secret: str = field(init=False)
+    __slots__ = ("body", "connection", "headers", "method", "path", "poll", "query", "route", "secret")
 
-    def __post_init__(self) -> None:
-        self.secret = bearer_secret(self.header("Authorization"))
+    def __init__(
+        self, connection: "Connection", paths: "Paths", method: bytes, url: bytes, headers: list[tuple[bytes, bytes]]
+    ) -> None:
+        path, _, self.query = url.partition(b"?")
+        self.connection, self.body = connection, b""
+        self.method, self.path, self.route = paths.find(method, path)
+        self.headers = dict(headers)
+        if len(self.headers) < len(headers):
+            for name in self.headers:
+                self.headers[name] = (b"; " if name == b"cookie" else b",").join(v for n, v in headers if n == name)
+        self.secret = bearer_secret(self.headers.get(b"authorization", b"").decode("latin-1"))
+        self.poll = _read_poll(self) if self.route == paths.feed else None
 
     def header(self, name: str) -> str:
-        wanted = name.lower().encode()
-        return ",".join([value.decode("latin-1") for key, value in self.scope["headers"] if key == wanted])
+        return self.headers.get(name.lower().encode(), b"").decode("latin-1").strip()
 
 
 @dataclass(slots=True)
 class Answer:
     status: int
     body: bytes
-    headers: Iterable[tuple[bytes, bytes]] = ()
+    headers: bytes = JSON  # As lines, without the length.
 
     @classmethod
     def refusing(cls, refusal: Refusal) -> "Answer":
-        headers = [(name.lower().encode(), value.encode()) for name, value in error_headers(refusal.status).items()]
-        return cls(refusal.status, msgspec.json.encode(error_body(refusal)), headers)
-
-    async def send(self, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status, "headers": [*_ALWAYS, *self.headers]})
-        await send({"type": "http.response.body", "body": self.body})
+        headers = "".join(f"{name.lower()}: {value}\r\n" for name, value in error_headers(refusal.status).items())
+        return cls(refusal.status, msgspec.json.encode(error_body(refusal)), JSON + headers.encode())
 
 
 class Paths:
@@ -73,27 +79,23 @@ class Paths:
         self.usage = self.named("POST", "api:usage")
         self.activity = self.named("POST", "api:activity")
         self.enrol, self.sign_off = self.named("POST", "api:workers"), self.named("DELETE", "api:sign-off")
+        self.find = lru_cache(32)(self._find)
 
     def named(self, method: str, name: str) -> Route:
-        return method, self.unprefixed(reverse(name))
+        return method, self._unprefixed(reverse(name))
 
-    def route(self, method: str, path: str) -> Route:
-        return GATE if f"{path}/".startswith(self._gate) else (method, path.rstrip("/"))
+    def _find(self, sent_method: bytes, sent_path: bytes) -> tuple[str, str, Route]:
+        sent_path = sent_path if sent_path.startswith(b"/") else urlsplit(sent_path).path
+        method, path = sent_method.decode(), self._unprefixed(unquote_to_bytes(sent_path).decode(errors="replace"))
+        return method, path, GATE if f"{path}/".startswith(self._gate) else (method, path.rstrip("/"))
 
-    def unprefixed(self, path: str) -> str:
+    def _unprefixed(self, path: str) -> str:
         """Under a sub-path, some proxies pass it on and some take it off."""
         return path.removeprefix(self._prefix) if self._prefix and f"{path}/".startswith(f"{self._prefix}/") else path
 
 
-class Poll(NamedTuple):
-    after: int | None
-    wait: float
-    nonce: bytes
-    understands: bool
-
-
-def read_poll(call: Call) -> Poll | None:
-    if plain := _PLAIN.fullmatch(call.scope["query_string"]):
+def _read_poll(call: Call) -> Poll | None:
+    if plain := _PLAIN.fullmatch(call.query):
         after, wait, nonce, understands = plain.groups(b"")
         return Poll(int(after) if after else None, float(wait or 0), nonce, bool(understands))
     if (query := read_query(call, FeedQuery)) is None:
@@ -102,6 +104,6 @@ def read_poll(call: Call) -> Poll | None:
 
 
 def read_query(call: Call, shape: type[Shape]) -> dict[str, Any] | None:
-    typed = dict(parse_qsl(call.scope["query_string"].decode("latin-1"), keep_blank_values=True))
+    typed = dict(parse_qsl(call.query.decode("latin-1"), keep_blank_values=True))
     query = shape(data={name: value for name, value in typed.items() if value.strip()})
     return dict(query.validated_data) if query.is_valid() else None

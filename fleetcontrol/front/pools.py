@@ -2,102 +2,66 @@
 
 import asyncio
 import re
+import sys
 import time
 from collections import Counter, deque
-from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
 from functools import partial
+from io import BytesIO
 from string import punctuation
 from typing import Any
 from urllib.parse import quote
 
-from a2wsgi import WSGIMiddleware
 from django.conf import settings
 from django.core.handlers.wsgi import WSGIHandler
 
 from fleetcontrol.api.errors import too_busy
-from fleetcontrol.api.long_reads import deciding
+from fleetcontrol.audit.precedence import deciding, giving_way
 from fleetcontrol.front.callers import STRANGER, Callers
-from fleetcontrol.front.http import GATE, Call, Message, Paths, Route, Send
-from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.front.http import GATE, Answer, Call, Paths, Route
 
-STALL_SECONDS = 60
-_BOUNDARY = re.compile(rb';\s*boundary="?[^;"]+"?', re.IGNORECASE)
+_BOUNDARY = re.compile(r';\s*boundary="?[^;"]+"?', re.IGNORECASE)
 _BOARD_DECISIONS = ("board:publish", "board:pause-everything")
-
-
-class Relay:
-    """A `send` that never fails or waits for good. The thread behind it would then wait for good too."""
-
-    def __init__(self, call: Call, send: Send) -> None:
-        self.ended = False
-        self._call, self._send, self._messages = call, send, 0
-        self._watcher: asyncio.Task[None] | None = None
-
-    async def __call__(self, message: Message) -> None:
-        self._messages += 1
-        # An ordinary answer is a start, a body and an end.
-        if self._messages == 4:
-            self._watcher = asyncio.create_task(self._watch())
-        try:
-            async with asyncio.timeout(STALL_SECONDS):
-                if not self.ended:
-                    await self._send(message)
-        except Exception:
-            self.ended = True
-
-    def close(self) -> None:
-        self.ended = True
-        if self._watcher:
-            self._watcher.cancel()
-
-    async def _watch(self) -> None:
-        await until_it_leaves(self._call)
-        self.ended = True
-
-
-async def until_it_leaves(call: Call) -> None:
-    while (await call.receive())["type"] != "http.disconnect":
-        pass
-
-
-def while_read(application: Any, environ: dict[str, Any], start_response: Any) -> Iterator[bytes]:
-    with closing(application(environ, start_response)) as response:
-        for chunk in response:
-            if environ["asgi.scope"]["relay"].ended:
-                return
-            yield chunk
 
 
 class Pool:
     """Threads that run Django. When all are busy, each caller has its own queue, so a flood delays only its sender."""
 
     def __init__(
-        self, callers: Callers, *, threads: int, urgent: bool = False, waiting: int = 1000, each: int | None = None
+        self,
+        callers: Callers,
+        *,
+        threads: int,
+        urgent: bool = False,
+        gives_way: bool = False,
+        waiting: int = 1000,
+        each: int | None = None,
     ) -> None:
         """A caller may have so many calls `waiting`, and by default use all the threads, or else `each` of them."""
         self._callers, self._urgent, self._waiting, self._each = callers, urgent, waiting, each
+        self._manner = giving_way if gives_way else nullcontext
         self._free, self._serving = threads, Counter[str]()
         self._queues: dict[str, deque[asyncio.Future[None]]] = {}
-        self._arrivals: dict[int, tuple[float, str]] = {}
-        application: Any = partial(while_read, WSGIHandler())
-        self._django: Any = WSGIMiddleware(application, workers=threads)
+        self._arrivals: dict[Call, float] = {}
+        self._django: Any = WSGIHandler()
+        self._threads = ThreadPoolExecutor(threads, "django")
 
-    async def __call__(self, call: Call, send: Send) -> None:
-        self._arrivals[id(call)] = time.monotonic(), call.secret
+    async def __call__(self, call: Call) -> Answer | None:
+        self._arrivals[call], loop = time.monotonic(), asyncio.get_running_loop()
         try:
             caller = await self._take_a_thread(call)
             try:
                 with deciding() if self._urgent and caller != STRANGER else nullcontext():
-                    await self._hand_over(call, send)
+                    return await loop.run_in_executor(self._threads, self._run, call, _environ(call), loop)
             finally:
                 self._give_back(caller)
         finally:
-            del self._arrivals[id(call)]
+            del self._arrivals[call]
 
     def unanswered_for(self, seconds: float) -> set[str]:
         """The tokens of the calls that have been here for so long."""
-        return {secret for arrived, secret in self._arrivals.values() if arrived < time.monotonic() - seconds}
+        return {call.secret for call, arrived in self._arrivals.items() if arrived < time.monotonic() - seconds}
 
     async def _take_a_thread(self, call: Call) -> str:
         """Returns the caller. Nobody asks who that is while there are threads to spare."""
@@ -109,16 +73,11 @@ class Pool:
             raise too_busy()
         queue.append(turn := asyncio.get_running_loop().create_future())
         self._deal()
-        leaving = asyncio.ensure_future(until_it_leaves(call))
         try:
-            await asyncio.wait([turn, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if leaving.done():
-                raise Invalid("The connection closed before the call's turn came.")
+            await call.connection.unless_it_leaves(asyncio.shield(turn))
         except BaseException:
             self._give_back(caller) if turn.done() else self._leave_the_queue(caller, turn)
             raise
-        finally:
-            leaving.cancel()
         return caller
 
     def _deal(self) -> None:
@@ -142,29 +101,58 @@ class Pool:
         if not self._queues[caller]:
             del self._queues[caller]
 
-    async def _hand_over(self, call: Call, send: Send) -> None:
-        async def receive() -> Message:
-            return {"type": "http.request", "body": call.body}
+    def _run(self, call: Call, environ: dict[str, Any], loop: asyncio.AbstractEventLoop) -> Answer | None:
+        """On one of the threads. A download is passed on part by part, as fast as it is read."""
+        headers: list[tuple[str, str]] = []
+        with self._manner():
+            response = self._django(environ, lambda _, given: headers.extend(given))
+        with closing(response):
+            if not response.streaming:
+                lines = _lines([each for each in headers if each[0].lower() != "content-length"])
+                return Answer(response.status_code, response.content, lines)
+            has_length = response.has_header("Content-Length")
+            begun = call.connection.begin_stream(response.status_code, _lines(headers), has_length=has_length)
+            asyncio.run_coroutine_threadsafe(begun, loop).result()
+            for part in filter(None, response):
+                if not asyncio.run_coroutine_threadsafe(call.connection.stream(part), loop).result():
+                    break
+            return None
 
-        # Django reads as many bytes as Content-Length names, so a chunked body would look empty.
-        headers = [pair for pair in call.scope["headers"] if pair[0] not in (b"content-length", b"transfer-encoding")]
-        headers = [(name, _without_codec(value) if name == b"content-type" else value) for name, value in headers]
-        headers.append((b"content-length", str(len(call.body)).encode()))
-        query = quote(call.scope["query_string"], safe=punctuation).encode()
-        with closing(Relay(call, send)) as relay:
-            scope = {**call.scope, "headers": headers, "query_string": query, "relay": relay}
-            # If this were cancelled, nothing would take what the thread has yet to hand over.
-            await asyncio.shield(self._django(scope, receive, relay))
+
+def _lines(headers: list[tuple[str, str]]) -> bytes:
+    return "".join(f"{name.lower()}: {value.strip()}\r\n" for name, value in headers).encode("latin-1")
 
 
-def _without_codec(content_type: bytes) -> bytes:
+def _environ(call: Call) -> dict[str, Any]:
+    (client, _), (host, port) = call.connection.addresses
+    # WSGI spells a dash as an underscore, so a header with one could pass for another that a proxy has set.
+    names = (name.decode("latin-1") for name in call.headers if b"_" not in name)
+    headers = {f"HTTP_{name.upper().replace('-', '_')}": call.header(name) for name in names}
+    headers.pop("HTTP_CONTENT_LENGTH", None)
+    return {
+        "CONTENT_TYPE": _without_codec(headers.pop("HTTP_CONTENT_TYPE", "")),
+        "CONTENT_LENGTH": str(len(call.body)),
+        **headers,
+        "REQUEST_METHOD": call.method,
+        "PATH_INFO": call.path.encode().decode("latin-1"),
+        "QUERY_STRING": quote(call.query, safe=punctuation),
+        "REMOTE_ADDR": client,
+        "SERVER_NAME": host,
+        "SERVER_PORT": str(port),
+        "wsgi.url_scheme": "http",
+        "wsgi.input": BytesIO(call.body),
+        "wsgi.errors": sys.stderr,
+    }
+
+
+def _without_codec(content_type: str) -> str:
     """Django decodes with any codec that it names, and fails on one like `zlib`. A form needs only its boundary."""
-    return content_type.partition(b";")[0] + b"".join(_BOUNDARY.findall(content_type)[:1])
+    return content_type.partition(";")[0] + "".join(_BOUNDARY.findall(content_type)[:1])
 
 
 def pools_by_route(paths: Paths, callers: Callers) -> dict[Route, Pool]:
     pool = partial(Pool, callers)
-    fleet, deciding, health = pool(threads=4 if settings.FRONT else 200), pool(threads=4, urgent=True), pool(threads=2)
+    fleet, urgent, health = pool(threads=4 if settings.FRONT else 200), pool(threads=4, urgent=True), pool(threads=2)
     # Each has more threads than its slow work may hold: see `logins.lanes`.
     logins, sso = pool(threads=10), pool(threads=6)
     return {
@@ -177,10 +165,10 @@ def pools_by_route(paths: Paths, callers: Callers) -> dict[Route, Pool]:
         paths.enrol: pool(threads=2),
         GATE: pool(threads=4),
         # Judging a batch takes a while, so no one observer may hold every thread.
-        paths.activity: pool(threads=4, waiting=100, each=1),
+        paths.activity: pool(threads=4, waiting=100, each=1, gives_way=True),
         **{paths.named("GET", name): health for name in ("healthz", "api:healthz")},
         **{paths.named("POST", name): logins for name in ("account_login", "mfa_authenticate")},
         **{paths.named("GET", name): sso for name in ("sso", "sso-return")},
-        paths.named("POST", "api:epochs"): deciding,
-        **{paths.named(method, name): deciding for method in ("GET", "POST") for name in _BOARD_DECISIONS},
+        paths.named("POST", "api:epochs"): urgent,
+        **{paths.named(method, name): urgent for method in ("GET", "POST") for name in _BOARD_DECISIONS},
     }

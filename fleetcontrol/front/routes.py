@@ -13,10 +13,11 @@ from fleetcontrol.api.authentication import Caller, identify
 from fleetcontrol.api.errors import too_busy
 from fleetcontrol.api.feed import STORED, GatewayFeedQuery, body_to_serve
 from fleetcontrol.api.gate import ALLOWED
+from fleetcontrol.api.parsing import MAX_DEPTH, check_object
 from fleetcontrol.api.workers import NewWorker, show_enrolment
 from fleetcontrol.audit import clock
 from fleetcontrol.front.batches import CONTACTS_PER_BATCH, Batches, Contacts, DatabaseThread, note_returns
-from fleetcontrol.front.http import Answer, Call, read_poll, read_query
+from fleetcontrol.front.http import JSON, Answer, Call, read_query
 from fleetcontrol.front.scheduling import Scheduler
 from fleetcontrol.front.usage import Reports
 from fleetcontrol.front.view import View
@@ -31,6 +32,7 @@ from fleetcontrol.verdicts.gate import TOKEN_HEADER, Attempt, ask_gate, describe
 from fleetcontrol.workers.acks import Claim, store_acks
 from fleetcontrol.workers.enrolment import Application, Enrolled, join_all, predecessors_of
 from fleetcontrol.workers.gateways import GatewayFeed, note_read
+from fleetcontrol.workers.leaving import sign_off_all
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import must_enrol_again
 
@@ -42,6 +44,7 @@ _JOINERS_WAITING = 2000
 _claims = msgspec.json.Decoder(Claim)
 _RECEIPT = RECEIPT_HEADER.lower().encode()
 _STORED = Answer(201, msgspec.json.encode(STORED))
+_SIGNED_OFF = Answer(204, b"")
 _ALLOWED = Answer(200, msgspec.json.encode(ALLOWED))
 
 
@@ -90,9 +93,15 @@ class Routes:
         self.claims = Batches(store_acks, scheduler, at_most=1000)
         self.attempts = Batches(ask_gate, scheduler, at_most=250)
         self.joiners = Batches(join_together, scheduler, at_most=200)
+        self.leavers = Batches(sign_off_all, scheduler, at_most=200)
         self.reports = Reports(scheduler)
-        batches = (self.returns, self.claims, self.attempts, self.joiners, self.reports.batches)
-        self.loops = (self.view.follow, self.contacts.run, *(each.run for each in batches))
+        batches = (self.returns, self.claims, self.attempts, self.joiners, self.leavers, self.reports.batches)
+        self.loops = (
+            self.view.follow,
+            self.view.follow_other_processes,
+            self.contacts.run,
+            *(each.run for each in batches),
+        )
 
     async def enrol(self, call: Call) -> Answer | None:
         if len(call.body) > _USUAL_BYTES or not call.secret.startswith(prefix_of(TokenKind.JOIN)):
@@ -102,11 +111,17 @@ class Routes:
         answer = await self.joiners.submit(call)
         return Answer.refusing(answer) if isinstance(answer, Refusal) else answer
 
+    async def sign_off(self, call: Call) -> Answer | None:
+        if (found := await self.view.lookup(call.secret, fresh=False)) is None:
+            return None
+        refusal = await self.leavers.submit(found[0].pk)
+        return Answer.refusing(refusal) if refusal else _SIGNED_OFF
+
     async def feed(self, call: Call) -> Answer | None:
         arrived, secret = time.monotonic(), call.secret
-        if (query := read_poll(call)) is None:
+        if call.poll is None:
             return None
-        after, wait, nonce, understands = query
+        after, wait, nonce, understands = call.poll
 
         found = await self.view.lookup(secret, fresh=False, understands=understands)
         is_back = found is not None and not found[1].halts and not self.contacts.saw_lately(found[0].pk)
@@ -121,15 +136,15 @@ class Routes:
         self.contacts.saw(found[0].pk, first_lease := found[1].lease_seconds)
         carried = self.reports.gather(found[0].pk, report) if (report := call.header(REPORT_HEADER)) else None
         while (left := arrived + found[1].hold_seconds(after, wait) - time.monotonic()) > 0.001:
-            await self.view.changed(found[0], left)
+            await call.connection.unless_it_leaves(self.view.changed(found[0], left))
             if (found := await self.view.lookup(secret, fresh=False, understands=understands)) is None:
                 # Not left to DRF, which would take this old poll for a new sign of life.
                 return Answer.refusing(must_enrol_again())
         if found[1].lease_seconds > first_lease:
             self.contacts.saw(found[0].pk, found[1].lease_seconds)
-        headers = [(b"fleetcontrol-nonce", nonce)] if nonce else []
+        headers = b"%bfleetcontrol-nonce: %b\r\n" % (JSON, nonce) if nonce else JSON
         if carried and (receipt := carried[0].receipt(carried[1])):
-            headers.append((_RECEIPT, receipt))
+            headers += b"%b: %b\r\n" % (_RECEIPT, receipt)
         return Answer(200, body_to_serve(found[1]), headers)
 
     async def usage(self, call: Call) -> Answer | None:
@@ -147,12 +162,13 @@ class Routes:
                 seconds = await self._gateways.run(
                     _gateway_hold, found[0].pk, query["after"], query["wait"], query["understands"]
                 )
-                await asyncio.wait_for(change.wait(), arrived + seconds - time.monotonic())
+                async with asyncio.timeout(arrived + seconds - time.monotonic()):
+                    await call.connection.unless_it_leaves(asyncio.ensure_future(change.wait()))
             except (TimeoutError, Refusal, Error):
                 break
             if time.monotonic() >= arrived + seconds:
                 break
-        call.scope["query_string"] += b"&wait=0" if query else b""
+        call.query += b"&wait=0" if query else b""
         return None
 
     async def acks(self, call: Call) -> Answer | None:
@@ -160,6 +176,8 @@ class Routes:
             return None
         try:
             claim = _claims.decode(call.body)
+            if call.body.count(b"[") + call.body.count(b"{") > MAX_DEPTH:
+                check_object(msgspec.json.decode(call.body))
         except (msgspec.DecodeError, ValueError, RecursionError):
             return None
         refusal = await self.claims.submit((found[0].pk, claim))

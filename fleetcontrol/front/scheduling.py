@@ -8,20 +8,19 @@ import asyncio
 import gc
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from math import ceil
-from typing import Any
+from typing import Any, TypeVar
 
-from fleetcontrol.api.long_reads import decisions_under_way
+from fleetcontrol.audit.precedence import decisions_under_way, note_spreading
 
-TICK_SECONDS = 0.02
-Action = Callable[[], object]
+T = TypeVar("T")
+TICK_SECONDS = 0.05
 AT_ONCE = 100
 _RUSH_SECONDS = 5
-# The server library's threads need the interpreter to hand requests over.
-_BREATH_SECONDS = 0.001
-_POURING_IN = 10
-_TAKING_IN_SECONDS = 0.05
+_LOOK_SECONDS = 0.001
+# Workers that have been this quiet since a record are taken to have answered it.
+_LULL_SECONDS = 0.05
 # A decision takes far less, and no stream of them may starve the workers.
 _GIVE_WAY_SECONDS = 0.2
 _GIVING_WAY_EVERY = 0.5
@@ -29,26 +28,28 @@ _GIVING_WAY_EVERY = 0.5
 Settlement = tuple[asyncio.Future[Any], object]
 
 
-class Timers:
-    """Limits that end within one tick share a timer, and so end up to a tick late."""
+class Waiting(dict[asyncio.Future[bool], T]):
+    """Futures, each with what it waits for. One that is still here when its time is up is settled with False."""
 
     def __init__(self) -> None:
-        self._ticks: dict[int, set[Action]] = {}
+        # Those that end within one tick share a timer, and so end up to a tick late.
+        self._ticks: dict[int, list[asyncio.Future[bool]]] = {}
+        self._loop: asyncio.AbstractEventLoop | None = None
 
-    def call(self, action: Action, *, after: float) -> set[Action]:
-        """Returns the set that holds the action until it is called. Take it out to call it off."""
-        loop = asyncio.get_running_loop()
-        tick = ceil((loop.time() + after) / TICK_SECONDS)
+    def add(self, what: T, seconds: float) -> asyncio.Future[bool]:
+        loop = self._loop = self._loop or asyncio.get_running_loop()
+        future, tick = loop.create_future(), ceil((loop.time() + seconds) / TICK_SECONDS)
         if (due := self._ticks.get(tick)) is None:
-            due = self._ticks[tick] = set()
+            due = self._ticks[tick] = []
             loop.call_at(tick * TICK_SECONDS, self._ring, tick)
-        due.add(action)
-        return due
+        due.append(future)
+        self[future] = what
+        return future
 
     def _ring(self, tick: int) -> None:
-        due = self._ticks.pop(tick)
-        while due:
-            due.pop()()
+        for future in self._ticks.pop(tick):
+            if self.pop(future, None) is not None:
+                settle(future, False)
 
 
 class Scheduler:
@@ -58,8 +59,8 @@ class Scheduler:
         self._news: deque[Settlement] = deque()
         self._arrivals: deque[Settlement] = deque()
         self._answers: deque[Settlement] = deque()
-        self._room, self._running, self._arrived = AT_ONCE, False, 0
-        self._gave_way_at = self._turned_at = float("-inf")
+        self._room, self._running = AT_ONCE, False
+        self._gave_way_at = self._told_at = float("-inf")
 
     def tell(self, waiting: Iterable[asyncio.Future[bool]]) -> None:
         self._news.extend((future, True) for future in waiting)
@@ -67,6 +68,7 @@ class Scheduler:
             # Each search for garbage among so many live requests stops everything, and finds next to none.
             gc.disable()
             asyncio.get_running_loop().call_later(_RUSH_SECONDS, gc.enable)
+        self._told_at = time.monotonic() if self._news else self._told_at
         self._start()
 
     def answer(self, results: Iterable[Settlement]) -> None:
@@ -76,8 +78,7 @@ class Scheduler:
     def arrive(self) -> asyncio.Future[None] | None:
         """What a new request must wait for, if there is a crowd."""
         self._start()
-        self._arrived += 1
-        if self._room > 0:
+        if self._room > 0 and not self._news:
             self._room -= 1
             return None
         self._arrivals.append((future := asyncio.get_running_loop().create_future(), None))
@@ -93,24 +94,18 @@ class Scheduler:
             asyncio.get_running_loop().call_soon(self._turn)
 
     def _turn(self) -> None:
-        loop, arrived, self._arrived = asyncio.get_running_loop(), self._arrived, 0
+        if time.monotonic() < self._told_at + _RUSH_SECONDS:
+            note_spreading(_LULL_SECONDS)
         if not (self._news or self._arrivals or self._answers):
             self._room, self._running = AT_ONCE, False
-            return
-        self._room = 0
-        if self._news or not (self.gives_way() or self._takes_in(arrived)):
-            self._turned_at = time.monotonic()
+        elif self._news or not self.gives_way():
             room = AT_ONCE - _release(self._news, AT_ONCE)
             room -= _release(self._arrivals, room * 9 // 10 if self._answers else room)
             self._room = room - _release(self._answers, room)
-            if self._news or self._room:
-                loop.call_soon(self._turn)
-                return
-        loop.call_later(_BREATH_SECONDS, self._turn)
-
-    def _takes_in(self, arrived: int) -> bool:
-        """Requests that the server has yet to hand over stand in a queue of its own, where a stop cannot pass them."""
-        return arrived >= _POURING_IN and time.monotonic() < self._turned_at + _TAKING_IN_SECONDS
+            asyncio.get_running_loop().call_soon(self._turn)
+        else:
+            self._room = 0
+            asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._turn)
 
     def gives_way(self) -> bool:
         """Whether the crowd's work should wait, to leave the interpreter to a decision."""

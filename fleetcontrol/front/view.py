@@ -7,19 +7,21 @@ from collections import defaultdict
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
-from django.db import Error
+from django.db import Error, connection
+from django.db.models import QuerySet
 
 from fleetcontrol.api.errors import database_unavailable
 from fleetcontrol.audit.actions import ROUTINE, Action, Stale
-from fleetcontrol.audit.listeners import listening
-from fleetcontrol.audit.models import Entry, Head
+from fleetcontrol.audit.chain import head
+from fleetcontrol.audit.listeners import listening, wait_for_other_processes
+from fleetcontrol.audit.models import Entry
+from fleetcontrol.audit.prepared import Parameter, prepared
 from fleetcontrol.audit.writing import snapshot
 from fleetcontrol.epochs.standing import standings_of
 from fleetcontrol.front.batches import DatabaseThread
-from fleetcontrol.front.scheduling import Scheduler, Timers, settle
+from fleetcontrol.front.scheduling import Scheduler, Waiting, settle
 from fleetcontrol.scopes.tokens import hash_secret
 from fleetcontrol.workers.feed import REREAD_SECONDS, TRUSTED_SECONDS, Feed, Feeds
 from fleetcontrol.workers.models import MAY_CALL, Worker
@@ -58,7 +60,7 @@ class News:
 
 def read_news(since: Position, secrets: Collection[str], scopes: Collection[str]) -> News:
     """Read what has changed, and these secrets' workers. A worker's epoch must agree with its scope's records."""
-    if not secrets and _position() == since:
+    if not secrets and head() == since:
         return News(since)
     with snapshot():
         news = _changes(since)
@@ -73,20 +75,24 @@ def read_news(since: Position, secrets: Collection[str], scopes: Collection[str]
     return news
 
 
-def _position() -> Position:
-    return Head.objects.values_list("entry", "hash").get()
+_entry_at = prepared(lambda number, hash: Entry.objects.filter(pk=number, hash=hash).values_list("pk"))
+
+
+@prepared
+def _making_stale(after: Parameter, last: Parameter) -> QuerySet[Entry, Any]:
+    entries = Entry.objects.filter(pk__gt=after, pk__lte=last, action__in=_MAKING_STALE)
+    return entries.values_list("action", "subject", "details__subjects")
 
 
 def _changes(since: Position) -> News:
-    news = News(_position())
+    news = News(head())
     if news.position == since:
         return news
     # A new process, or a database that has been swapped for another.
-    if not Entry.objects.filter(pk=since[0], hash=since[1]).exists():
+    if not _entry_at(*since):
         news.feeds_are_stale = news.workers_are_stale = True
         return news
-    entries = Entry.objects.filter(pk__gt=since[0], pk__lte=news.position[0], action__in=_MAKING_STALE)
-    for action, subject, subjects in entries.values_list("action", "subject", "details__subjects"):
+    for action, subject, subjects in _making_stale(since[0], news.position[0]):
         if Action(action).makes_stale is Stale.FEEDS:
             news.feeds_are_stale = True
         elif Action(action).makes_stale is Stale.KEYS:
@@ -109,32 +115,23 @@ class View:
         self._confirmed_at = self._committed_at = float("-inf")
         # Set, and replaced, by each read that finds something which a gateway's feed may show.
         self.next_change = asyncio.Event()
-        self._due, self._timers = asyncio.Event(), Timers()
-        self._asking: dict[asyncio.Future[bool], str] = {}
-        self._parked: defaultdict[str, dict[asyncio.Future[bool], Known]] = defaultdict(dict)
+        self._due, self._asking = asyncio.Event(), Waiting[str]()
+        self._parked: defaultdict[str, Waiting[Known]] = defaultdict(Waiting)
 
     async def lookup(self, secret: str, *, fresh: bool, understands: bool = False) -> tuple[Known, Feed] | None:
         """A worker and its feed, as of now if `fresh` and otherwise of the last second. None if it may not call."""
-        trusted = self._confirmed_at > max(time.monotonic() - TRUSTED_SECONDS, self._committed_at)
-        if fresh or not trusted or secret not in self._workers:
-            confirmed = await self._confirm(secret)
-            # A halt that it knows of can only tighten, so it is served even then.
-            if not (confirmed or ((found := self._found(secret, understands)) and found[1].halts)):
-                raise database_unavailable()
-        return self._found(secret, understands)
-
-    def _found(self, secret: str, understands: bool) -> tuple[Known, Feed] | None:
+        trusted = self._confirmed_at > self._committed_at and self._confirmed_at > time.monotonic() - TRUSTED_SECONDS
+        confirmed = (trusted and not fresh and secret in self._workers) or await self._confirm(secret)
         known = self._workers.get(secret)
-        return (known, self._feeds[known.scope].of(known, understands=understands)) if known else None
+        found = (known, self._feeds[known.scope].of(known, understands=understands)) if known else None
+        # A halt that it knows of can only tighten, so it is served even then.
+        if not (confirmed or (found and found[1].halts)):
+            raise database_unavailable()
+        return found
 
-    async def changed(self, worker: Known, seconds: float) -> None:
-        """Wait until the worker's feed changes, or for so long."""
-        future, parked = asyncio.get_running_loop().create_future(), self._parked[worker.scope]
-        parked[future] = worker
-        due = self._timers.call(give_up := partial(settle, future, False), after=seconds)
-        await future
-        due.discard(give_up)
-        parked.pop(future, None)
+    def changed(self, worker: Known, seconds: float) -> asyncio.Future[bool]:
+        """Settled when the worker's feed changes, or after so long."""
+        return self._parked[worker.scope].add(worker, seconds)
 
     async def follow(self) -> None:
         """Read the database whenever someone asks or this process commits, and several times a second anyway."""
@@ -152,15 +149,19 @@ class View:
                 self._due.clear()
                 await self._read()
 
-    async def _confirm(self, secret: str) -> bool:
-        future: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        self._asking[future] = secret
+    async def follow_other_processes(self) -> None:
+        thread = DatabaseThread("front-listener")
+        with thread:
+            while connection.vendor == "postgresql":
+                try:
+                    if await thread.run(wait_for_other_processes, TRUSTED_SECONDS):
+                        self._due.set()
+                except Error:
+                    await asyncio.sleep(TRUSTED_SECONDS)
+
+    def _confirm(self, secret: str) -> asyncio.Future[bool]:
         self._due.set()
-        due = self._timers.call(give_up := partial(settle, future, False), after=PATIENCE_SECONDS)
-        confirmed = await future
-        due.discard(give_up)
-        self._asking.pop(future, None)
-        return confirmed
+        return self._asking.add(secret, PATIENCE_SECONDS)
 
     async def _read(self) -> None:
         started = time.monotonic()
@@ -207,5 +208,8 @@ class View:
             # In a swapped database, the same epochs may be other records.
             if earlier and (has_news := feeds.changed_since(None if news.workers_are_stale else earlier)):
                 # In the order of their rows, so that each batch of their answers changes few of the database's pages.
-                told = {future: worker.pk for future, worker in self._parked[scope].items() if has_news(worker)}
+                parked = self._parked[scope]
+                told = {future: worker.pk for future, worker in parked.items() if has_news(worker)}
+                for future in told:
+                    del parked[future]
                 self._scheduler.tell(sorted(told, key=told.__getitem__))

@@ -168,6 +168,8 @@ def follow_handoffs() -> None:
 
 def follow_event_loops() -> None:
     """Follow asyncio, AnyIO and uvloop once the program has loaded its event loop. They are slow to import."""
+    if sys.modules.keys().isdisjoint(_unfollowed):
+        return
     for module, follow in _unfollowed.copy().items():
         if module in sys.modules:
             try:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from weakref import WeakSet
 
 from fleetcontrol.guard._errors import Halted, OutOfContact, Paused, Stopped
-from fleetcontrol.guard.counting import Meter
+from fleetcontrol.guard.counting import ACTIONS, Meter
 from fleetcontrol.guard.feed import Answer, Clock, View
 from fleetcontrol.guard.masking import mask_secrets, masked_text
 from fleetcontrol.guard.narrowing import ANY_TOOL, ANYTHING, KINDS, MOST_TOOLS
@@ -204,7 +204,9 @@ class Admission:
 
     def count(self, label: Label, hashed_arguments: str) -> None:
         """Count an admitted action, for tripwires."""
-        self.meter.add_action(label[0], "" if label[2] in _NOT_TOOLS else label[2], hashed_arguments)
+        self.meter.add(ACTIONS[label[0]])
+        if hashed_arguments and label[2] not in _NOT_TOOLS:
+            self.meter.add_call(label[2], hashed_arguments)
 
     def note_attempt(self, label: Label, *, failed: bool) -> None:
         with self.lock:

@@ -19,7 +19,7 @@ CALLS = "calls"
 PLAIN = (*AGENT_TOTALS, "tokens", CALLS)
 # A poll may carry a report in the first, and its answer then has the second.
 REPORT_HEADER, RECEIPT_HEADER = "Fleetcontrol-Usage", "Fleetcontrol-Usage-Receipt"
-_ACTIONS = {kind: f"actions:{kind}" for kind in KINDS}
+ACTIONS = {kind: f"actions:{kind}" for kind in KINDS}
 LARGEST = 2**53 - 1
 TOOL_IN_A_NAME = 60  # Characters.
 CALLS_REMEMBERED = 1000
@@ -80,11 +80,6 @@ class Meter:
             if self.unsent_since is None:
                 self.unsent_since = self._last_at
                 self.on_first()
-
-    def add_action(self, kind: str, tool: str, hashed_arguments: str) -> None:
-        self.add(_ACTIONS[kind])
-        if hashed_arguments and tool:
-            self.add_call(tool, hashed_arguments)
 
     def add_spending(self, usd: float | None, tokens: int | None) -> None:
         """One request. With no dollars its cost is unknown, and not nothing."""

@@ -34,8 +34,6 @@ _LABELLED = re.compile(
     """,
     re.VERBOSE | re.IGNORECASE,
 )
-# Every match of the pattern above holds one of these, which are far quicker to look for.
-_ANY_LABEL = re.compile("passw|secret|token|key|bearer|://")
 _IN_URL = re.compile(
     r"""
     (/bot) \d+(?::|%3[Aa])[\w-]+                                    # Telegram
@@ -51,15 +49,20 @@ _IN_URL = re.compile(
 _URL_PART = re.compile(
     r"((?<!/commit)(?<!/commits)(?<!/tree)(?<!/blob)/|[?&][\w.-]{1,40}=)([\w-]{16,})(?:%[0-9A-F]{2}[\w-]*)*", re.ASCII
 )
+# Every match of the patterns above holds one of these, which are far quicker to look for.
+_ANY_KEY = re.compile(r"_|-----|k-|xai-|xox|xapp|glpat|A[KS]IA|AIza|hv|eyJ|:AA")
+_ANY_LABEL = re.compile("passw|secret|token|key|bearer|://")
+_ANY_URL = re.compile(r"=|/(?:bot|services/|triggers/|workflows/|webhook|hook|[\w-]{16})")
 _WORDS = re.compile(r"(?:[A-Z]?[a-z]{2,}+|[A-Z]{2,5}(?![a-z])|V?\d{1,4}+(?!\d))++")
 _LONGEST_WORD = 15
 
 
 def mask_secrets(text: str) -> str:
     """Replace whatever looks like a key, a token or a password, in a URL's path or query too."""
-    text = _KEY.sub(MASK, text)
-    text = _KEY_OR_NAME.sub(lambda found: MASK if _is_key(found[1]) else found[0], text)
-    if "/" in text or "=" in text:
+    if _ANY_KEY.search(text):
+        text = _KEY.sub(MASK, text)
+        text = _KEY_OR_NAME.sub(lambda found: MASK if _is_key(found[1]) else found[0], text)
+    if _ANY_URL.search(text):
         text = _IN_URL.sub(_after_label, text)
         text = _URL_PART.sub(lambda found: found[1] + MASK if _is_random(found[2]) else found[0], text)
     return _LABELLED.sub(_after_label, text) if _ANY_LABEL.search(text.casefold()) else text

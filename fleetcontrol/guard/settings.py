@@ -164,6 +164,8 @@ def unquoted(typed: str) -> str:
 
 def pasted_token(typed: str) -> str:
     """A token without the quotes, or the rest of the header, that were copied with it."""
+    if typed.startswith("fc"):
+        return typed.rstrip()
     return unquoted(re.sub(r"(?i)^(authorization:\s*)?bearer\s+", "", unquoted(typed)))
 
 

@@ -16,9 +16,10 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from django.db import connections
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.prepared import Parameter
 from fleetcontrol.audit.writing import write
 from fleetcontrol.jobs.models import Job
 
@@ -83,10 +84,10 @@ class JobKind(ABC, Generic[J]):
         return timedelta(seconds=min(FIRST_RETRY_SECONDS * 2 ** min(failures - 1, 16), LONGEST_RETRY_SECONDS))
 
 
-def due(jobs: QuerySet[J]) -> QuerySet[J]:
+def due(jobs: QuerySet[J], at: Parameter | None = None) -> QuerySet[J]:
     """Those of the jobs whose time has come, and which no runner has claimed."""
-    now = clock.now()
-    return jobs.filter(due_at__lte=now).exclude(claimed_until__gt=now)
+    now = at or clock.now()
+    return jobs.filter(Q(claimed_until=None) | Q(claimed_until__lte=now), due_at__lte=now)
 
 
 def ready(kind: JobKind[J], waited: timedelta = timedelta()) -> list[int]:

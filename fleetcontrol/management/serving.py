@@ -1,54 +1,37 @@
-"""Running the application under Granian."""
+"""The server's processes: starting them, and keeping each running."""
 
 import gc
 import logging
 import multiprocessing
 import os
+import resource
 import signal
 import socket
 import sys
 import threading
 import time
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from multiprocessing.connection import wait
 from typing import Any
 
-import django
+import uvloop
 from django.core.management import CommandError
 from django.db import connections
-from granian import Granian
-from granian.constants import HTTPModes, Interfaces
-from granian.http import HTTP1Settings
-from granian.log import LogLevels
 
-from fleetcontrol.settings.logs import GRANIAN, log_the_uncaught
+from fleetcontrol.settings.logs import log_the_uncaught
 
 logger = logging.getLogger(__name__)
 
+Serving = Callable[[socket.socket], Coroutine[Any, Any, None]]
 _LOOK_SECONDS = 0.5
-# Granian applies it to idle connections too, which must stay open for a minute.
-_HEADER_TIMEOUT_MS = 75_000
-# What each connection may hold outside Python, and so the limit on a request's line and headers.
-_BUFFER_BYTES = 64 * 1024
-_MAX_CONNECTIONS = 1_000_000
-
-
-def keep_children_running() -> None:
-    """Wake any child that a signal has stopped. Killing it would do too, but loses the polls that it holds."""
-    if hasattr(os, "waitid"):
-        threading.Thread(target=_continue_stopped_children, name="continue-stopped", daemon=True).start()
-
-
-def _continue_stopped_children() -> None:
-    while True:
-        time.sleep(_LOOK_SECONDS)
-        with suppress(ChildProcessError, ProcessLookupError):
-            while frozen := os.waitid(os.P_ALL, 0, os.WSTOPPED | os.WNOHANG):
-                os.kill(frozen.si_pid, signal.SIGCONT)
-                logger.warning("Server process %s was frozen by a signal, and has been woken.", frozen.si_pid)
+_STARTING_SECONDS = 5
+_KILLED_AFTER_SECONDS = 3
+_MOST_FILES = 1_000_000
 
 
 def address_of(host: str, port: int) -> str:
-    """The host's address, once sure that the port is free: Granian would quietly share it with another server."""
+    """The host's address, once sure that the port is free."""
     try:
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         socket.create_server((host, port), family=family).close()
@@ -57,39 +40,80 @@ def address_of(host: str, port: int) -> str:
     return str(address[0])
 
 
-def serve(*, address: str, port: int, processes: int) -> None:
+def serve(serving: Serving, *, address: str, port: int, processes: int) -> None:
+    """Run `serving` in so many processes, until SIGTERM or Ctrl-C."""
     log_the_uncaught()
     connections.close_all()
     _allow_many_connections()
-    Granian(
-        "fleetcontrol",
-        address=address,
-        port=port,
-        workers=processes,
-        interface=Interfaces.ASGI,
-        http=HTTPModes.http1,
-        http1_settings=HTTP1Settings(header_read_timeout=_HEADER_TIMEOUT_MS, max_buffer_size=_BUFFER_BYTES),
-        websockets=False,
-        backlog=16384,
-        backpressure=_MAX_CONNECTIONS,
-        respawn_failed_workers=True,
-        # Held polls would otherwise keep a restart waiting, and nothing that was answered is lost.
-        workers_kill_timeout=2,
-        log_level=LogLevels.error,
-        log_dictconfig=GRANIAN,
-    ).serve(target_loader=_load, wrap_loader=False)
-
-
-def _load() -> Any:
-    """Runs in each server process."""
-    django.setup()
-    log_the_uncaught()
-    from fleetcontrol.front.application import Application
-
-    threading.Thread(target=_end_with_parent, name="parent-watch", daemon=True).start()
-    application = Application()
     _tune_interpreter()
-    return application
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    options = {"reuse_port": processes > 1, "dualstack_ipv6": address == "::"}
+    children: list[_Child] = []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        # Held here, so that callers wait for a process that is being replaced, and are not refused.
+        for _ in range(processes):
+            children.append(_Child(serving, socket.create_server((address, port), family=family, **options)))
+        while True:
+            wait([child.process.sentinel for child in children], _LOOK_SECONDS)
+            for child in children:
+                child.keep_running()
+    except KeyboardInterrupt:
+        pass
+    finally:
+        _end(children)
+
+
+class _Child:
+    def __init__(self, serving: Serving, listener: socket.socket) -> None:
+        self._serving, self.listener = serving, listener
+        self._start()
+
+    def keep_running(self) -> None:
+        if (code := self.process.exitcode) is None:
+            self._wake_if_frozen()
+        elif code > 0 and time.monotonic() < self._started_at + _STARTING_SECONDS:
+            raise CommandError("A server process failed as it started. The log says how.")
+        else:
+            logger.error("Server process %s ended with status %s, and is being replaced.", self.process.pid, code)
+            self._start()
+
+    def _start(self) -> None:
+        self.process = multiprocessing.get_context("fork").Process(target=self._run)
+        self._started_at = time.monotonic()
+        self.process.start()
+
+    def _run(self) -> None:
+        signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the parent too, which ends this in good order.
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        threading.Thread(target=_end_with_parent, name="parent-watch", daemon=True).start()
+        try:
+            uvloop.run(self._serving(self.listener))
+        except Exception:
+            logger.exception("A server process failed.")
+            sys.exit(1)
+        finally:
+            logging.shutdown()
+
+    def _wake_if_frozen(self) -> None:
+        """Killing it would do too, but loses the polls that it holds."""
+        assert self.process.pid
+        with suppress(ChildProcessError, ProcessLookupError):
+            if hasattr(os, "waitid") and os.waitid(os.P_PID, self.process.pid, os.WSTOPPED | os.WNOHANG):
+                os.kill(self.process.pid, signal.SIGCONT)
+                logger.warning("Server process %s was frozen by a signal, and has been woken.", self.process.pid)
+
+
+def _end(children: list[_Child]) -> None:
+    deadline = time.monotonic() + _KILLED_AFTER_SECONDS
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    for child in children:
+        child.listener.close()
+        child.process.terminate()
+    for child in children:
+        child.process.join(max(deadline - time.monotonic(), 0))
+        child.process.kill()
 
 
 def _tune_interpreter() -> None:
@@ -108,9 +132,6 @@ def _end_with_parent() -> None:
 
 
 def _allow_many_connections() -> None:
-    if sys.platform != "win32":
-        import resource
-
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _MAX_CONNECTIONS), most))
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, _MOST_FILES), most))

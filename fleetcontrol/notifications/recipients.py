@@ -7,6 +7,7 @@ from functools import cached_property
 from django.conf import settings
 from django.db.models import QuerySet
 
+from fleetcontrol.audit.prepared import prepared
 from fleetcontrol.notifications.kinds import KINDS
 from fleetcontrol.notifications.models import Channel, Tone
 from fleetcontrol.scopes.authority import live_grants
@@ -16,6 +17,9 @@ from fleetcontrol.scopes.names import chain, covers
 
 def live_channels() -> QuerySet[Channel]:
     return Channel.objects.filter(removed_at=None).select_related("scope")
+
+
+_in_order = prepared(lambda: live_channels().order_by("pk"))
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ class Directory:
     @cached_property
     def _channels(self) -> dict[str, list[Recipient]]:
         found = defaultdict(list)
-        for channel in live_channels().order_by("pk"):
+        for channel in _in_order():
             found[channel.scope.name].append(Recipient.of(channel))
         return found
 

@@ -6,6 +6,7 @@ from django.db.models import Q, QuerySet
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.models import Entry
+from fleetcontrol.audit.prepared import prepared
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.models import Grant, Role, Scope, Token, TokenKind
 from fleetcontrol.scopes.names import ROOT, at_or_below, chain, covers, is_rehearsal, parse_name, rehearsals
@@ -49,6 +50,10 @@ def live_scopes() -> QuerySet[Scope]:
     return Scope.objects.filter(retired_at=None)
 
 
+_grants_of = prepared(lambda user: live_grants().filter(user=user))
+_named = prepared(lambda name, retired_too: (Scope.objects if retired_too else live_scopes()).filter(name=name))
+
+
 def no_such_scope(name: str, among: QuerySet[Scope], field: str = "scope") -> NotFound:
     advice = did_you_mean(name, among.values_list("name", flat=True)) or "An admin can add it."
     return NotFound(f"No scope '{name}'. {advice}", field=field)
@@ -59,7 +64,7 @@ class Authority:
 
     def __init__(self, actor: Actor) -> None:
         self.actor = actor
-        self.grants = list(live_grants().filter(user=actor.user)) if actor.user else []
+        self.grants = _grants_of(actor.user.pk) if actor.user else []
         self._held = [(grant.role, grant.scope.name) for grant in self.grants]
         if actor.token and not actor.user:
             self._held += Token.objects.filter(pk=actor.token.pk, revoked_at=None).values_list("kind", "scope__name")
@@ -111,8 +116,8 @@ class Authority:
         self.require(act, name)
         if is_rehearsal(name) and act != Act.READ and self.actor.user:
             raise Forbidden(f"'{name}' holds only a drill's test workers. Name the scope above it.", field=field)
-        if scope := (Scope.objects if retired_too else live_scopes()).filter(name=name).first():
-            return scope
+        if found := _named(name, retired_too):
+            return found[0]
         raise no_such_scope(name, self.scopes(act), field)
 
     def require_on_row(self, act: Act, name: str | None, what: str) -> None:

@@ -10,6 +10,7 @@ from django.db.models import Prefetch, Q, QuerySet
 from django.utils import timezone
 
 from fleetcontrol.audit.actions import Action
+from fleetcontrol.audit.prepared import Parameter, prepared
 from fleetcontrol.audit.writing import write
 from fleetcontrol.guard.settings import MAY_CONTINUE_PREFIX
 from fleetcontrol.scopes.actors import Actor
@@ -57,8 +58,11 @@ def live_tokens() -> QuerySet[Token]:
     return Token.objects.filter(Q(user=None) | Q(user__is_active=True), revoked_at=None).select_related("user", "scope")
 
 
-def working_tokens() -> QuerySet[Token]:
-    return live_tokens().exclude(expires_at__lte=timezone.now())
+def working_tokens(now: Parameter | None = None) -> QuerySet[Token]:
+    return live_tokens().filter(Q(expires_at=None) | Q(expires_at__gt=now or timezone.now()))
+
+
+_working_token = prepared(lambda secret_hash, now: working_tokens(now).filter(secret_hash=secret_hash))
 
 
 def working_old_secrets() -> QuerySet[OldSecret]:
@@ -68,8 +72,8 @@ def working_old_secrets() -> QuerySet[OldSecret]:
 def find_token(secret: str) -> Token | None:
     """It is read afresh for each call, so that no process can be late to hear of a revocation."""
     secret_hash = hash_secret(secret)
-    if token := working_tokens().filter(secret_hash=secret_hash).first():
-        return token
+    if found := _working_token(secret_hash, timezone.now()):
+        return found[0]
     old = working_old_secrets().filter(secret_hash=secret_hash).first()
     if token := (working_tokens().filter(pk=old.token_id).first() if old else None):
         token.old_secret = old

@@ -1,4 +1,4 @@
-"""One log, on standard error, for Django, Granian and Celery alike. No line holds a secret or can start another."""
+"""One log, on standard error, for Django, the server and Celery alike. No line holds a secret or can start another."""
 
 import json
 import logging
@@ -29,8 +29,6 @@ _BACKLOG = 10_000
 _FLUSH_SECONDS = 1
 _FORMATS = {"plain": ("Plain", "warning"), "json": ("Json", "info")}
 _LEVELS = ("error", "warning", "info", "debug")
-# In place of Granian's own handler, which writes unmasked text to standard output.
-GRANIAN: dict[str, Any] = {"formatters": {}, "handlers": {}, "loggers": {"_granian": {"propagate": True}}}
 
 
 class Mask:

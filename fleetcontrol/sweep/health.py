@@ -19,6 +19,7 @@ from django.conf import settings
 from django.db import Error, connection
 
 from fleetcontrol.audit import clock
+from fleetcontrol.audit.prepared import prepared
 from fleetcontrol.audit.writing import a_write_failed, write
 from fleetcontrol.sweep.models import Probe, SweepState, Uptime
 from fleetcontrol.validation.refusals import Unavailable
@@ -40,11 +41,13 @@ _NOTE_EVERY = timedelta(seconds=0.9)
 # Longer than Celery leaves between notes, and short enough that `serve` takes over within a deadline's 2 seconds.
 _CELERY_QUIET = timedelta(seconds=1.5)
 _STALLED = timedelta(seconds=10)
+_latest_uptime = prepared(lambda: Uptime.objects.order_by("-pk")[:1])
+_sweep_states = prepared(SweepState.objects.all)
 
 
 def note_up() -> None:
     """Extend the uptime if no process has lately. Each server process calls this more often than `NOTE_EVERY`."""
-    if not ((latest := Uptime.objects.last()) and abs(clock.now() - latest.last_at) < NOTE_EVERY):
+    if not any(_within(latest.last_at, NOTE_EVERY) for latest in _latest_uptime()):
         write_uptime(bulk=True)
 
 
@@ -88,8 +91,7 @@ def link_to_the_server() -> None:
 
 
 def _unbroken() -> Uptime | None:
-    latest = Uptime.objects.last()
-    return latest if latest and clock.now() - latest.last_at <= BREAK else None
+    return next((latest for latest in _latest_uptime() if clock.now() - latest.last_at <= BREAK), None)
 
 
 class WriteProbe:
@@ -178,7 +180,7 @@ class SweepHealth:
 
 
 def sweep_state() -> SweepState:
-    return SweepState.objects.first() or SweepState(pk=1)
+    return next(iter(_sweep_states()), None) or SweepState(pk=1)
 
 
 def sweep_health() -> SweepHealth:

@@ -4,7 +4,7 @@ A step that depends on the clock needs a line in `_times`. One that depends on a
 in `_facts` or `_watched`. Without that it is only late, since a whole sweep runs twice a minute regardless.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -14,6 +14,7 @@ from django.db.models import Exists, F, Func, Min, OuterRef, Q, QuerySet, Subque
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.models import Head
+from fleetcontrol.audit.prepared import Parameter, prepared
 from fleetcontrol.epochs.models import Resume, Schedule
 from fleetcontrol.escalation.models import Escalation, Take
 from fleetcontrol.federation.models import Upstream
@@ -35,6 +36,7 @@ from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 
 WHOLE_EVERY = timedelta(seconds=30)
+_NOTED = ("ran_at", "celery_at", "failed_steps")
 _TRUSTED = timedelta(seconds=TRUSTED_SECONDS)
 
 
@@ -48,12 +50,17 @@ class Summary:
 
     @classmethod
     def read(cls) -> "Summary":
-        facts = _facts()
-        noted = {name: Subquery(SweepState.objects.values(name)) for name in ("ran_at", "celery_at", "failed_steps")}
-        jobs = Exists(due(Delivery.objects.all())) | Exists(due(Target.objects.all()))
-        row: Mapping[str, Any] = Head.objects.values("hash", jobs=jobs, **facts, **noted).get()
-        state = SweepState(ran_at=row["ran_at"], celery_at=row["celery_at"], failed_steps=row["failed_steps"] or [])
-        return cls({name: row[name] for name in ("hash", *facts)}, state, row["jobs"])
+        now = clock.now()
+        (row,) = _summary(now, now - BREAK)
+        ran_at, celery_at, failed_steps, jobs = map(row.pop, (*_NOTED, "jobs"))
+        return cls(row, SweepState(ran_at=ran_at, celery_at=celery_at, failed_steps=failed_steps or []), jobs)
+
+
+@prepared
+def _summary(now: Parameter, up_lately: Parameter) -> QuerySet[Head, Any]:
+    noted = {name: Subquery(SweepState.objects.values(name)) for name in _NOTED}
+    jobs = Exists(due(Delivery.objects.all(), now)) | Exists(due(Target.objects.all(), now))
+    return Head.objects.values("hash", jobs=jobs, **_facts(up_lately), **noted)
 
 
 class Snapshot:
@@ -80,7 +87,7 @@ class Snapshot:
         return not self._last_heard or self._last_heard == _last_heard(watched)
 
 
-def _facts() -> dict[str, Subquery]:
+def _facts(up_lately: Parameter) -> dict[str, Subquery]:
     """Beside the audit chain's head, what the steps depend on that changes with no audit entry."""
     # Asked for all that are not null, SQLite would read every delivery that was ever made.
     unsent = Delivery.objects.filter(due_at__gt=datetime.fromtimestamp(0, UTC))
@@ -89,7 +96,7 @@ def _facts() -> dict[str, Subquery]:
         # Both, since one delivery may be given up just as another starts to fail.
         "unsent": _total("COUNT", "pk", unsent),
         "failing": _total("COUNT", "pk", unsent.filter(failures__gt=0)),
-        "uptime": Subquery(latest.filter(last_at__gte=clock.now() - BREAK).values("pk")),
+        "uptime": Subquery(latest.filter(last_at__gte=up_lately).values("pk")),
         "leases": _total("SUM", "lease_seconds", _links()),
         "reviewed": Subquery(SweepState.objects.values("reviewed_epoch")),
     }

@@ -4,8 +4,9 @@ import logging
 import time
 from dataclasses import dataclass
 from math import inf
+from typing import Any
 
-from django.db.models import Q
+from django.db.models import Q, QuerySet
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.writing import write
@@ -60,8 +61,7 @@ def losses(tops: list[str], *, people: Q) -> list[Loss]:
     fenced = Target.objects.filter(
         under_a_missing_key("prior"), pk__in=Credential.objects.filter(below).values("target")
     )
-    seeds = TwoStep.objects.filter(people, under_a_missing_key("seed") | under_a_missing_key("recovery_codes"))
-    tokens = Membership.objects.filter(people, under_a_missing_key("refresh_token"))
+    seeds, tokens = (rows.filter(people) for rows in _lost_logins())
     found = [
         Loss(
             "Channels, which are sent nothing",
@@ -90,6 +90,15 @@ def losses(tops: list[str], *, people: Q) -> list[Loss]:
         ),
     ]
     return [each for each in found if each.names]
+
+
+def has_lost_logins() -> bool:
+    return any(rows.exists() for rows in _lost_logins())
+
+
+def _lost_logins() -> tuple[QuerySet[Any], QuerySet[Any]]:
+    seeds = TwoStep.objects.filter(under_a_missing_key("seed") | under_a_missing_key("recovery_codes"))
+    return seeds, Membership.objects.filter(under_a_missing_key("refresh_token"))
 
 
 def mismatch() -> str:

@@ -12,6 +12,7 @@ from django.db import Error, close_old_connections, connections
 
 from fleetcontrol.audit.actions import ROUTINE
 from fleetcontrol.audit.listeners import listening
+from fleetcontrol.audit.precedence import giving_way
 from fleetcontrol.drills.running import attend_drills
 from fleetcontrol.federation.following import Followers
 from fleetcontrol.jobs.runner import start_here
@@ -60,7 +61,8 @@ def do_what_celery_does_not() -> None:
         for kind in JOB_KINDS:
             start_here(kind, waited=_LONGEST_WAIT)
     else:
-        sweep()
+        with giving_way():
+            sweep()
 
 
 def _wake_celery() -> None:

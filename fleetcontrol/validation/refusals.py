@@ -48,5 +48,9 @@ class Flooding(Refusal):
     status = 429
 
 
+class HeadTooLarge(Refusal):
+    status = 431
+
+
 class Unavailable(Refusal):
     status = 503

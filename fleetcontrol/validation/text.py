@@ -20,7 +20,7 @@ _LINE_END = re.compile("\r\n?|[\u2028\u2029]")
 
 def clean(text: str) -> str:
     """Trim it, give it one kind of line end, and drop what cannot be printed or stored."""
-    return _UNPRINTABLE.sub("", _LINE_END.sub("\n", text)).strip()
+    return (text if text.isascii() and text.isprintable() else _UNPRINTABLE.sub("", _LINE_END.sub("\n", text))).strip()
 
 
 def checked(text: str, *, field: str, limit: int, required: bool = True) -> str:

@@ -147,7 +147,7 @@ def _vouch(actor: Actor, row: Worker, halt: Halt, reason: str, *, retired: bool)
             "verdict first."
         )
     now = clock.now()
-    mark_if_late(row, Roster.of(row, now=now))
+    mark_if_late([row], Roster.of(row, now=now))
     Attestation.objects.create(row=row, halt_epoch=halt.epoch, at=now, by=actor.name, reason=reason, retired=retired)
     row.attested_halt, row.attested_epoch, row.attested_at = halt.epoch, last_epoch(), now
     row.save(update_fields=["attested_halt", "attested_epoch", "attested_at", "late_halt"])

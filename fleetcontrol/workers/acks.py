@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import append_all, digest, rfc3339
+from fleetcontrol.audit.prepared import prepared
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.models import MAX_EPOCH, Record
 from fleetcontrol.epochs.standing import Halt, standings_of
@@ -57,9 +58,12 @@ def deadlines_met_after(met: int, epoch: int, *, stopped: bool) -> int:
     return epoch if stopped else max(min(met, epoch - 1), 0)
 
 
+_published = prepared(lambda epochs: Record.objects.filter(epochs.holds("pk")).values_list("pk", flat=True))
+
+
 def published_among(epochs: set[int]) -> set[int]:
     """The epochs that may be acknowledged: those of these that were published here, and 0."""
-    return {0, *Record.objects.filter(stop_epoch__in=epochs).values_list("stop_epoch", flat=True)}
+    return {0, *_published(epochs)}
 
 
 def ends_vouching(attested_halt: int, halt: Halt | None, *, stopped: bool) -> bool:
@@ -167,6 +171,7 @@ class _Caller(_Summary):
     scope_id: int
     scope__name: str
     left_epoch: int | None
+    entry_owed: int
     labels: dict[str, str]
     forebears: list[Any]
     is_gateway: bool
@@ -188,18 +193,20 @@ class _NewAck(bulk.Row):
     id: int = 0
 
 
+_callers = bulk.prepared_select(Worker, _Caller, lambda pks: Q(MAY_CALL | _RETIRED, pks.holds("pk")))
+
+
 def store_acks(batch: Sequence[tuple[int, Claim]]) -> list[Refusal | None]:
     """Store each claim for the row whose token it came with. Returns, in order, why any was refused."""
     fingerprints = [hashlib.sha256(msgspec.json.encode(claim)).hexdigest() for _, claim in batch]
-    callers = Worker.objects.filter(MAY_CALL | _RETIRED, pk__in=bulk.among(pk for pk, _ in batch))
     with write(bulk=True):
         now = clock.now()
-        rows = {row.id: row for row in bulk.select(callers, _Caller)}
+        rows = {row.id: row for row in _callers([pk for pk, _ in batch])}
         roster = Roster(standings_of({row.scope__name for row in rows.values()}), now, list(rows.values()))
         if left := {pk for pk, row in rows.items() if row.left_epoch is not None}:
             left -= set(roster.workers().filter(pk__in=left).values_list("pk", flat=True))
             rows = {pk: row for pk, row in rows.items() if pk not in left}
-        late = set(callers.filter(roster.missed("ack_required_by")).values_list("pk", flat=True))
+        late = roster.late_among(rows.values())
         published = published_among({claim.enforced_epoch for _, claim in batch})
 
         refusals = [_refusal(rows.get(pk), claim, published) for pk, claim in batch]

@@ -33,15 +33,14 @@ class Feed:
     state: str
     lease_seconds: int
     body: bytes
+    halts: bool
 
     @classmethod
     def of(cls, standing: Standing, epoch: int, *, understands: bool) -> "Feed":
         body = feed_body(standing, epoch, understands=understands)
-        return cls(epoch, body["state"], standing.policy.lease_seconds, msgspec.json.encode(body))
-
-    @property
-    def halts(self) -> bool:
-        return self.state != State.RUN
+        return cls(
+            epoch, body["state"], standing.policy.lease_seconds, msgspec.json.encode(body), body["state"] != State.RUN
+        )
 
     def is_behind(self, after: int | None) -> bool:
         """Whether a worker knows of a later epoch, as it would once the database had been restored."""

@@ -1,13 +1,14 @@
 """How a worker leaves the roster by itself: it signs off, or is forgotten after a long silence."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from datetime import datetime
 
 from django.db.models import Min, Q, QuerySet
 from django.db.models.functions import Coalesce
 
-from fleetcontrol.audit import clock
+from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
+from fleetcontrol.audit.chain import append_all
 from fleetcontrol.audit.writing import write
 from fleetcontrol.epochs.counter import last_epoch
 from fleetcontrol.epochs.models import Ahead
@@ -15,7 +16,7 @@ from fleetcontrol.epochs.standing import Standing, standings_of, standings_under
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.workers.agents import acknowledge_for, agents_of
-from fleetcontrol.workers.models import Worker
+from fleetcontrol.workers.models import MAY_CALL, Worker
 from fleetcontrol.workers.roster import Roster
 
 # The moment since which the server has been up for so many seconds, or None if it has not been up for so long.
@@ -26,33 +27,41 @@ _PER_CALL = 250
 _HEARD = Coalesce("last_seen", "enrolled_at")
 
 
-def sign_off(*, actor: Worker) -> None:
-    """The process is ending with nothing in flight. A repeat changes nothing."""
+def sign_off_all(pks: Sequence[int]) -> list[None]:
+    """These rows' processes are ending with nothing in flight. A repeat changes nothing."""
     with write(bulk=True):
-        actor.refresh_from_db()
-        if not actor.may_call:
-            return
         now, epoch = clock.now(), last_epoch()
-        mark_if_late(actor, Roster.of(actor, now=now))
-        actor.signed_off_at, actor.signed_off_epoch, actor.last_seen = now, epoch, now
-        leave_if_it_may(actor, now)
-        actor.save()
-        actor.actor.audit(Action.WORKER_SIGNED_OFF, actor.scope.name, actor.subject, worker_id=actor.worker_id)
-        if actor.is_gateway:
-            acknowledge_for(agents_of(actor))
+        rows = list(Worker.objects.filter(MAY_CALL, pk__in=bulk.among(pks)).select_related("scope").order_by("pk"))
+        mark_if_late(rows, Roster.of(*rows, now=now))
+        leave_if_they_may(rows, now)
+        changed = ("late_halt", "left_at", "left_epoch")
+        bulk.update(Worker, rows, changed, signed_off_at=now, signed_off_epoch=epoch, last_seen=now)
+        append_all(
+            [r.actor.entry(Action.WORKER_SIGNED_OFF, r.scope.name, r.subject, worker_id=r.worker_id) for r in rows]
+        )
+        for gateway in (row for row in rows if row.is_gateway):
+            acknowledge_for(agents_of(gateway))
+    return [None] * len(pks)
 
 
-def leave_if_it_may(row: Worker, now: datetime) -> None:
-    """For a row whose process is over. Some leave only by being retired."""
-    if not (row.declared or row.has_own_credentials or Ahead.objects.filter(worker=row.pk).exists()):
-        row.left_at, row.left_epoch = now, last_epoch()
+def sign_off(*, actor: Worker) -> None:
+    sign_off_all([actor.pk])
 
 
-def mark_if_late(row: Worker, roster: Roster) -> None:
-    """Before it is accounted for, so that a deadline which it has missed is reported even if no sweep saw that."""
-    halt = roster.standing_for(row).halt
-    if halt and Worker.objects.filter(roster.missed("ack_required_by"), pk=row.pk).exists():
-        row.late_halt = halt.epoch
+def leave_if_they_may(rows: Collection[Worker], now: datetime) -> None:
+    """For rows whose processes are over. Some leave only by being retired."""
+    ahead, epoch = set(Ahead.objects.values_list("worker", flat=True)), last_epoch()
+    for row in rows:
+        if not (row.declared or row.has_own_credentials or row.pk in ahead):
+            row.left_at, row.left_epoch = now, epoch
+
+
+def mark_if_late(rows: Collection[Worker], roster: Roster) -> None:
+    """Before they are accounted for, so that a deadline that was missed is reported even if no sweep saw that."""
+    late = roster.late_among(rows)
+    for row in rows:
+        if row.pk in late and (halt := roster.standing_for(row).halt):
+            row.late_halt = halt.epoch
 
 
 def forget_silent(*, actor: Actor, ago: Ago) -> None:

@@ -27,6 +27,7 @@ from django.db.models import (
 from django.db.models.expressions import Combinable
 
 from fleetcontrol.audit import bulk, clock
+from fleetcontrol.audit.prepared import Parameter, prepared
 from fleetcontrol.epochs.models import Deadlines, Record, State
 from fleetcontrol.epochs.only import Member
 from fleetcontrol.epochs.standing import NO_HALT, Halt, Standing, standings_of
@@ -230,6 +231,14 @@ class Roster:
         entered = Q(Q(deadlines_met__lt=F("entry_owed")) | lapsed, entry_owed__gte=self.halt_epoch)
         return by_record | Q(entered, **{f"entry_{deadline}__lte": self.now})
 
+    def late_among(self, rows: Collection[Any]) -> set[int]:
+        """The ids of those that have missed a deadline to acknowledge. Early in a halt that takes no query."""
+        entered = max((row.entry_owed for row in rows), default=0)
+        if not any(s.halt and (entered >= s.halt.epoch or self.newest_due(s, "ack_required_by")) for s in self.each()):
+            return set()
+        late = Worker.objects.filter(self.missed("ack_required_by"), pk__in=bulk.among(row.id for row in rows))
+        return set(late.values_list("pk", flat=True))
+
     def unheard_installations(self) -> Q:
         """Installations out of contact for a lease. Their workers may change, and they could not take a claim back."""
         lease_ago = self._by_halt(
@@ -276,24 +285,22 @@ class Roster:
 
     @cached_property
     def _all_records(self) -> _ByReach:
-        return _by_reach(self._halting_records())
+        return self._halting_records(None)
 
     @cached_property
     def _latest_records(self) -> _ByReach:
-        """Of the records that are past both deadlines, only the newest of each reach matters. A monitor makes many."""
-        records = self._halting_records()
-        past = records.filter(escalate_at__lte=self.now).values("scope_id", "only_key", "spare_percent")
-        newest = past.annotate(epoch=Max("stop_epoch")).values("epoch")
-        return _by_reach(records.filter(Q(escalate_at__gt=self.now) | Q(pk__in=newest)))
+        return self._halting_records(self.now)
 
-    def _halting_records(self) -> QuerySet[Record]:
+    def _halting_records(self, now: datetime | None) -> _ByReach:
         """At least the pauses and stops of the present halts, superseded ones too."""
         halted = [standing for standing in self.each() if standing.halt]
-        return Record.objects.exclude(state=State.RUN).filter(
-            scope_id__in={scope.pk for standing in halted for scope in standing.chain},
-            only_key__in={"", *(record.only_key for each in halted for record in (*each.records, *each.earlier))},
-            stop_epoch__gte=min((standing.halt.epoch for standing in halted if standing.halt), default=0),
-        )
+        scopes = {scope.pk for standing in halted for scope in standing.chain}
+        only_keys = {"", *(record.only_key for each in halted for record in (*each.records, *each.earlier))}
+        first = min((standing.halt.epoch for standing in halted if standing.halt), default=0)
+        found = defaultdict(list)
+        for record in _halts_since(first, scopes, only_keys, now):
+            found[record.scope_id, record.only_key].append(record)
+        return found
 
     def _with(self, standings: dict[int, Standing], groups: list[_Group]) -> "Roster":
         part = Roster(standings, self.now)
@@ -351,12 +358,18 @@ class Roster:
         return found
 
 
-def _by_reach(records: QuerySet[Record]) -> _ByReach:
-    found = defaultdict(list)
+@prepared
+def _halts_since(first: Parameter, scopes: Parameter, only_keys: Parameter, now: Parameter | None) -> QuerySet[Record]:
+    """Of those that are past both deadlines by `now`, only the newest of each reach. A monitor makes many."""
+    records = Record.objects.exclude(state=State.RUN).filter(
+        scopes.holds("scope"), only_keys.holds("only_key"), pk__gte=first
+    )
+    if now is not None:
+        past = records.filter(escalate_at__lte=now).values("scope_id", "only_key", "spare_percent")
+        newest = past.annotate(epoch=Max("stop_epoch")).values("epoch")
+        records = records.filter(Q(escalate_at__gt=now) | Q(pk__in=newest))
     times = ("effective_at", "ack_required_by", "escalate_at", "scope_deadlines")
-    for record in records.only("scope_id", "only_key", "spare_percent", *times):
-        found[record.scope_id, record.only_key].append(record)
-    return found
+    return records.only("scope_id", "only_key", "spare_percent", *times)
 
 
 class _Lookup(Func):

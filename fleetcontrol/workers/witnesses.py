@@ -13,7 +13,7 @@ from fleetcontrol.validation.refusals import Conflict, Forbidden
 from fleetcontrol.validation.text import checked_reason
 from fleetcontrol.workers.enrolment import come_back, is_predecessor
 from fleetcontrol.workers.interruptions import note_unfinished
-from fleetcontrol.workers.leaving import leave_if_it_may, mark_if_late
+from fleetcontrol.workers.leaving import leave_if_they_may, mark_if_late
 from fleetcontrol.workers.models import MAY_CALL, Worker
 from fleetcontrol.workers.roster import Roster, find_worker, must_enrol_again
 
@@ -34,12 +34,12 @@ def report_end(*, actor: Actor | Worker, worker: int, reason: str, process: str 
         if row.ended_at or row.signed_off_at or row.retired_at:
             return row
         witness, roster = actor.actor if isinstance(actor, Worker) else actor, Roster.of(row)
-        mark_if_late(row, roster)
+        mark_if_late([row], roster)
         note_unfinished(row, roster.standing_for(row), reason)
         row.ended_at, row.ended_by, row.ended_reason, row.witness_wrong_at = roster.now, witness.name, reason, None
         # Work that a gateway left at a provider outlives it, so its agents go on waiting for it.
         if not (row.left_at or row.is_gateway):
-            leave_if_it_may(row, roster.now)
+            leave_if_they_may([row], roster.now)
         row.save()
         witness.audit(Action.WORKER_ENDED, row.scope.name, row.subject, worker_id=row.worker_id, reason=reason)
         return row

@@ -1,9 +1,10 @@
-"""Measure fleetcontrol on loopback. It needs Linux, a quiet machine, and Debian's etcd-server and wrk."""
+"""Measure fleetcontrol on loopback. It needs Linux, a quiet machine, wrk, and what .ci/install-servers installs."""
 
 import argparse
 import os
 import resource
 import sys
+from pathlib import Path
 
 import pytest
 from rich import print as show
@@ -18,6 +19,7 @@ from tests.benchmarks import (
     idling,
     narrowing,
     on_the_stack,
+    pressure,
     reading,
     stampede,
     tripwires,
@@ -25,14 +27,17 @@ from tests.benchmarks import (
 
 PARTS = {
     "etcd": comparing.compare,
-    "board": reading.read,
-    "gate": gate.gate,
+    "idle": idling.idle,
     "guard": guarding.overhead,
+    "pressure": pressure.pressure,
+    "board": reading.read,
+    "year": reading.year,
+    "gate": gate.gate,
+    "nginx": on_the_stack.behind_nginx,
     "stampede": stampede.stampede,
     "processes": guarding.real_guards,
     "flood": flooding.flood,
     "stack": on_the_stack.on_the_stack,
-    "idle": idling.idle,
     "gateway": gateway.gateway,
     "tripwires": tripwires.tripwires,
     "narrow": narrowing.narrowing,
@@ -45,11 +50,11 @@ def parse():
     parser.add_argument("parts", nargs="*", help=f"all, or any of {', '.join(PARTS)} (default: the first four)")
     parser.add_argument("--workers", type=int, nargs="+", default=[100, 1000, 10_000])
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--minutes", type=int, default=10, help="of idling; of each run with tripwires, 3 at most")
+    parser.add_argument("--minutes", type=int, default=2, help="of idling, and of each run with tripwires")
     parser.add_argument(
         "--litellm", metavar="PROGRAM", help="the litellm of another environment, to run beside the gateway"
     )
-    parser.add_argument("--plot", default="bench.png")
+    parser.add_argument("--plots", type=Path, default=Path(".venv"), help="the folder for them (default: %(default)s)")
     options = parser.parse_args()
     options.workers.sort()
     options.parts = list(PARTS) if "all" in options.parts else options.parts or WITH_TARGETS
@@ -62,8 +67,8 @@ def parse():
 
 def allow_connections(count):
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if most < count + 1000:
-        sys.exit(f"{count:,} workers need {count + 1000:,} open files, and `ulimit -Hn` allows {most:,}.")
+    if most < count + 2000:
+        sys.exit(f"{count:,} workers need {count + 2000:,} open files, and `ulimit -Hn` allows {most:,}.")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 

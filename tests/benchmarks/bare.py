@@ -1,21 +1,24 @@
 """A handler that does nothing, on the server and settings that `serve` uses: `python -m tests.benchmarks.bare PORT`."""
 
+import asyncio
 import sys
 
 from fleetcontrol.cli import start_django
-from fleetcontrol.management import serving
-
-_START = {"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]}
-_BODY = {"type": "http.response.body", "body": b'{"allowed":true}'}
 
 
-async def bare(scope, receive, send):
-    if scope["type"] == "http":
-        await send(_START)
-        await send(_BODY)
+async def serve(listener):
+    async def bare(call):
+        return allowed
+
+    allowed = Answer(200, b'{"allowed":true}')
+    server = await asyncio.get_running_loop().create_server(Connections(bare, Paths()).accept, sock=listener)
+    await server.serve_forever()
 
 
 if __name__ == "__main__":
     start_django()
-    serving._load = lambda: serving._tune_interpreter() or bare
-    serving.serve(address="127.0.0.1", port=int(sys.argv[1]), processes=1)
+    from fleetcontrol.front.connections import Connections
+    from fleetcontrol.front.http import Answer, Paths
+    from fleetcontrol.management import serving
+
+    serving.serve(serve, address="127.0.0.1", port=int(sys.argv[1]), processes=1)

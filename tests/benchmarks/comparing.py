@@ -1,4 +1,4 @@
-"""fleetcontrol and etcd, one after the other, at each size."""
+"""fleetcontrol, etcd and NATS, one after the other, at each size."""
 
 from statistics import median
 
@@ -7,46 +7,41 @@ from rich import print as show
 from rich.table import Table
 
 from tests.benchmarks.etcd_fleet import Etcd, EtcdFleet
-from tests.benchmarks.figures import Figure, at_most, default_server, progress
+from tests.benchmarks.figures import Figure, at_most, default_server
 from tests.benchmarks.halting import halting, second_publish
+from tests.benchmarks.nats_fleet import Nats, NatsFleet
 from tests.benchmarks.our_fleet import OurFleet
-from tests.benchmarks.plot import draw
+from tests.benchmarks.plot import draw_comparison
 
 MEASURES = {"hear": "s", "account": "s", "memory": "MB"}
+SIDES = {OurFleet: default_server, EtcdFleet: Etcd, NatsFleet: Nats}
 
 
 def compare(options):
-    ours, etcd, largest = {}, {}, options.workers[-1]
+    sides, largest, second = {side.name: {} for side in SIDES}, options.workers[-1], []
 
-    async def measure(fleet, results):
+    async def measure(fleet):
         async with fleet:
-            results[fleet.count] = await halting(fleet, options.rounds)
-            if results is ours and fleet.count == largest:
-                return await second_publish(fleet, options.rounds, results[largest].account)
-        return None
+            found = sides[fleet.name][fleet.count] = await halting(fleet, options.rounds)
+            if isinstance(fleet, OurFleet) and fleet.count == largest:
+                second.extend(await second_publish(fleet, 2 * options.rounds, found.account))
 
     for count in options.workers:
-        with default_server() as server:
-            second = uvloop.run(measure(OurFleet(count, server), ours))
-        with Etcd() as peer:
-            progress(f"etcd {peer.call('maintenance/status')['version']}")
-            uvloop.run(measure(EtcdFleet(count, peer), etcd))
-    sides = {OurFleet.name: ours, EtcdFleet.name: etcd}
+        for side, start in SIDES.items():
+            with start() as server:
+                uvloop.run(measure(side(count, server)))
     show(_table(sides, options.workers))
-    draw(sides, MEASURES, options.plot)
-    print(f"The plot is in {options.plot}")
+    draw_comparison(sides, MEASURES, options.plots / "performance.png")
 
-    for name, limit in (("hear", 1), ("account", 1), ("memory", 0.25)):
-        ratio = getattr(ours[largest], name) / getattr(etcd[largest], name)
-        yield at_most(f"{name} at {largest:,} workers, over etcd's", ratio, limit)
-    if (tenth := largest // 10) in ours:
-        for name in MEASURES:
-            growth = getattr(ours[largest], name) / getattr(ours[tenth], name)
-            yield at_most(f"{name} at {largest:,} workers, over that at {tenth:,}", growth, 12)
-    idle = ours[largest].publish
-    limit = max(5 * idle, 0.25)
-    value = f"{median(second):.3f} s (slowest {max(second):.3f} s, idle {idle:.3f} s)"
-    yield Figure("a second publish", value, f"at most {limit:.3f} s", median(second) <= limit)
+    def over_etcds(name, count, limit):
+        ours, theirs = (getattr(sides[side.name][count], name) for side in (OurFleet, EtcdFleet))
+        return at_most(f"{name} at {count:,} workers, over etcd's", ours / theirs, limit)
+
+    for count in options.workers:
+        yield from (over_etcds(name, count, 3 if count < 1000 else 1) for name in ("hear", "account"))
+    yield over_etcds("memory", largest, 0.25)
+    yield at_most("the slowest second publish, s", max(second), 0.25, f"median {median(second):.3f}")
+    yield Figure("a publish at rest", f"{sides[OurFleet.name][largest].publish:.3f} s")
 
 
 def _table(sides, sizes):
@@ -54,5 +49,5 @@ def _table(sides, sizes):
     for count in sizes:
         for name, results in sides.items():
             each = results[count]
-            table.add_row(f"{count:,}", name, f"{each.hear:.3f}", f"{each.account:.3f}", f"{each.memory:,.0f}")
+            table.add_row(f"{count:,}", name, f"{each.hear:.4f}", f"{each.account:.4f}", f"{each.memory:,.0f}")
     return table

@@ -1,5 +1,6 @@
 """What a benchmark reports."""
 
+import json
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -31,6 +32,14 @@ def folder():
 
 
 @contextmanager
-def default_server():
-    with folder() as path, Installation(path) as server:
+def default_server(**env):
+    with folder() as path, Installation(path, env=env) as server:
         yield server
+
+
+def filled(server, call):
+    """Run a function of `history` on an installation's database, before it is started, and return what that does."""
+    source = f"import json; from tests.benchmarks import history; print(json.dumps(history.{call}))"
+    ran = server.command("shell", "--no-imports", "--command", source, timeout=900)
+    assert ran.returncode == 0, ran.stderr
+    return json.loads(ran.stdout)

@@ -10,6 +10,22 @@ import msgspec
 from tests.needs import eventually
 
 _CONNECTING_AT_ONCE = 100
+_RECORD = {
+    "scope": "fleet:bench",
+    **dict.fromkeys(["issued_at", "effective_at", "ack_required_by", "escalate_at"], "2026-11-03T10:00:00.000000Z"),
+    "stop_owner": "ops-lead",
+    "reason": "a benchmark",
+    "authority_ref": "role:owner@*",
+    "revocation_ref": "stop-epoch-1",
+    "decision_ref": "",
+    "source": "local",
+}
+
+
+def feed(epoch, state):
+    """For a peer to carry: as much as fleetcontrol sends."""
+    record = {"stop_epoch": epoch, "state": state}
+    return msgspec.json.encode(record | {"scope": "fleet:bench", "lease_seconds": 60, "records": [record | _RECORD]})
 
 
 def claim(worker_id, record, seq=None):
@@ -60,7 +76,9 @@ class Fleet:
             self.acknowledged[record["stop_epoch"]].append(time.perf_counter())
 
     async def accounted_for(self, epoch):
+        deadline = time.monotonic() + 120
         while len(self.acknowledged[epoch]) < self.count:
+            assert time.monotonic() < deadline, f"Only {len(self.acknowledged[epoch])} acknowledged."
             await asyncio.sleep(0.1)
             for task in self._tasks[:: max(self.count // 50, 1)]:
                 if task.done():
@@ -79,8 +97,8 @@ def until_idle(servers):
 
     def is_idle():
         before = cpu_seconds(servers)
-        time.sleep(1)
-        return cpu_seconds(servers) - before < 0.3
+        time.sleep(0.5)
+        return cpu_seconds(servers) - before < 0.1
 
     eventually(is_idle, 120)
 

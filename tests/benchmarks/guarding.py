@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from statistics import median
 
 from fleetcontrol.guard import Guard
+from fleetcontrol.guard.feed import lease_clock
 from tests.benchmarks.figures import Figure, at_most, default_server, progress
 from tests.needs import eventually
 
@@ -33,22 +34,43 @@ with Guard() as guard:
 """
 
 
+class Least:
+    """The least that an action could be in Python: an object that looks at the clock, and counts under a lock."""
+
+    lock, clock = threading.Lock(), staticmethod(lease_clock)
+
+    def __enter__(self):
+        with self.lock:
+            self.began = self.clock()
+
+    def __exit__(self, error_type, error, traceback):
+        with self.lock:
+            self.began = None
+
+
 def overhead(options):
     with default_server() as server:
-        token = server.join_token(server.scope())
-        with Guard(url=server.url, token=token, worker_id="bench", state_dir=server.folder / "state") as guard:
+        token = server.join_token(scope := server.scope())
+        server.post("/tripwires", scope=scope, measure="actions", limit=10**9, per_seconds=60, each="worker")
+        server.publish(scope, only={"labels": {"version": "bad"}})
+        given = {"worker_id": "bench", "labels": {"version": "good"}, "state_dir": server.folder / "state"}
+        with Guard(url=server.url, token=token, **given) as guard:
             guard.wait_until_running(timeout=30)
-            names = {"guard": guard, "lock": threading.Lock()}
-            lock, check, action = (
-                median(timeit.repeat(statement, globals=names, number=_CALLS, repeat=options.rounds)) / _CALLS
-                for statement in (
-                    "with lock: pass",
-                    "guard.check('send')",
-                    "with guard.action('send', 'a reply'): pass",
-                )
+            names = {"guard": guard, "lock": threading.Lock(), "Least": Least}
+            statements = (
+                "with lock: pass",
+                "guard.check('send')",
+                "with guard.action('send', 'a reply'): pass",
+                "with Least(): pass",
             )
+            rounds = [
+                [timeit.timeit(each, globals=names, number=_CALLS) for each in statements]
+                for _ in range(3 * options.rounds)
+            ]
+    lock, check, action, least = (median(times) / _CALLS for times in zip(*rounds, strict=True))
     yield at_most("guard.check, over `with lock`", check / lock, 10, f"{check * 1e6:.2f} µs")
-    yield at_most("guard.action, over `with lock`", action / lock, 50, f"{action * 1e6:.2f} µs")
+    yield at_most("guard.action, over `with lock`", action / lock, 10, f"{action * 1e6:.2f} µs")
+    yield Figure("the least that an action could be", f"{least / lock:.2f} ({least * 1e6:.2f} µs)")
 
 
 def real_guards(options):

@@ -35,7 +35,7 @@ class GrpcConnection(asyncio.Protocol):
         return (await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port))[1]
 
     def connection_made(self, transport):
-        self.transport, self.token = transport, b""
+        self.transport = transport
         self._received, self._stream, self._watch = b"", -1, None
         self._answers, self._events, self._table, self._blocks = {}, [], [], {}
         self._future = asyncio.get_running_loop().create_future
@@ -69,7 +69,7 @@ class GrpcConnection(asyncio.Protocol):
         block, known = b"\x83\x86", len(self._table)
         headers = [(b":path", b"/etcdserverpb." + method), (b":authority", b"bench")]
         headers += [(b"content-type", b"application/grpc"), (b"te", b"trailers")]
-        for name, value in headers + [(b"token", self.token)] * bool(self.token):
+        for name, value in headers:
             if (name, value) in self._table:
                 block += bytes([128 + 62 + self._table.index((name, value))])
             else:

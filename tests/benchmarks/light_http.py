@@ -5,8 +5,10 @@ import asyncio
 
 class HttpConnection(asyncio.Protocol):
     @classmethod
-    async def open(cls, port):
-        return (await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port))[1]
+    async def open(cls, port, *, tls=None, prefix=b""):
+        _, opened = await asyncio.get_running_loop().create_connection(cls, "127.0.0.1", port, ssl=tls)
+        opened.prefix = prefix
+        return opened
 
     def connection_made(self, transport):
         self.transport, self._received, self._answer = transport, b"", None
@@ -17,6 +19,8 @@ class HttpConnection(asyncio.Protocol):
         self._answer = self._future()
         if self.transport.is_closing():
             raise ConnectionResetError
+        if self.prefix:
+            line = line.replace(b" ", b" " + self.prefix, 1)
         self.transport.write(
             b"%b HTTP/1.1\r\nHost: bench\r\nAuthorization: Bearer %b\r\n%bContent-Length: %d\r\n\r\n%b"
             % (line, token, headers, len(body), body)
@@ -26,11 +30,8 @@ class HttpConnection(asyncio.Protocol):
     def data_received(self, data):
         self._received += data
         head, whole, body = self._received.partition(b"\r\n\r\n")
-        if length := head.partition(b"content-length: ")[2].partition(b"\r")[0]:
+        if length := head.lower().partition(b"content-length: ")[2].partition(b"\r")[0]:
             whole = whole and len(body) >= int(length)
-        elif whole := body.endswith(b"0\r\n\r\n"):
-            # Chunks of JSON, which has no line ends of its own.
-            body = b"".join(body.split(b"\r\n")[1::2])
         if whole and not self._answer.done():
             self._received, self.head = b"", head
             self._answer.set_result((int(head[9:12]), body))

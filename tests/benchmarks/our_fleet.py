@@ -48,9 +48,11 @@ class OurFleet(Fleet):
         self.installations, self.server, self.epoch = installations, installations[0], 0
         self.join_token = self.server.join_token(self.server.scope(SCOPE))
 
+    async def open(self, number):
+        return await HttpConnection.open(self.installations[number % len(self.installations)].port)
+
     async def connect(self, number):
-        port = self.installations[number % len(self.installations)].port
-        worker = OurWorker(await HttpConnection.open(port), f"worker-{number}")
+        worker = OurWorker(await self.open(number), f"worker-{number}")
         await worker.enrol(self.join_token)
         return worker
 

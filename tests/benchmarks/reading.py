@@ -1,10 +1,10 @@
-"""The board and `/reconciliation`, for a large fleet with a long history and for a small one."""
+"""The board, `/reconciliation` and a pause, for a large fleet or a long history, beside a small and new one."""
 
-import json
 import time
+from functools import partial
 from statistics import median
 
-from tests.benchmarks.figures import Figure, at_most, folder, progress
+from tests.benchmarks.figures import Figure, at_most, filled, folder, progress
 from tests.benchmarks.fleet import until_idle
 from tests.benchmarks.our_fleet import SCOPE
 from tests.installation import Installation
@@ -14,41 +14,50 @@ PAGES = {
     "a scope's page": f"/scopes/{SCOPE}",
     "/reconciliation": f"/api/v1/reconciliation?scope={SCOPE}",
 }
-_PREPARE = """
-import json, os
-from tests.benchmarks.history import count_queries, fill
-fill({scope!r}, {count})
-print(json.dumps(count_queries({paths!r}, os.environ["FLEETCONTROL_TOKEN"])))
-"""
 
 
 def read(options):
     largest = options.workers[-1]
     small, large = _measure(100, options.rounds), _measure(largest, options.rounds)
-    for name in PAGES:
-        (few, short), (many, long) = small[name], large[name]
-        detail = f"{long * 1000:.0f} ms and {short * 1000:.0f} ms"
-        yield at_most(f"{name} at {largest:,} workers, over 100", long / short, 5, detail)
-        yield Figure(f"{name}, queries", f"{many} and {few}", "the same", many == few)
+    yield from _compared(small, large, f"at {largest:,} workers, over 100", 5)
 
 
-def _measure(count, rounds):
-    progress(f"storing {count * 100:,} acknowledgements of {count:,} workers")
+def year(options):
+    halts = options.workers[-1] // 10
+    new, old = _measure(100, options.rounds), _measure(100, options.rounds, past_halts=halts)
+    yield from _compared(new, old, f"after {halts:,} halts and {100 * halts:,} departed workers, over none", 1.25)
+
+
+def _compared(first, second, how, limit):
+    for name in first:
+        (few, short), (many, long) = first[name], second[name]
+        yield at_most(f"{name} {how}", long / short, limit, f"{long * 1000:.0f} ms and {short * 1000:.0f} ms")
+        if few:
+            yield Figure(f"{name}, queries", f"{many} and {few}", "the same", many == few)
+
+
+def _measure(count, rounds, past_halts=0):
+    progress(f"storing {count * 100:,} acknowledgements of {count:,} workers, after {past_halts:,} halts")
     with folder() as path:
-        server, source = Installation(path), _PREPARE.format(scope=SCOPE, count=count, paths=list(PAGES.values()))
-        prepared = server.command("shell", "--no-imports", "--command", source, timeout=900)
-        assert prepared.returncode == 0, prepared.stderr
-        queries, cookies = json.loads(prepared.stdout)
+        server = Installation(path)
+        queries, cookie = filled(server, f"long_pause({SCOPE!r}, {count}, {list(PAGES.values())}, {past_halts=})")
+        headers = {"Authorization": f"Bearer {server.token}", "Cookie": cookie}
+
+        def show(page):
+            server.http.get(server.url + page, headers=headers).raise_for_status()
+
         with server:
-            server.http.cookies.update(cookies)
-            until_idle(server.processes())
-            return {name: (queries[page], _seconds(server, page, 4 * rounds)) for name, page in PAGES.items()}
+            found = {
+                name: (queries[page], _seconds(server, partial(show, page), rounds)) for name, page in PAGES.items()
+            }
+            return found | {"a pause": (None, _seconds(server, partial(server.publish, SCOPE), rounds))}
 
 
-def _seconds(server, page, times):
-    def once():
+def _seconds(server, call, rounds):
+    times = []
+    for _ in range(2 * rounds):
+        until_idle(server.processes())
         started = time.perf_counter()
-        server.http.get(server.url + page, headers={"Authorization": f"Bearer {server.token}"}).raise_for_status()
-        return time.perf_counter() - started
-
-    return median(once() for _ in range(times))
+        call()
+        times.append(time.perf_counter() - started)
+    return median(times)

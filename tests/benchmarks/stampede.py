@@ -78,6 +78,7 @@ async def _measure(server, count):
         await asyncio.gather(following, return_exceptions=True)
         for worker in workers:
             worker.close()
+    leaving = await _sign_off(server.port, workers[::5])
     longest = max(worker.longest_gap for worker in workers)
     return [
         Figure(
@@ -87,8 +88,19 @@ async def _measure(server, count):
             rows == count,
         ),
         Figure("all are back after a restart", f"{returning:.1f} s after it, which took {down:.1f} s"),
+        Figure(f"{count // 5:,} sign off at once", f"{leaving:.1f} s", "within the guard's 3 s", leaving < 3),
         Figure("the most of a lease that was used", f"{longest:.1f} s", f"under {LEASE} s", longest < LEASE),
     ]
+
+
+async def _sign_off(port, workers):
+    connections = [await HttpConnection.open(port) for _ in workers]
+    started = time.monotonic()
+    calls = (
+        each.call(b"DELETE /api/v1/workers/me", worker.token) for each, worker in zip(connections, workers, strict=True)
+    )
+    assert {status for status, _ in await asyncio.gather(*calls)} == {204}
+    return time.monotonic() - started
 
 
 async def _until_all_have_heard(workers, since):

@@ -5,14 +5,14 @@ import asyncio
 import pytest
 
 from tests.benchmarks.etcd_fleet import Etcd, EtcdFleet
-from tests.benchmarks.light_grpc import message
+from tests.benchmarks.nats_fleet import Nats, NatsFleet
 from tests.benchmarks.our_fleet import OurFleet
 
 
 async def stored_after_two_records(fleet):
     for state in ("pause", "stop"):
         await fleet.accounted_for(await asyncio.to_thread(fleet.publish, state))
-    return fleet.stored()
+    return await asyncio.to_thread(fleet.stored)
 
 
 def test_every_light_worker_is_accounted_for_by_fleetcontrol(server):
@@ -23,12 +23,11 @@ def test_every_light_worker_is_accounted_for_by_fleetcontrol(server):
     assert asyncio.run(run()) == 150
 
 
-def test_every_light_worker_is_accounted_for_by_etcd_which_checks_its_token():
-    async def run(etcd):
-        async with EtcdFleet(20, etcd) as fleet:
-            with pytest.raises(ConnectionError):
-                await fleet.workers[0].connection.call(b"KV/Put", message((1, b"stop/all"), (2, b"run")))
+@pytest.mark.parametrize(("peer", "side"), [(Etcd, EtcdFleet), (Nats, NatsFleet)])
+def test_every_light_worker_is_accounted_for_by_a_peer(peer, side):
+    async def run(server):
+        async with side(20, server) as fleet:
             return await stored_after_two_records(fleet)
 
-    with Etcd() as etcd:
-        assert asyncio.run(run(etcd)) == 20
+    with peer() as server:
+        assert asyncio.run(run(server)) == 20

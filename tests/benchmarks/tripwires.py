@@ -69,7 +69,7 @@ class BusyFleet(OurFleet):
 
 
 def tripwires(options):
-    count, seconds, cores = options.workers[-1], 60 * min(options.minutes, 3), {}
+    count, seconds, cores = options.workers[-1], 60 * options.minutes, {}
     for name, fleet, wired in (
         ("uncounted", OurFleet, False),
         ("without", BusyFleet, False),

@@ -1,24 +1,26 @@
 import asyncio
 
-import httpx
 import pytest
 
 from fleetcontrol.front.application import Application
-from fleetcontrol.front.http import Answer
 from fleetcontrol.front.pools import Pool
+from tests.front.calls import call
 
 
 @pytest.fixture
 def pool_of(monkeypatch, settings):
     """Which of the pools of threads serves a request."""
 
-    async def name_itself(self, call, send):
-        await Answer(200, str(id(self)).encode()).send(send)
+    async def name_itself(self, call):
+        return self
+
+    async def ask(line):
+        return await application(call(line))
 
     monkeypatch.setattr(Pool, "__call__", name_itself)
     settings.FRONT = False
-    client = httpx.AsyncClient(transport=httpx.ASGITransport(Application()), base_url="http://test")
-    return lambda request: asyncio.run(client.request(*request.split())).text
+    application = Application()
+    return lambda line: asyncio.run(ask(line))
 
 
 def test_a_halt_from_the_board_or_the_api_waits_for_no_thread_that_others_can_use_up(pool_of):

@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 from django.utils import timezone
 
-from fleetcontrol.front.http import Call
 from fleetcontrol.front.routes import Routes
 from fleetcontrol.front.scheduling import Scheduler
+from tests.front.calls import call
 from tests.needs import eventually
 
 
@@ -74,7 +74,10 @@ def test_an_attempt_is_timed_by_its_arrival_however_long_the_database_takes(cloc
     async def submit(attempt):
         times.append(attempt.at)
 
+    async def ask_once():
+        await routes.gate(call())
+
     routes, times, arrived = Routes(Scheduler()), [], timezone.now()
     routes.view.lookup, routes.attempts.submit = slow_lookup, submit
-    asyncio.run(routes.gate(Call({"headers": []}, None)))
+    asyncio.run(ask_once())
     assert times == [arrived]

@@ -1,5 +1,6 @@
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from tests.benchmarks.light_http import HttpConnection
@@ -30,3 +31,17 @@ def test_a_crowd_that_joins_at_once_gets_what_each_would_alone(either):
     assert either.get("/feed", answers[0]["token"])["state"] == "pause"
     enrolled = [entry for entry in either.get("/audit", scope=scope)["results"] if entry["action"] == "worker.enrolled"]
     assert sorted(entry["subject"] for entry in enrolled) == sorted({f"worker:{each['id']}" for each in answers[:43]})
+
+
+def test_workers_that_sign_off_together_in_a_halt_each_claim_once(either):
+    token = either.join_token(scope := either.scope())
+    *leaving, _ = workers = [either.post("/workers", token, worker_id=str(number)) for number in range(9)]
+    either.publish(scope)
+    with ThreadPoolExecutor(8) as pool:
+        answers = list(pool.map(lambda worker: either.call("DELETE", "/workers/me", worker["token"]), leaving * 2))
+    assert {answer.status_code for answer in answers} == {204}
+    assert either.verdicts(scope) == {
+        each["worker_id"]: "claimed" if each in leaving else "waiting" for each in workers
+    }
+    assert either.call("GET", "/feed", leaving[0]["token"]).status_code == 401
+    assert [each["action"] for each in either.get("/audit", scope=scope)["results"]].count("worker.signed_off") == 8

@@ -1,5 +1,8 @@
 import asyncio
-from contextlib import closing
+import json
+import select
+import socket
+from contextlib import ExitStack, closing
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +10,7 @@ import pytest
 from fleetcontrol.front import limits
 from fleetcontrol.validation.refusals import Flooding
 from tests.benchmarks.light_http import HttpConnection
+from tests.needs import eventually
 
 
 @pytest.fixture
@@ -81,3 +85,26 @@ def test_a_workers_children_share_one_allowance_for_long_acknowledgements_and_sh
     assert len(refused) >= 3
     assert "A worker and its descendants may send 200 KB a second" in refused[0].json()["detail"]
     assert either.call("POST", "/acks", children[answers.index(refused[0])], json=claim).status_code == 201
+
+
+def test_a_poll_whose_caller_has_gone_no_longer_counts(shared_server):
+    worker = shared_server.enrol(shared_server.scope(lease_seconds=600))
+    poll = f"GET /api/v1/feed?after=0&wait=30 HTTP/1.1\r\nAuthorization: Bearer {worker['token']}\r\n\r\n".encode()
+
+    def another():
+        return shared_server.call("GET", "/feed?after=0&wait=0.01", worker["token"]).status_code
+
+    with ExitStack() as held:
+        polls = [socket.create_connection(("127.0.0.1", shared_server.port)) for _ in range(limits.HELD_POLLS + 1)]
+        for each in polls:
+            held.enter_context(each).sendall(poll)
+        assert (len(select.select(polls, [], [], 20)[0]), another()) == (1, 429)
+    eventually(lambda: another() == 200, timeout=20)
+
+
+def test_an_acknowledgement_that_is_nested_too_deep_is_refused(either):
+    worker, nested = either.enrol(either.scope()), json.loads("[" * 100 + "]" * 100)
+    claim = {"worker_id": "worker", "enforced_epoch": 0, "believes_stopped": False}
+    assert "20 deep" in either.call("POST", "/acks", worker["token"], json=claim | {"more": nested}).json()["detail"]
+    outcomes = [{"task": str(number), "outcome": "completed"} for number in range(30)]
+    assert either.call("POST", "/acks", worker["token"], json=claim | {"outcomes": outcomes}).status_code == 201

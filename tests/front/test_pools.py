@@ -2,19 +2,18 @@ import asyncio
 import threading
 
 import pytest
-from django.http import StreamingHttpResponse
+from django.http import HttpResponse
 
 from fleetcontrol.front import pools
 from fleetcontrol.front.callers import STRANGER, Callers
-from fleetcontrol.front.http import Call
-from fleetcontrol.validation.refusals import Invalid, Unavailable
+from fleetcontrol.front.http import Answer
+from fleetcontrol.validation.refusals import Unavailable
 from fleetcontrol.workers.enrolment import Application, enrol_from
+from tests.front import calls
 
 
-def call(secret="", receive=None, header=b"authorization", prefix="Bearer "):
-    headers = [(header, f"{prefix}{secret}".encode())] if secret else []
-    scope = {"type": "http", "http_version": "1.1", "method": "GET", "path": "/", "query_string": b""}
-    return Call(scope | {"headers": headers}, receive or asyncio.Event().wait)
+def call(secret=""):
+    return calls.call(authorization=f"Bearer {secret}")
 
 
 class ByToken:
@@ -30,7 +29,7 @@ def django(monkeypatch):
         application.served.append(environ["HTTP_AUTHORIZATION"].split()[-1])
         application.go_on.wait(30)
         start_response("200 OK", [])
-        return StreamingHttpResponse([b"done"])
+        return HttpResponse(b"done")
 
     application.served, application.go_on = [], threading.Event()
     monkeypatch.setattr(pools, "WSGIHandler", lambda: application)
@@ -38,7 +37,7 @@ def django(monkeypatch):
 
 
 async def arrive(pool, *calls):
-    tasks = [asyncio.create_task(pool(each, asyncio.Queue().put)) for each in calls]
+    tasks = [asyncio.create_task(pool(each)) for each in calls]
     await asyncio.sleep(0)
     return tasks
 
@@ -50,19 +49,18 @@ def test_a_flood_delays_another_caller_by_one_call_and_only_its_own_excess_is_re
         django.go_on.set()
         return await asyncio.gather(*tasks, return_exceptions=True)
 
-    assert [type(each) for each in asyncio.run(crowd())[50:]] == [type(None), Unavailable, type(None)]
+    assert [type(each) for each in asyncio.run(crowd())[50:]] == [Answer, Unavailable, Answer]
     assert django.served.index("owner") == 2
 
 
 def test_a_call_whose_client_has_left_is_never_served(django):
-    async def gone():
-        return {"type": "http.disconnect"}
-
     async def crowd():
         pool = pools.Pool(ByToken(), threads=1)
-        first, left, last = await arrive(pool, call("first"), call("left", gone), call("last"))
-        with pytest.raises(Invalid):
-            await left
+        (first,), leaving = await arrive(pool, call("first")), calls.connection_to(pool)
+        leaving.data_received(b"GET / HTTP/1.1\r\nAuthorization: Bearer left\r\n\r\n")
+        (last,) = await arrive(pool, call("last"))
+        assert pool.unanswered_for(0) == {"first", "left", "last"}
+        leaving.connection_lost(None)
         django.go_on.set()
         await asyncio.gather(first, last)
 
@@ -90,16 +88,21 @@ def test_wrong_tokens_are_all_one_caller_and_so_is_a_workers_family(committed_fl
     child = enrol_from(actor=parent, application=Application(parent.secret, "child"))
     grandchild = enrol_from(actor=child.worker, application=Application(child.secret, "grandchild"))
     client.force_login(fleet.owner.user)
-    cookie = {"header": b"cookie", "prefix": f"{settings.SESSION_COOKIE_NAME}="}
-    calls = [
-        *map(call, (parent.secret, grandchild.secret, other.secret, fleet.secret_of(fleet.owner))),
-        call(client.session.session_key, **cookie),
-        *(call("fcu_wrong"), call(), call("madeup", **cookie)),
-    ]
+    secrets = (parent.secret, grandchild.secret, other.secret, fleet.secret_of(fleet.owner))
+
+    def logged_in(key):
+        return calls.call(cookie=f"{settings.SESSION_COOKIE_NAME}={key}")
 
     async def identify():
+        asking = [
+            *map(call, secrets),
+            logged_in(client.session.session_key),
+            call("fcu_wrong"),
+            call(),
+            logged_in("madeup"),
+        ]
         with callers._thread:
-            return await asyncio.gather(*map(callers.identify, calls))
+            return await asyncio.gather(*map(callers.identify, asking))
 
     names = asyncio.run(identify())
     assert (names[0] == names[1], len(set(names[:5])), names[5:]) == (True, 4, [STRANGER] * 3)

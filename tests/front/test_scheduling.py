@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from fleetcontrol.api.long_reads import deciding
+from fleetcontrol.audit.precedence import deciding
 from fleetcontrol.front import scheduling as module
 from fleetcontrol.front.scheduling import AT_ONCE, Scheduler
 

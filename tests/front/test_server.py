@@ -92,6 +92,18 @@ def test_killing_serve_alone_leaves_nothing_on_its_port(server):
     eventually(is_refused)
 
 
+def test_a_server_process_that_is_killed_is_replaced_and_no_caller_is_refused_meanwhile(server):
+    _, child = server.processes()
+    child.kill()
+    stop, headers = {"scope": "*", "state": "stop", "reason": "why"}, {"Authorization": f"Bearer {server.token}"}
+    eventually(lambda: not child.is_running())
+    assert (
+        httpx.post(f"{server.url}/api/v1/epochs", json=stop, headers=headers, trust_env=False, timeout=60).status_code
+        == 201
+    )
+    assert "is being replaced" in server.log.read_text()
+
+
 def test_a_worker_that_starts_after_a_pause_on_another_process_is_never_told_to_run(server, tmp_path):
     worker = server.enrol(scope := server.scope())
     with Installation(tmp_path / "second", env=server.env, empty=True) as second:

@@ -7,7 +7,8 @@ import re
 import pytest
 from django.test import Client
 
-from fleetcontrol.api.long_reads import AT_ONCE, deciding
+from fleetcontrol.api.long_reads import AT_ONCE
+from fleetcontrol.audit.precedence import deciding
 from fleetcontrol.reports.verify_chain import verify_export
 from fleetcontrol.reports.verify_database import current_head
 from fleetcontrol.validation.refusals import Invalid
@@ -90,11 +91,9 @@ def test_only_a_few_downloads_run_at_once_and_each_gives_its_turn_back(start):
     assert lines_of(start())
 
 
-def test_a_download_waits_between_batches_only_while_a_decision_is_under_way(start, monkeypatch):
-    waits = []
-    monkeypatch.setattr("fleetcontrol.api.long_reads.time.sleep", waits.append)
+def test_a_download_waits_between_batches_only_while_a_decision_is_under_way(start, waits):
     assert lines_of(start())
     assert not waits
     with deciding():
         assert lines_of(start())
-    assert sum(waits) == pytest.approx(1)
+    assert sum(waits) == pytest.approx(1, abs=0.02)

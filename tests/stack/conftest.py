@@ -33,9 +33,9 @@ class FatalBackend(Receiver):
 class Stack:
     """PostgreSQL, Redis, an SMTP server, a fence back end, two `serve`, two Celery workers and two beats."""
 
-    def __init__(self, folder, running):
+    def __init__(self, folder, running, postgres=None):
         self.folder, self.celery = folder, []
-        postgres = settings.POSTGRES or running.enter_context(Postgres())
+        postgres = postgres or settings.POSTGRES or running.enter_context(Postgres())
         self.redis, self.mailbox = running.enter_context(Redis()), running.enter_context(Mailbox())
         env = {"REDIS_URL": self.redis.url, "FLEETCONTROL_EMAIL_URL": self.mailbox.url}
         self.backend = running.enter_context(FatalBackend(self))

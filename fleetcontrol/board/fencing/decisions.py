@@ -1,6 +1,7 @@
 """Fencing and lifting, each behind a confirmation that shows its reach."""
 
 import re
+from contextlib import suppress
 
 from django import forms
 from django.contrib import messages
@@ -22,7 +23,7 @@ from fleetcontrol.fencing.models import Credential, Fence
 from fleetcontrol.fencing.sync import with_followers
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.names import at_or_below
-from fleetcontrol.validation.refusals import Invalid
+from fleetcontrol.validation.refusals import Conflict, Invalid
 from fleetcontrol.verdicts.decisions import publish
 from fleetcontrol.verdicts.fence_plan import plan_now
 from fleetcontrol.verdicts.tally import roster_under
@@ -133,7 +134,10 @@ def _confirm_fence(
 
 def _pause(request: HttpRequest, authority: Authority, worker: Worker, reason: str) -> None:
     only = Only(workers=(worker.worker_id,))
-    announce(request, publish(actor=authority.actor, scope=worker.scope.name, state="pause", reason=reason, only=only))
+    with suppress(Conflict):  # It was stopped while the form was open, and the fence must still be placed.
+        announce(
+            request, publish(actor=authority.actor, scope=worker.scope.name, state="pause", reason=reason, only=only)
+        )
 
 
 def _confirm_lift(

@@ -23,7 +23,7 @@ __all__ = ["AsyncGuardedTransport", "GuardedTransport"]
 
 _HEADER = "Fleetcontrol-Token"
 _FIRST_HOP = "fleetcontrol_first_hop"
-_LOOK_SECONDS = 0.25
+_LOOK_SECONDS, _LONGEST_REST = 0.25, 5
 # The SDKs of Anthropic and others are built on httpx2, which has the same interface and classes of its own.
 _LIBRARIES = [import_module(name) for name in ("httpx", "httpx2") if find_spec(name)]
 # Anthropic's SDK refuses a transport that derives from httpx's, and httpx takes any. Each checks the class of a stream.
@@ -218,16 +218,19 @@ class _Collector:
             self._thread.start()
 
     def _run(self) -> None:
-        rest = _LOOK_SECONDS
+        looked_for: set[_Transfer] = set()
+        rested_at = 0.0
         while True:
             try:
-                self.dropped.get(timeout=rest).abandon()
+                self.dropped.get(timeout=_LOOK_SECONDS).abandon()
             except Empty:
                 # A response is part of a cycle, and a program that sits out a halt sets off no collection.
-                began = time.monotonic()
-                if any(transfer.work.refusal for transfer in _transfers.copy()):
+                awaited = {transfer for transfer in _transfers.copy() if transfer.work.refusal}
+                if awaited - looked_for or (awaited and time.monotonic() > rested_at):
+                    began = time.thread_time()
                     gc.collect()
-                rest = _LOOK_SECONDS + 20 * (time.monotonic() - began)
+                    rested_at = time.monotonic() + min(20 * (time.thread_time() - began), _LONGEST_REST)
+                looked_for = awaited
 
 
 _transfers: set[_Transfer] = set()

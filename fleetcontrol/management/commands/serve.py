@@ -18,8 +18,9 @@ from fleetcontrol.epochs.publishing import at_least_a_pause, draft, put_in_force
 from fleetcontrol.epochs.schedules import publish_schedules
 from fleetcontrol.epochs.standing import standing_of
 from fleetcontrol.federation.mirroring import pause_unheard
+from fleetcontrol.front.application import Application
 from fleetcontrol.management.database import DatabaseCommand, alone
-from fleetcontrol.management.serving import address_of, keep_children_running, serve
+from fleetcontrol.management.serving import address_of, serve
 from fleetcontrol.notifications.messages import board_link
 from fleetcontrol.scopes.actors import COMMAND_LINE
 from fleetcontrol.scopes.authority import Act, Authority
@@ -56,8 +57,7 @@ class Command(DatabaseCommand):
         self.stdout.flush()
         publish_schedules()
         pause_unheard()
-        keep_children_running()
-        serve(address=address, port=port, processes=workers)
+        serve(Application().serve, address=address, port=port, processes=workers)
 
     def _attend_to_a_generated_key(self) -> None:
         """Beside PostgreSQL the data folder may not last, so the only copy of a secret waits for a key that has."""
