@@ -99,6 +99,7 @@ def _new_installation_time(request, monkeypatch):
     monkeypatch.setattr(reports, "_reporters", reports.Reporters())
     monkeypatch.setattr(steps, "_memory", steps.Memory())
     monkeypatch.setattr(precedence, "_spreading_until", 0.0)
+    precedence.note_reading(has_caught_up=True)
     monkeypatch.setattr(refreshes, "_shared", {})
 
 

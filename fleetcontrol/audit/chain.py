@@ -13,18 +13,19 @@ from fleetcontrol.audit.actions import Action, Stale
 from fleetcontrol.audit.hashing import HASHED, canonical, digest, rfc3339
 from fleetcontrol.audit.listeners import notify_other_processes, wake_listeners
 from fleetcontrol.audit.models import Entry, Head
-from fleetcontrol.audit.prepared import prepared
 
 logger = logging.getLogger("fleetcontrol.events")
 
 _LISTED = 20
 __all__ = ["append_all", "digest", "hashed_fields", "head", "rfc3339"]
-_heads = prepared(lambda: Head.objects.values_list("entry", "hash"))
 
 
 def head() -> tuple[int, str]:
-    """The number and hash of the last entry."""
-    return _heads()[0]
+    """The number and hash of the last entry. Each server process asks ten times a second."""
+    with connection.cursor() as cursor:
+        cursor.execute(f"SELECT entry, hash FROM {Head._meta.db_table}")
+        number, last_hash = cursor.fetchone()
+    return number, last_hash
 
 
 def log_entry(entry: Entry) -> None:

@@ -3,6 +3,7 @@
 That is only for speed. Every process also finds what the others have committed by reading the chain.
 """
 
+import time
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 
@@ -36,8 +37,9 @@ def notify_other_processes() -> None:
 
 
 def wait_for_other_processes(seconds: float) -> bool:
-    """From a thread that does nothing else. Returns whether a process has notified, which on SQLite none can."""
+    """From a thread that does nothing else. Returns early, and True, once one notifies, which on SQLite none can."""
     if connection.vendor != "postgresql":
+        time.sleep(seconds)
         return False
     with connection.cursor() as cursor, connection.wrap_database_errors:
         cursor.execute(f"LISTEN {_CHANNEL}")

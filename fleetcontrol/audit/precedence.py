@@ -1,19 +1,24 @@
 """What goes first in a server process: a decision, then the workers' hearing and answering of it, then the rest.
 
-Its threads share one interpreter, so each that is busy slows every other.
+Its threads share one interpreter, so each that is busy slows every other. That slows the event loop most, which lets go
+of the interpreter at each request. So the rest also waits while the loop is behind: a stop may be among what it has
+yet to read.
 """
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from math import inf
 from typing import Any
 
 from django.db import connection
 
 PATIENCE_SECONDS = 1.0
 _STEP_SECONDS = 0.01
+_BEHIND_SECONDS = 0.02
 _decisions: list[object] = []
 _spreading_until = 0.0
+_loop_behind_at = inf
 
 
 @contextmanager
@@ -35,10 +40,19 @@ def note_spreading(seconds: float) -> None:
     _spreading_until = time.monotonic() + seconds
 
 
+def note_reading(*, has_caught_up: bool) -> None:
+    """The event loop has begun to read what has arrived, or has read all of it."""
+    global _loop_behind_at
+    _loop_behind_at = inf if has_caught_up else time.monotonic() + _BEHIND_SECONDS
+
+
+def loop_is_behind() -> bool:
+    return time.monotonic() > _loop_behind_at
+
+
 @contextmanager
-def giving_way() -> Iterator[None]:
-    """Have this thread wait for those before each read, for a second in all. It never waits inside a write."""
-    patience = PATIENCE_SECONDS
+def giving_way(patience: float = PATIENCE_SECONDS) -> Iterator[None]:
+    """Have this thread wait for those before each read, for so many seconds in all. It never waits inside a write."""
 
     def after_the_urgent(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
         nonlocal patience
@@ -53,7 +67,7 @@ def giving_way() -> Iterator[None]:
 def give_way(at_most: float = PATIENCE_SECONDS) -> float:
     """Wait while something more urgent is under way, and return for how long that was."""
     started = now = time.monotonic()
-    while (_decisions or now < _spreading_until) and now < started + at_most:
+    while (_decisions or now < _spreading_until or loop_is_behind()) and now < started + at_most:
         time.sleep(_STEP_SECONDS)
         now = time.monotonic()
     return now - started

@@ -20,6 +20,8 @@ from fleetcontrol.scopes.authority import Authority
 
 # With no new audit entry, only the time and the last contacts can have changed.
 REUSED_FOR = timedelta(seconds=0.5)
+# In a request's META: when it came, before any wait for a thread.
+ARRIVED = "fleetcontrol.arrived"
 _KEPT_SECONDS = 10
 _ANYONES_TOKEN = secrets.token_hex(32)
 
@@ -49,8 +51,8 @@ def shared_page(view: Page) -> View:
     @page
     @wraps(view)
     def answer(request: HttpRequest, authority: Authority, **route: Any) -> HttpResponse:
-        arrived = time.monotonic()
-        shared = _shared_by(request, authority, arrived) if "HX-Request" in request.headers else _Shared()
+        arrived = request.META.get(ARRIVED) or time.monotonic()
+        shared = _shared_by(request, authority, time.monotonic()) if request.htmx else _Shared()  # type: ignore[attr-defined]
         with shared.lock:
             if shared.serves(arrived):
                 content = shared.content

@@ -24,12 +24,12 @@ _conductors: dict[int, threading.Thread] = {}
 _under_way = prepared(under_way)
 
 
-def attend_drills() -> None:
-    """Call it a few times a second. A fault in one drill holds up no other."""
+def attend_drills() -> bool:
+    """Returns whether any is under way. Call it twice a second while one is. A fault in one holds up no other."""
     faults = []
     for pk in [pk for pk, thread in _conductors.items() if not thread.is_alive()]:
         del _conductors[pk]
-    for drill in _under_way():
+    for drill in (drills := _under_way()):
         try:
             with suppress(Ended):
                 follow_roll_call(drill) if drill.kind == Kind.ROLL_CALL else _attend_rehearsal(drill)
@@ -38,6 +38,7 @@ def attend_drills() -> None:
     start_scheduled_drills()
     if faults:
         raise ExceptionGroup("Some drills could not be attended to.", faults)
+    return bool(drills)
 
 
 def _attend_rehearsal(drill: Drill) -> None:

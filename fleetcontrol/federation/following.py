@@ -214,8 +214,8 @@ class Followers:
         self._name = random_name()
         self._running: dict[int, _Running] = {}
 
-    def attend(self) -> None:
-        """Call it at least once a second."""
+    def attend(self) -> bool:
+        """Returns whether there is any link. While there is, call it at least once a second."""
         for running in self._running.values():
             running.cut_late_calls()
         held = hold_links(self._name)
@@ -224,6 +224,7 @@ class Followers:
                 self._running.pop(pk).end()
         for pk in held.keys() - self._running.keys():
             self._running[pk] = _Running(held[pk])
+        return bool(held or _links_not_left())
 
     def wake(self) -> None:
         for running in tuple(self._running.values()):

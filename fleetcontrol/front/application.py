@@ -20,8 +20,6 @@ from fleetcontrol.tasks.background import keeping_deadlines
 from fleetcontrol.validation.refusals import Flooding, Refusal
 from fleetcontrol.verdicts.observers import note_backlog
 
-# After a restart every worker connects at once.
-CONNECTIONS_WAITING = 16_384
 ENDING_SECONDS = 2
 _BACKLOG_SECONDS = 1.0
 
@@ -74,7 +72,7 @@ class Application:
             # A loop that fails ends the process, and `serve` starts another.
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(each()) for each in loops]
-                server = await loop.create_server(connections.accept, sock=listener, backlog=CONNECTIONS_WAITING)
+                server = await connections.listen(listener)
                 await ending.wait()
                 server.close()
                 await connections.close(ENDING_SECONDS)

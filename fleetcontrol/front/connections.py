@@ -5,17 +5,22 @@ A halt is two requests from every worker, and a general server spends longer on 
 
 import asyncio
 import logging
+import select
+import socket
 import time
 from collections.abc import Awaitable, Callable
 from email.utils import formatdate
 from http import HTTPStatus
 from math import inf
+from string import punctuation
 from typing import Any, cast
+from urllib.parse import quote
 
 import httptools
 from django.conf import settings
 
 from fleetcontrol.api.parsing import too_large
+from fleetcontrol.audit.precedence import note_reading
 from fleetcontrol.front.http import GATE, Answer, Call, Paths
 from fleetcontrol.validation.refusals import HeadTooLarge, Invalid, Refusal, TooSlow, Unavailable
 
@@ -31,6 +36,9 @@ _LINGER_SECONDS, _DISCARDED_AT_MOST = 5, 16 * 1024 * 1024
 # Any decision or plain acknowledgement is smaller, so no crowd of large bodies can keep one out.
 _ALWAYS_TAKEN = 32 * 1024
 _HELD_AT_MOST = 64 * 1024 * 1024
+# After a restart every worker connects at once.
+_CONNECTIONS_WAITING = 16_384
+_BODILESS = (204, 304)
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 # Returns the answer, or None once it has streamed one.
@@ -45,10 +53,33 @@ class Connections:
         self.open: set[Connection] = set()
         self.answering: set[asyncio.Task[None]] = set()
         self.room, self.date = _HELD_AT_MOST, b""
+        self.is_reading = False
+        self._unaccepted, self._has_accepted = select.poll(), False
         self.check_times()
 
+    async def listen(self, listener: socket.socket) -> asyncio.Server:
+        self._unaccepted.register(listener, select.POLLIN)
+        return await self.loop.create_server(self.accept, sock=listener, backlog=_CONNECTIONS_WAITING)
+
     def accept(self) -> "Connection":
+        self._has_accepted = True
+        self.begin_reading()
         return Connection(self)
+
+    def begin_reading(self) -> None:
+        if not self.is_reading:
+            self.is_reading = True
+            note_reading(has_caught_up=False)
+            self.loop.call_soon(self._end_reading)
+
+    def _end_reading(self) -> None:
+        """At the loop's next turn it has read every socket, but has accepted only one more connection."""
+        has_accepted, self._has_accepted = self._has_accepted, False
+        if has_accepted and self._unaccepted.poll(0):
+            self.loop.call_soon(self._end_reading)
+        else:
+            self.is_reading = False
+            note_reading(has_caught_up=True)
 
     def check_times(self) -> None:
         now, self.date = time.monotonic(), f"date: {formatdate(usegmt=True)}\r\n".encode()
@@ -107,6 +138,11 @@ class Connection(asyncio.Protocol):
             self._drained, self.deadline = None, inf if self._task else time.monotonic() + IDLE_SECONDS
 
     def data_received(self, data: bytes) -> None:
+        self._shared.begin_reading()
+        if not (self._received or data.isascii()) and self._body is None:
+            # curl sends an address as it was typed, and the parser takes only ASCII there.
+            line, end, rest = data.partition(b"\r\n")
+            data = quote(line, safe=f" {punctuation}").encode() + end + rest
         self._received += len(data)
         if self._deaf:
             if self._received > _DISCARDED_AT_MOST:
@@ -191,7 +227,7 @@ class Connection(asyncio.Protocol):
             self._droppable = False
 
     async def begin_stream(self, status: int, headers: bytes, *, has_length: bool) -> None:
-        self._chunked = not (has_length or self._is_old or self._call.method == "HEAD")
+        self._chunked = not (has_length or self._is_old or self._call.method == "HEAD" or status in _BODILESS)
         self._unsent = self._head(status, headers + (b"transfer-encoding: chunked\r\n" if self._chunked else b""))
 
     async def stream(self, part: bytes) -> bool:
@@ -245,7 +281,7 @@ class Connection(asyncio.Protocol):
                 self.deadline = time.monotonic() + IDLE_SECONDS
 
     def _whole(self, answer: Answer, *, bodiless: bool = False) -> bytes:
-        if answer.status in (204, 304):
+        if answer.status in _BODILESS:
             return self._head(answer.status, answer.headers)
         head = self._head(answer.status, b"%bcontent-length: %d\r\n" % (answer.headers, len(answer.body)))
         return head if bodiless else head + answer.body

@@ -17,7 +17,8 @@ from django.conf import settings
 from django.core.handlers.wsgi import WSGIHandler
 
 from fleetcontrol.api.errors import too_busy
-from fleetcontrol.audit.precedence import deciding, giving_way
+from fleetcontrol.audit.precedence import PATIENCE_SECONDS, deciding, giving_way
+from fleetcontrol.board.refreshes import ARRIVED
 from fleetcontrol.front.callers import STRANGER, Callers
 from fleetcontrol.front.http import GATE, Answer, Call, Paths, Route
 
@@ -40,7 +41,7 @@ class Pool:
     ) -> None:
         """A caller may have so many calls `waiting`, and by default use all the threads, or else `each` of them."""
         self._callers, self._urgent, self._waiting, self._each = callers, urgent, waiting, each
-        self._manner = giving_way if gives_way else nullcontext
+        self._gives_way = gives_way
         self._free, self._serving = threads, Counter[str]()
         self._queues: dict[str, deque[asyncio.Future[None]]] = {}
         self._arrivals: dict[Call, float] = {}
@@ -52,8 +53,9 @@ class Pool:
         try:
             caller = await self._take_a_thread(call)
             try:
+                environ = _environ(call) | {ARRIVED: self._arrivals[call]}
                 with deciding() if self._urgent and caller != STRANGER else nullcontext():
-                    return await loop.run_in_executor(self._threads, self._run, call, _environ(call), loop)
+                    return await loop.run_in_executor(self._threads, self._run, call, environ, loop)
             finally:
                 self._give_back(caller)
         finally:
@@ -104,7 +106,8 @@ class Pool:
     def _run(self, call: Call, environ: dict[str, Any], loop: asyncio.AbstractEventLoop) -> Answer | None:
         """On one of the threads. A download is passed on part by part, as fast as it is read."""
         headers: list[tuple[str, str]] = []
-        with self._manner():
+        only_reads = self._gives_way and call.method in ("GET", "HEAD")
+        with giving_way(environ[ARRIVED] + PATIENCE_SECONDS - time.monotonic()) if only_reads else nullcontext():
             response = self._django(environ, lambda _, given: headers.extend(given))
         with closing(response):
             if not response.streaming:
@@ -165,7 +168,7 @@ def pools_by_route(paths: Paths, callers: Callers) -> dict[Route, Pool]:
         paths.enrol: pool(threads=2),
         GATE: pool(threads=4),
         # Judging a batch takes a while, so no one observer may hold every thread.
-        paths.activity: pool(threads=4, waiting=100, each=1, gives_way=True),
+        paths.activity: pool(threads=4, waiting=100, each=1),
         **{paths.named("GET", name): health for name in ("healthz", "api:healthz")},
         **{paths.named("POST", name): logins for name in ("account_login", "mfa_authenticate")},
         **{paths.named("GET", name): sso for name in ("sso", "sso-return")},

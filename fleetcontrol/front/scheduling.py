@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from math import ceil
 from typing import Any, TypeVar
 
-from fleetcontrol.audit.precedence import decisions_under_way, note_spreading
+from fleetcontrol.audit.precedence import decisions_under_way, loop_is_behind, note_spreading
 
 T = TypeVar("T")
 TICK_SECONDS = 0.05
@@ -108,8 +108,8 @@ class Scheduler:
             asyncio.get_running_loop().call_later(_LOOK_SECONDS, self._turn)
 
     def gives_way(self) -> bool:
-        """Whether the crowd's work should wait, to leave the interpreter to a decision."""
-        if not decisions_under_way():
+        """Whether the crowd's work should wait, to leave the interpreter to a decision or to finding one."""
+        if not (decisions_under_way() or loop_is_behind()):
             return False
         if (now := time.monotonic()) > self._gave_way_at + _GIVING_WAY_EVERY:
             self._gave_way_at = now

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from django.db import Error, connection
+from django.db import Error
 from django.db.models import QuerySet
 
 from fleetcontrol.api.errors import database_unavailable
@@ -103,7 +103,7 @@ def _changes(since: Position) -> News:
 
 
 class View:
-    """The process's cache of workers and feeds. All of it runs on the event loop, except the listener in `follow`."""
+    """The process's cache of workers and feeds. All of it runs on the event loop, except the listeners."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
@@ -134,7 +134,7 @@ class View:
         return self._parked[worker.scope].add(worker, seconds)
 
     async def follow(self) -> None:
-        """Read the database whenever someone asks or this process commits, and several times a second anyway."""
+        """Read the database whenever someone asks or any process commits, and each second anyway."""
         loop = asyncio.get_running_loop()
 
         def committed() -> None:
@@ -144,7 +144,7 @@ class View:
         with self._thread, listening(committed, ignoring=ROUTINE):
             while True:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(0 if self._asking else REREAD_SECONDS):
+                    async with asyncio.timeout(0 if self._asking else TRUSTED_SECONDS):
                         await self._due.wait()
                 self._due.clear()
                 await self._read()
@@ -152,12 +152,18 @@ class View:
     async def follow_other_processes(self) -> None:
         thread = DatabaseThread("front-listener")
         with thread:
-            while connection.vendor == "postgresql":
+            while True:
                 try:
-                    if await thread.run(wait_for_other_processes, TRUSTED_SECONDS):
-                        self._due.set()
+                    await thread.run(self._until_out_of_date)
                 except Error:
-                    await asyncio.sleep(TRUSTED_SECONDS)
+                    await asyncio.sleep(REREAD_SECONDS)
+                self._due.set()
+
+    def _until_out_of_date(self) -> None:
+        """On the listener's thread. It returns in time for a read to keep the view trusted."""
+        for _ in range(int(TRUSTED_SECONDS / REREAD_SECONDS) - 2):
+            if wait_for_other_processes(REREAD_SECONDS) or head() != self._position:
+                return
 
     def _confirm(self, secret: str) -> asyncio.Future[bool]:
         self._due.set()

@@ -50,6 +50,7 @@ def serve(serving: Serving, *, address: str, port: int, processes: int) -> None:
     options = {"reuse_port": processes > 1, "dualstack_ipv6": address == "::"}
     children: list[_Child] = []
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, lambda *_: None)  # There is nothing to reload.
     try:
         # Held here, so that callers wait for a process that is being replaced, and are not refused.
         for _ in range(processes):
@@ -87,13 +88,14 @@ class _Child:
         signal.signal(signal.SIGINT, lambda *_: None)  # Ctrl-C reaches the parent too, which ends this in good order.
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         threading.Thread(target=_end_with_parent, name="parent-watch", daemon=True).start()
+        status = 0
         try:
             uvloop.run(self._serving(self.listener))
         except Exception:
             logger.exception("A server process failed.")
-            sys.exit(1)
-        finally:
-            logging.shutdown()
+            status = 1
+        logging.shutdown()
+        os._exit(status)  # A thread that is stuck must not keep it from being replaced.
 
     def _wake_if_frozen(self) -> None:
         """Killing it would do too, but loses the polls that it holds."""
@@ -120,8 +122,8 @@ def _tune_interpreter() -> None:
     # Each waiting worker is a dozen objects, which by default would be searched for garbage again and again.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
-    # A publish lets go of the interpreter at each query, and waits this long to get it back from a busy event loop.
-    sys.setswitchinterval(0.001)
+    # A publish and the event loop often let go of the interpreter, and a busy thread then keeps it for this long.
+    sys.setswitchinterval(0.0002)
 
 
 def _end_with_parent() -> None:

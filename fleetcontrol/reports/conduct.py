@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
+from fleetcontrol.audit.hashing import canonical
 from fleetcontrol.audit.models import Entry, details_of
 from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.epochs.standing import NO_HALT, Standing, standings_under
@@ -239,10 +240,13 @@ def conduct_in(span: Span, record: Record, first_entry: int) -> list[Conduct]:
 
 def _add_claims(rows: dict[int, Conduct], span: Span, record: Record, first_entry: int) -> None:
     acks = Ack.objects.filter(row__scope__in=span.scopes, entry__gt=first_entry, entry__lt=span.last_entry)
+    listed = set[tuple[int, str]]()
     for ack in acks.order_by("pk").values_list(*_SAID, *_TOLD, named=True):
         if (row := rows.get(ack.row_id)) is None:
             continue
-        row.outcomes += [each for each in ack.outcomes or () if each not in row.outcomes]
+        told = [((ack.row_id, canonical(each)), each) for each in ack.outcomes or ()]
+        row.outcomes += [each for key, each in told if key not in listed]
+        listed.update(key for key, _ in told)
         if ack.enforced_epoch < record.stop_epoch:
             continue
         if row.claim is None or (ack.enforced_epoch, ack.seq) >= (row.claim.enforced_epoch, row.claim.seq):

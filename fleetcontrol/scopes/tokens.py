@@ -233,13 +233,14 @@ def note_use(token: Token) -> None:
         _unsaved[used.secret_hash] = now
 
 
-def save_uses() -> None:
-    """Each server process calls this, from one thread."""
+def save_uses() -> bool:
+    """Each server process calls this, from one thread. Returns whether more are left."""
     if not (uses := list(_unsaved.copy().items())[:_PER_WRITE]):
-        return
+        return False
     with write(bulk=True):
         for secret_hash, at in uses:
             for rows in (Token.objects.all(), OldSecret.objects.all()):
                 rows.filter(secret_hash=secret_hash).exclude(last_used_at__gt=at).update(last_used_at=at)
     for secret_hash, _ in uses:
         del _unsaved[secret_hash]
+    return bool(_unsaved)

@@ -37,7 +37,7 @@ _PROBE_BYTES = 128 * 1024
 _PROBE_SECONDS = 30
 _LITTLE_ROOM = 16 * 1024 * 1024
 SERVE, CELERY = "serve", "celery"
-_NOTE_EVERY = timedelta(seconds=0.9)
+_CELERY_NOTES, _SWEEP_NOTES = timedelta(seconds=0.9), timedelta(seconds=2.9)
 # Longer than Celery leaves between notes, and short enough that `serve` takes over within a deadline's 2 seconds.
 _CELERY_QUIET = timedelta(seconds=1.5)
 _STALLED = timedelta(seconds=10)
@@ -194,9 +194,10 @@ def celery_is_sweeping() -> bool:
 
 
 def note_sweep(last: SweepState, *, by: str, failed_steps: list[str]) -> None:
-    """Record that a sweep has run: about once a second, however many sweep."""
+    """Record that a sweep has run: every few seconds however many sweep, or each second if `serve` relies on it."""
     relied_on = by == CELERY and not failed_steps
-    if last.failed_steps == failed_steps and _within(last.celery_at if relied_on else last.ran_at, _NOTE_EVERY):
+    is_noted = _within(last.celery_at, _CELERY_NOTES) if relied_on else _within(last.ran_at, _SWEEP_NOTES)
+    if last.failed_steps == failed_steps and is_noted:
         return
     now = clock.now()
     note = {"ran_at": now, "ran_by": by, "failed_steps": failed_steps} | ({"celery_at": now} if relied_on else {})

@@ -80,6 +80,10 @@ class Snapshot:
         if Summary.read().facts == self._facts:
             self._until = min([self._taken_at + WHOLE_EVERY, *_times(self._taken_at)])
 
+    def is_quiet_for(self, seconds: float) -> bool:
+        """Whether only a write could make a sweep matter within so long."""
+        return not self._last_heard and clock.now() + timedelta(seconds=seconds) < self._until
+
     def still_holds(self, summary: Summary) -> bool:
         if summary.facts != self._facts or clock.now() >= self._until:
             return False

@@ -138,6 +138,10 @@ def sweep(*, by: str = SERVE, start_jobs: Callable[[JobKind[Any]], None] = start
     return failed
 
 
+def is_quiet_for(seconds: float) -> bool:
+    return bool(_memory.snapshot and _memory.snapshot.is_quiet_for(seconds))
+
+
 def _try(step: Step, start_jobs: Callable[[JobKind[Any]], None], known_to_fail: list[str]) -> bool:
     try:
         start_jobs(step) if isinstance(step, JobKind) else step()

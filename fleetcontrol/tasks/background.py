@@ -10,7 +10,7 @@ from datetime import timedelta
 from django.conf import settings
 from django.db import Error, close_old_connections, connections
 
-from fleetcontrol.audit.actions import ROUTINE
+from fleetcontrol.audit.actions import ROUTINE, Action
 from fleetcontrol.audit.listeners import listening
 from fleetcontrol.audit.precedence import giving_way
 from fleetcontrol.drills.running import attend_drills
@@ -19,12 +19,12 @@ from fleetcontrol.jobs.runner import start_here
 from fleetcontrol.logins.memberships import recheck_groups
 from fleetcontrol.scopes.tokens import save_uses
 from fleetcontrol.sweep.health import celery_is_sweeping, note_up, watch_storage
-from fleetcontrol.sweep.steps import JOB_KINDS, sweep
+from fleetcontrol.sweep.steps import JOB_KINDS, is_quiet_for, sweep
 from fleetcontrol.sweep.unreadable import KeyWatch
 
 logger = logging.getLogger(__name__)
 
-_SHORTEST_REST = 0.1
+_SHORTEST_REST, _QUIET_REST = 0.1, 1
 # How long a due job is left to Celery.
 _LONGEST_WAIT = timedelta(seconds=2)
 
@@ -32,13 +32,22 @@ _LONGEST_WAIT = timedelta(seconds=2)
 @contextmanager
 def keeping_deadlines() -> Iterator[None]:
     """Run the background loops, each on a thread, so that a hung broker holds up only the one that talks to it."""
-    sweeping = _Loop("sweep", do_what_celery_does_not)
-    woken = [sweeping, _Loop("wake Celery", _wake_celery, ticks=False)] if settings.REDIS_URL else [sweeping]
+    sweeping = _Loop("sweep", do_what_celery_does_not, rest=_QUIET_REST)
+    woken = [sweeping, _Loop("wake Celery", _wake_celery, rest=None)] if settings.REDIS_URL else [sweeping]
     followers = Followers()
-    loops = [_Loop("note that the server is up", note_up), _Loop("follow upstreams", followers.attend), *woken]
-    loops += [_Loop("attend to drills", attend_drills), _Loop("note the use of tokens", save_uses)]
-    loops += [_Loop("check that a stop could be stored", watch_storage)]
-    loops += [_Loop("check the secret key", KeyWatch().attend), _Loop("check people's groups", recheck_groups)]
+    links, drills = (
+        _Loop("follow upstreams", followers.attend, rest=2),
+        _Loop("attend to drills", attend_drills, rest=2),
+    )
+    loops = [*woken, links, drills, _Loop("note that the server is up", note_up, rest=1)]
+    loops += [
+        _Loop("note the use of tokens", save_uses, rest=2),
+        _Loop("check that a stop could be stored", watch_storage),
+    ]
+    loops += [
+        _Loop("check the secret key", KeyWatch().attend, rest=2),
+        _Loop("check people's groups", recheck_groups, rest=2),
+    ]
 
     def committed() -> None:
         for loop in woken:
@@ -47,7 +56,12 @@ def keeping_deadlines() -> Iterator[None]:
     for loop in loops:
         loop.start()
     try:
-        with listening(followers.wake), listening(committed, ignoring=ROUTINE):
+        with (
+            listening(followers.wake),
+            listening(committed, ignoring=ROUTINE),
+            listening(links.wake, ignoring=_all_but("UPSTREAM_")),
+            listening(drills.wake, ignoring=_all_but("DRILL_")),
+        ):
             yield
     finally:
         for loop in loops:
@@ -55,14 +69,20 @@ def keeping_deadlines() -> Iterator[None]:
         followers.end()
 
 
-def do_what_celery_does_not() -> None:
+def _all_but(prefix: str) -> set[Action]:
+    return {action for action in Action if not action.name.startswith(prefix)}
+
+
+def do_what_celery_does_not() -> bool:
+    """Returns whether the next tick may have anything to do."""
     close_old_connections()
     if settings.REDIS_URL and celery_is_sweeping():
         for kind in JOB_KINDS:
             start_here(kind, waited=_LONGEST_WAIT)
-    else:
-        with giving_way():
-            sweep()
+        return True
+    with giving_way(settings.TICK_SECONDS):
+        sweep()
+    return not is_quiet_for(_QUIET_REST)
 
 
 def _wake_celery() -> None:
@@ -77,11 +97,12 @@ def _wake_celery() -> None:
 
 
 class _Loop(threading.Thread):
-    """A thread that works at every tick and when woken, but rests enough to leave most of the CPU to serving."""
+    """A thread that works when woken and at every tick, but rests enough to leave most of the CPU to serving."""
 
-    def __init__(self, name: str, work: Callable[[], object], *, ticks: bool = True) -> None:
+    def __init__(self, name: str, work: Callable[[], object], *, rest: float | None = 0) -> None:
+        """Unless the work says that it has more to attend to, the next may wait for `rest` seconds, or for good."""
         super().__init__(name=name, daemon=True)
-        self._work, self._ticks = work, ticks
+        self._work, self._rest = work, rest
         self._woken, self._ended = threading.Event(), threading.Event()
         self._failing = False
 
@@ -96,20 +117,23 @@ class _Loop(threading.Thread):
         while not self._ended.is_set():
             self._woken.clear()
             started = time.thread_time()
-            self._try()
-            rest = min(max(_SHORTEST_REST, 3 * (time.thread_time() - started)), settings.TICK_SECONDS)
-            self._ended.wait(rest)
-            self._woken.wait(settings.TICK_SECONDS - rest if self._ticks else None)
+            has_more = self._try()
+            least = min(max(_SHORTEST_REST, 3 * (time.thread_time() - started)), settings.TICK_SECONDS)
+            most = None if self._rest is None else max(0 if has_more else self._rest, settings.TICK_SECONDS)
+            done_at = time.monotonic()
+            if self._woken.wait(most):
+                self._ended.wait(done_at + least - time.monotonic())
         connections.close_all()
 
-    def _try(self) -> None:
+    def _try(self) -> bool:
         try:
-            self._work()
+            has_more = bool(self._work())
         except Exception as error:
             if not self._failing:
                 is_outage = isinstance(error, Error | ConnectionError)
                 logger.warning("Cannot %s: %s", self.name, error, exc_info=not is_outage)
             self._failing = True
             connections.close_all()
-        else:
-            self._failing = False
+            return True
+        self._failing = False
+        return has_more

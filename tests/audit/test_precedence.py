@@ -1,6 +1,6 @@
 import pytest
 
-from fleetcontrol.audit.precedence import deciding, giving_way, note_spreading
+from fleetcontrol.audit.precedence import deciding, giving_way, note_reading, note_spreading
 from fleetcontrol.audit.writing import write
 from fleetcontrol.verdicts.tally import roster_under
 
@@ -25,3 +25,13 @@ def test_a_write_never_waits_for_the_decision_that_needs_its_lock(committed_flee
     with deciding(), giving_way(), write():
         committed_fleet.pause()
     assert not waits
+
+
+def test_a_reader_waits_once_the_event_loop_has_fallen_behind(committed_fleet, waits):
+    note_reading(has_caught_up=False)
+    with giving_way():
+        roster_under("*")
+        assert not waits
+        waits.append(0.1)
+        roster_under("*")
+    assert sum(waits) == pytest.approx(1.1, abs=0.02)

@@ -1,6 +1,5 @@
 """A handler that does nothing, on the server and settings that `serve` uses: `python -m tests.benchmarks.bare PORT`."""
 
-import asyncio
 import sys
 
 from fleetcontrol.cli import start_django
@@ -11,7 +10,7 @@ async def serve(listener):
         return allowed
 
     allowed = Answer(200, b'{"allowed":true}')
-    server = await asyncio.get_running_loop().create_server(Connections(bare, Paths()).accept, sock=listener)
+    server = await Connections(bare, Paths()).listen(listener)
     await server.serve_forever()
 
 

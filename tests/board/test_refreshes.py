@@ -41,6 +41,12 @@ def test_owners_share_a_refresh_but_never_one_from_before_anything_happened(flee
     assert len(renderings) == 4
 
 
+def test_a_whole_page_is_never_shared_whatever_its_request_claims(fleet, board, clock):
+    first, second = (board(fleet.person("owner", "fleet", name)) for name in ("first-owner", "second-owner"))
+    assert "first-owner" in first.get("/", headers={"HX-Request": "1"}).text
+    assert "first-owner" not in second.get("/", headers=REFRESH).text
+
+
 def test_nobody_is_shown_a_refresh_that_was_made_for_other_roles(fleet, board, clock):
     owner, neighbour = board(), board(fleet.person("auditor", "fleet/b"))
     assert "fleet/a" in owner.get("/", headers=REFRESH).text

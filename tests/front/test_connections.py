@@ -26,6 +26,8 @@ def site(environ, start_response):
     elif path in ("/parts", "/sized", "/broken"):
         parts = (b"%d" % (10 // n) for n in (1, 2, 0 if path == "/broken" else 5))
         response = StreamingHttpResponse(parts, headers={"Content-Length": "4"} if path == "/sized" else {})
+    elif path == "/unchanged":
+        response = StreamingHttpResponse([], status=304)
     else:
         shown = [environ.get("HTTP_X_SAID", ""), environ["QUERY_STRING"]]
         response = HttpResponse("|".join(shown).encode() + b"|" + environ["wsgi.input"].read())
@@ -72,9 +74,9 @@ def to_the_end(opened):
 
 
 def test_one_connection_carries_whole_answers_downloads_and_heads_in_turn(served):
-    asked = ["GET /parts", "GET /sized", "HEAD /parts", "HEAD /sized", "HEAD /", "GET /?a=b"] * 20
+    asked = ["GET /parts", "GET /sized", "HEAD /parts", "HEAD /sized", "HEAD /", "GET /unchanged", "GET /?a=b"] * 20
     answers = [served.http.request(*line.split()) for line in asked]
-    assert [answer.text for answer in answers] == ["1052", "1052", "", "", "", "|a=b|"] * 20
+    assert [answer.text for answer in answers] == ["1052", "1052", "", "", "", "", "|a=b|"] * 20
     assert len({id(answer.extensions["network_stream"]) for answer in answers}) == 1
 
 
@@ -101,6 +103,10 @@ def test_a_body_arrives_however_it_is_framed_and_split(served, framing, body):
 
 def test_an_old_client_gets_a_download_with_no_chunks_and_then_the_end(served):
     assert to_the_end(served.send(b"GET /parts HTTP/1.0\r\n\r\n")).endswith(b"connection: close\r\n\r\n1052")
+
+
+def test_an_address_may_be_sent_as_it_was_typed(served):
+    assert to_the_end(served.send("GET /é?name=é HTTP/1.0\r\n\r\n".encode())).endswith(b"|name=%C3%A9|")
 
 
 def test_the_gate_is_answered_without_the_body_that_a_proxy_only_announces(served):

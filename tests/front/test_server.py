@@ -94,6 +94,8 @@ def test_killing_serve_alone_leaves_nothing_on_its_port(server):
 
 def test_a_server_process_that_is_killed_is_replaced_and_no_caller_is_refused_meanwhile(server):
     _, child = server.processes()
+    server.signal(signal.SIGHUP)
+    assert server.call("GET", "/healthz").status_code == 200
     child.kill()
     stop, headers = {"scope": "*", "state": "stop", "reason": "why"}, {"Authorization": f"Bearer {server.token}"}
     eventually(lambda: not child.is_running())
