@@ -148,7 +148,9 @@ def visible_interruptions(
 
 def count_unknown_lately(roster: Roster) -> int:
     """Those of the last day in a roster's scopes whose effect is unknown, and that nobody has dealt with."""
-    lately = Q(at__gt=roster.now - timedelta(days=1), row__scope__in=list(roster.standings))
+    # Given a join, SQLite would go through every worker that the scopes have ever had.
+    is_theirs = Exists(Worker.objects.filter(pk=OuterRef("row"), scope__in=list(roster.standings)))
+    lately = Q(is_theirs, at__gt=roster.now - timedelta(days=1))
     return listed(lately).filter(effect=Effect.UNKNOWN, dealt_with=None).count()
 
 

@@ -14,6 +14,8 @@ _ENDS_OF_CALLING = ("signed_off_at", "ended_at", "left_at")
 MAY_CALL = models.Q(**dict.fromkeys(_ENDS_OF_CALLING))
 # An agent's gateways do that for it.
 TELLS_ACTIONS_APART = models.Q(tools__isnull=False) | models.Q(is_agent=True)
+# `left_epoch`, or for a row that has not left, more than any epoch. Written out, since an index takes no parameter.
+STAYS_UNTIL = models.Func("left_epoch", template=f"COALESCE(%(expressions)s, {2**63 - 1})")
 
 
 class End(NamedTuple):
@@ -123,6 +125,16 @@ class Worker(models.Model):
         indexes = [
             models.Index(fields=["scope"], condition=models.Q(is_agent=True), name="agents"),
             models.Index(fields=["left_epoch"], condition=models.Q(is_gateway=True), name="gateways"),
+            # These three let the board pass over all who left long ago.
+            models.Index("scope", STAYS_UNTIL, name="on_the_roster"),
+            models.Index(
+                fields=["scope", "left_at"], condition=models.Q(signed_off_at=None, ended_at=None), name="forgotten"
+            ),
+            models.Index(
+                fields=["scope", "gate_closed_at"],
+                condition=models.Q(gate_closed_at__isnull=False),
+                name="closed_gates",
+            ),
             models.Index(fields=["pod_uid"], condition=models.Q(pod_uid__gt=""), name="workers_in_pods"),
         ]
 

@@ -25,6 +25,7 @@ from django.db.models import (
     Value,
 )
 from django.db.models.expressions import Combinable
+from django.db.models.lookups import GreaterThanOrEqual
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.prepared import Parameter, prepared
@@ -35,7 +36,7 @@ from fleetcontrol.guard.narrowing import Actions
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.tokens import hash_secret
 from fleetcontrol.validation.refusals import Unauthenticated
-from fleetcontrol.workers.models import PastStay, Worker
+from fleetcontrol.workers.models import STAYS_UNTIL, PastStay, Worker
 
 K = TypeVar("K")
 Deadline = Literal["ack_required_by", "escalate_at"]
@@ -97,9 +98,9 @@ class Roster:
     def workers(self) -> QuerySet[Worker]:
         """During a halt nobody leaves: a row that has left since it began still counts."""
         earliest = min((each.halt.epoch for each in self.each() if each.halt), default=NO_HALT)
-        # The constant lets the database use its index to pass over all who left long ago.
-        stays = Q(left_epoch=None) | Q(Q(left_epoch__gte=earliest), left_epoch__gte=self.halt_epoch)
-        return Worker.objects.filter(stays, self.everyone())
+        # The constant is for the index.
+        stays = (GreaterThanOrEqual(STAYS_UNTIL, epoch) for epoch in (Value(earliest), self.halt_epoch))
+        return Worker.objects.filter(*stays, self.everyone())
 
     def each(self) -> list[Standing]:
         """The standing of each of its scopes, and every other that one of its workers has."""

@@ -20,6 +20,9 @@ def read(options):
     largest = options.workers[-1]
     small, large = _measure(100, options.rounds), _measure(largest, options.rounds)
     yield from _compared(small, large, f"at {largest:,} workers, over 100", 5)
+    for name in PAGES:
+        (few, _), (many, _) = small[name], large[name]
+        yield Figure(f"{name}, queries", f"{many} and {few}", "the same", many == few)
 
 
 def year(options):
@@ -30,10 +33,8 @@ def year(options):
 
 def _compared(first, second, how, limit):
     for name in first:
-        (few, short), (many, long) = first[name], second[name]
+        (_, short), (_, long) = first[name], second[name]
         yield at_most(f"{name} {how}", long / short, limit, f"{long * 1000:.0f} ms and {short * 1000:.0f} ms")
-        if few:
-            yield Figure(f"{name}, queries", f"{many} and {few}", "the same", many == few)
 
 
 def _measure(count, rounds, past_halts=0):
