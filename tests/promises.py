@@ -26,7 +26,7 @@ BREAKAGES = [
         "open_contradiction(halt),",
         "open_contradiction(halt) & Q(ack=None),",
     ),
-    ("escalated", "jobs/runner.py", "exclude(claimed_until__gt=now", "exclude(claimed_until__isnull=False"),
+    ("escalated", "jobs/runner.py", " | Q(claimed_until__lte=now)", ""),
     ("fenced_means_read_back", "fencing/sync.py", "target__read_back_at=None", "target__applied_at=None"),
     ("audited", "audit/writing.py", "stack.enter_context(transaction.atomic())", "pass"),
     ("stop_always_works", "epochs/publishing.py", "    record.save(", _WAIT_ON_REDIS + "    record.save("),

@@ -73,11 +73,9 @@ def prepared(
     @wraps(build)
     def rows(*arguments: Any) -> list[R]:
         shape = tuple(each if each is None or isinstance(each, bool) else ... for each in arguments)
-        if shape not in compiled:
-            compiled[shape] = Compiled(
-                build(*(Parameter(at) if each is ... else each for at, each in enumerate(shape)))
-            )
-        return run(compiled[shape], arguments)
+        if (key := (connections[DEFAULT_DB_ALIAS].vendor, shape)) not in compiled:
+            compiled[key] = Compiled(build(*(Parameter(at) if each is ... else each for at, each in enumerate(shape))))
+        return run(compiled[key], arguments)
 
     return rows
 

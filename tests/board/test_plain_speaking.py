@@ -173,6 +173,13 @@ def test_a_fence_in_a_running_scope_also_holds_the_guard(fleet, board):
     assert suspect.fences.exists()
 
 
+def test_a_fence_is_placed_though_a_stop_has_overtaken_its_pause(fleet, board):
+    suspect = fleet.enrol("suspect")
+    fleet.stop(only={"workers": ["suspect"]})
+    board().post(url("fence-worker", suspect.pk), {"reason": "why", "pause": "on"})
+    assert (fleet.feed(suspect).state, suspect.fences.filter(reason="why").exists()) == ("stop", True)
+
+
 def test_a_worker_cut_off_through_a_shared_credential_is_told_by_which_fence(fleet, board, vault):
     suspect, sharer = fleet.enrol("suspect", "fleet/a"), fleet.enrol("sharer", "fleet/b")
     attach_credential(actor=fleet.owner, backend="vault", ref="a", worker=sharer.pk)

@@ -315,3 +315,11 @@ def test_a_tripwire_that_kept_quiet_tells_of_what_is_still_over_its_limit_on_tim
 def test_counts_are_merged_on_time(fleet, up):
     fleet.use(fleet.enrol(), requests=2)
     up.happens_in(660 - timezone.now().second, Count.objects.filter(seconds=60).exists)
+
+
+def test_the_sweep_rests_longer_only_while_nothing_is_about_to_fall_due(fleet, up):
+    fleet.enrol(), fleet.pause(ack_within_seconds=20)
+    up.wait(18.5)
+    assert steps.is_quiet_for(1)
+    up.wait(1)
+    assert not steps.is_quiet_for(1)

@@ -1,12 +1,14 @@
 import pytest
+from django.db import connection
 
 from fleetcontrol.models import Worker
 from fleetcontrol.scopes.grants import grant_role
 from fleetcontrol.scopes.tokens import revoke_token
 from fleetcontrol.validation.refusals import Forbidden, Invalid, NotFound, Unauthenticated
+from fleetcontrol.verdicts.tally import roster_under
 from fleetcontrol.verdicts.vouching import retire
 from fleetcontrol.workers.enrolment import MAX_DEPTH, Application, declare, enrol_from
-from fleetcontrol.workers.leaving import sign_off
+from fleetcontrol.workers.leaving import sign_off, sign_off_all
 from fleetcontrol.workers.roster import present_during
 
 
@@ -133,3 +135,13 @@ def test_an_earlier_token_takes_no_row_that_another_process_holds(fleet, api):
     held = fleet.enrol(instance="first")
     body = {"worker_id": "worker", "instance": "second", "earlier_token": held.secret}
     assert api("POST", "/workers", fleet.join_token()[1], body).json()["id"] != held.pk
+
+
+def test_the_roster_is_read_by_an_index_that_passes_over_those_who_left(fleet):
+    token = fleet.join_token("fleet")
+    sign_off_all([fleet.enrol(str(number), token=token).pk for number in range(40)])
+    fleet.enrol(), fleet.pause()
+    if connection.vendor == "postgresql":
+        connection.cursor().execute("ANALYZE fleetcontrol_worker; SET LOCAL enable_seqscan = off")
+    workers = roster_under("fleet").workers()
+    assert (workers.count(), "on_the_roster" in workers.explain()) == (1, True)
