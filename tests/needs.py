@@ -6,6 +6,7 @@ import socket
 import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 # `.ci/run` installs here the programs that Debian does not package.
@@ -34,6 +35,18 @@ def eventually(condition, timeout=30):
         time.sleep(min(0.01 + (now - started) / 5 + (now - asked), 0.25))
         asked = time.monotonic()
     return value
+
+
+def status_of(process):
+    """One that has gone counts as a zombie. It may go between any two questions about it."""
+    try:
+        return process.status() if process.is_running() else psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return psutil.STATUS_ZOMBIE
+
+
+def has_ended(*processes):
+    return all(status_of(process) == psutil.STATUS_ZOMBIE for process in processes)
 
 
 def node():

@@ -51,23 +51,29 @@ def loop_is_behind() -> bool:
 
 
 @contextmanager
-def giving_way(patience: float = PATIENCE_SECONDS) -> Iterator[None]:
-    """Have this thread wait for those before each read, for so many seconds in all. It never waits inside a write."""
+def giving_way(*, to_workers: float = PATIENCE_SECONDS) -> Iterator[None]:
+    """Have this thread wait before each read, for a second in all, and never inside a write.
+
+    It waits for a record to spread only in its first `to_workers` seconds.
+    """
+    patience, heeds_workers_until = PATIENCE_SECONDS, time.monotonic() + to_workers
 
     def after_the_urgent(execute: Callable[..., Any], sql: str, *rest: Any) -> Any:
         nonlocal patience
         if not connection.in_atomic_block and sql.startswith(("SELECT", "WITH")):
-            patience -= give_way(patience)
+            patience -= give_way(patience, heeds_workers_until)
         return execute(sql, *rest)
 
     with connection.execute_wrapper(after_the_urgent):
         yield
 
 
-def give_way(at_most: float = PATIENCE_SECONDS) -> float:
+def give_way(at_most: float = PATIENCE_SECONDS, heeds_workers_until: float = inf) -> float:
     """Wait while something more urgent is under way, and return for how long that was."""
     started = now = time.monotonic()
-    while (_decisions or now < _spreading_until or loop_is_behind()) and now < started + at_most:
+    while now < started + at_most and (
+        _decisions or loop_is_behind() or now < min(_spreading_until, heeds_workers_until)
+    ):
         time.sleep(_STEP_SECONDS)
         now = time.monotonic()
     return now - started

@@ -106,8 +106,9 @@ class Pool:
     def _run(self, call: Call, environ: dict[str, Any], loop: asyncio.AbstractEventLoop) -> Answer | None:
         """On one of the threads. A download is passed on part by part, as fast as it is read."""
         headers: list[tuple[str, str]] = []
-        only_reads = self._gives_way and call.method in ("GET", "HEAD")
-        with giving_way(environ[ARRIVED] + PATIENCE_SECONDS - time.monotonic()) if only_reads else nullcontext():
+        # Evidence, and a person's fence, must not wait behind the claims that they answer.
+        to_workers = environ[ARRIVED] + PATIENCE_SECONDS - time.monotonic() if call.method == "GET" else 0
+        with giving_way(to_workers=to_workers) if self._gives_way else nullcontext():
             response = self._django(environ, lambda _, given: headers.extend(given))
         with closing(response):
             if not response.streaming:
@@ -168,7 +169,7 @@ def pools_by_route(paths: Paths, callers: Callers) -> dict[Route, Pool]:
         paths.enrol: pool(threads=2),
         GATE: pool(threads=4),
         # Judging a batch takes a while, so no one observer may hold every thread.
-        paths.activity: pool(threads=4, waiting=100, each=1),
+        paths.activity: pool(threads=4, waiting=100, each=1, gives_way=True),
         **{paths.named("GET", name): health for name in ("healthz", "api:healthz")},
         **{paths.named("POST", name): logins for name in ("account_login", "mfa_authenticate")},
         **{paths.named("GET", name): sso for name in ("sso", "sso-return")},

@@ -80,7 +80,7 @@ def do_what_celery_does_not() -> bool:
         for kind in JOB_KINDS:
             start_here(kind, waited=_LONGEST_WAIT)
         return True
-    with giving_way(settings.TICK_SECONDS):
+    with giving_way(to_workers=settings.TICK_SECONDS):
         sweep()
     return not is_quiet_for(_QUIET_REST)
 

@@ -14,6 +14,13 @@ def test_a_reader_waits_while_a_record_spreads_and_no_longer(committed_fleet, wa
     assert sum(waits) == pytest.approx(0.3, abs=0.02)
 
 
+def test_evidence_does_not_wait_for_the_claims_that_it_may_contradict(committed_fleet, waits):
+    note_spreading(5)
+    with giving_way(to_workers=0):
+        roster_under("*")
+    assert not waits
+
+
 def test_no_stream_of_decisions_keeps_a_reader_waiting_for_over_a_second_in_all(committed_fleet, waits):
     with deciding(), giving_way():
         for _ in range(5):

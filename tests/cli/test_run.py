@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 from tests.guard.scripted_server import JOIN_TOKEN, Reply, ScriptedServer
-from tests.needs import eventually, program
+from tests.needs import eventually, has_ended, program
 
 RUN = [sys.executable, "-m", "fleetcontrol", "run"]
 TICK = "while :; do echo >> ticks; sleep 0.01; done"
@@ -198,7 +198,7 @@ def test_the_program_does_not_outlive_a_kill_of_its_guard(runs, victim):
         signal.SIGKILL,
     )
     assert wrapper.wait(30) == -signal.SIGKILL
-    eventually(lambda: not supervisor.is_running() or supervisor.status() == "zombie")
+    eventually(lambda: has_ended(supervisor))
     assert runs.programs() == []
 
 

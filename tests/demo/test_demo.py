@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import httpx
 import psutil
 
-from tests.needs import eventually, free_port
+from tests.needs import eventually, free_port, has_ended
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def demo(tmp_path):
         family = psutil.Process(process.pid).children(recursive=True)
         yield process
         process.wait(30)
-        eventually(lambda: all(not each.is_running() or each.status() == "zombie" for each in family))
+        eventually(lambda: has_ended(*family))
     finally:
         process.kill()
         process.stdin.close()

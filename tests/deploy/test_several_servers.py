@@ -12,7 +12,7 @@ from django.conf import settings
 from fleetcontrol.guard import Guard
 from tests.deploy.proxy import Proxy
 from tests.installation import OWNER, PASSWORD, Installation
-from tests.needs import eventually
+from tests.needs import eventually, has_ended
 from tests.services.postgres import Postgres
 
 
@@ -60,7 +60,7 @@ def test_they_migrate_once_make_one_first_owner_and_carry_on_when_one_is_ended(p
         first.process.send_signal(signal.SIGTERM)
         with held:
             assert first.process.wait(60) == 0
-        eventually(lambda: not any(process.is_running() and process.status() != "zombie" for process in processes))
+        eventually(lambda: has_ended(*processes))
         assert guard.state == "run"
         for _ in range(2):
             stop = owner.post("/api/v1/epochs", json={"scope": scope, "state": "stop", "reason": "a test"})

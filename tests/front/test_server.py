@@ -13,7 +13,7 @@ import pytest
 
 from tests.crowd import LightWorker, declare_crowd
 from tests.installation import Installation
-from tests.needs import eventually
+from tests.needs import eventually, has_ended
 from tests.services.postgres import Postgres
 
 
@@ -82,7 +82,7 @@ def test_durable(server):
 def test_killing_serve_alone_leaves_nothing_on_its_port(server):
     children = server.processes()[1:]
     server.process.send_signal(signal.SIGKILL)
-    eventually(lambda: all(not child.is_running() or child.status() == "zombie" for child in children))
+    eventually(lambda: has_ended(*children))
 
     def is_refused():
         with socket.socket() as probe:

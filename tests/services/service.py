@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from tests.needs import eventually, free_port
+from tests.needs import eventually, free_port, has_ended
 
 
 class Service:
@@ -67,7 +67,7 @@ class Service:
         self.freeze()
         killed = self._signal(signal.SIGKILL)
         self.process.wait()
-        eventually(lambda: all(map(_is_dead, killed)))
+        eventually(lambda: all(map(has_ended, killed)))
 
     def freeze(self):
         """Connections stay open and new ones are accepted, but nothing is answered until `thaw`."""
@@ -99,10 +99,3 @@ class Service:
             with suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
         return family
-
-
-def _is_dead(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

@@ -14,7 +14,7 @@ from tests.guard.programs import ROOT
 from tests.guard.scripted_server import JOIN_TOKEN
 from tests.guard.test_counting import told
 from tests.installation import fleetcontrol
-from tests.needs import eventually
+from tests.needs import eventually, has_ended
 from tests.services.claude_code import ClaudeCode, bash, bundled, hook_settings
 
 HELD = "touch began; until [ -e go ]; do sleep 0.02; done"
@@ -165,7 +165,7 @@ def test_calls_at_once_share_a_worker_and_a_killed_worker_is_not_answered_for(ca
     (first,) = feed.rows
     (worker,) = [each for each in psutil.process_iter(["cwd"]) if str(tmp_path) in (each.info["cwd"] or "")]
     worker.kill()
-    eventually(lambda: not worker.is_running() or worker.status() == "zombie")
+    eventually(lambda: has_ended(worker))
     feed.publish("pause")
     assert json.loads(call(before("d")).stdout)["hookSpecificOutput"]["permissionDecision"] == "deny"
     eventually(lambda: feed.rows[1].claim == (1, True))

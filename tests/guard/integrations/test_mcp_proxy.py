@@ -17,7 +17,7 @@ from tests.guard.integrations.tool import Tool
 from tests.guard.integrations.waiting import until
 from tests.guard.scripted_server import JOIN_TOKEN
 from tests.installation import fleetcontrol
-from tests.needs import eventually
+from tests.needs import eventually, status_of
 
 # Says who it is, shows each line that it gets, and says whatever a "say" tells it to. It outlives its input, and has
 # a child that has left its session. Only the tool "slow" answers by itself.
@@ -77,7 +77,7 @@ class Proxy(subprocess.Popen):
         assert self.hear()["result"] == result
 
     def statuses(self):
-        return {each.status() if each.is_running() else psutil.STATUS_ZOMBIE for each in self.processes}
+        return set(map(status_of, self.processes))
 
 
 @pytest.fixture
