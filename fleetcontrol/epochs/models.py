@@ -1,10 +1,10 @@
 """Records, the counter that numbers them, which are in force, schedules and careful resumes."""
 
 from datetime import datetime, timedelta
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from django.db import models
+from django.utils.functional import cached_property
 
 from fleetcontrol.audit.chain import rfc3339
 from fleetcontrol.audit.models import History

@@ -3,8 +3,9 @@
 import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, Protocol
+
+from django.utils.functional import cached_property
 
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.guard.narrowing import ACTION_KEYS, KINDS, Actions

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from django.db.models import Exists, F, Max, OuterRef, Q, QuerySet
+from django.utils.functional import cached_property
 
 from fleetcontrol.audit.prepared import Parameter, prepared
 from fleetcontrol.epochs.models import LINE, MAX_EPOCH, InForce, Record, State, strictness

@@ -1,10 +1,11 @@
 """The first deadline: a scope's first channels are told who is overdue, even if the halt has ended since."""
 
 from collections import defaultdict
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from django.db.models import Q, QuerySet
+from django.utils.functional import cached_property
 
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.epochs.announcing import decision

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from django.db.models import Case, QuerySet, When
+from django.utils.functional import cached_property
 
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import Standing

@@ -19,8 +19,8 @@ TICK_SECONDS = 0.05
 AT_ONCE = 100
 _RUSH_SECONDS = 5
 _LOOK_SECONDS = 0.001
-# Workers that have been this quiet since a record are taken to have answered it.
-_LULL_SECONDS = 0.05
+# Workers that have been this quiet since a record are taken to have answered it. Storing a batch takes less.
+_LULL_SECONDS = 0.1
 # A decision takes far less, and no stream of them may starve the workers.
 _GIVE_WAY_SECONDS = 0.2
 _GIVING_WAY_EVERY = 0.5

@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from django.conf import settings
 from django.db.models import QuerySet
+from django.utils.functional import cached_property
 
 from fleetcontrol.audit.prepared import prepared
 from fleetcontrol.notifications.kinds import KINDS

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
 from django.db.models import Count, Max, Prefetch, Q, QuerySet, Window
 from django.db.models.functions import RowNumber
+from django.utils.functional import cached_property
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action

@@ -2,9 +2,9 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from django.db.models import QuerySet
+from django.utils.functional import cached_property
 
 from fleetcontrol.audit import clock
 from fleetcontrol.epochs.models import LOCAL, InForce, Record, State

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime, timedelta
-from functools import cached_property
 from itertools import product
 from operator import attrgetter
 from typing import Any, Literal, Protocol, TypeVar, cast
@@ -26,6 +25,7 @@ from django.db.models import (
 )
 from django.db.models.expressions import Combinable
 from django.db.models.lookups import GreaterThanOrEqual
+from django.utils.functional import cached_property
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.prepared import Parameter, prepared

@@ -1,7 +1,13 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
 import pytest
+from django.db import connection
 
 from fleetcontrol.audit.precedence import deciding, giving_way, note_reading, note_spreading
 from fleetcontrol.audit.writing import write
+from fleetcontrol.notifications.recipients import Directory
 from fleetcontrol.verdicts.tally import roster_under
 
 
@@ -42,3 +48,22 @@ def test_a_reader_waits_once_the_event_loop_has_fallen_behind(committed_fleet, w
         waits.append(0.1)
         roster_under("*")
     assert sum(waits) == pytest.approx(1.1, abs=0.02)
+
+
+def test_a_page_that_is_held_up_in_a_query_holds_up_no_stop(committed_fleet):
+    def hold_up(execute, *query):
+        has_begun.set()
+        assert is_published.wait(20)
+        return execute(*query)
+
+    def page():
+        with closing(connection), connection.execute_wrapper(hold_up):
+            return Directory().of("fleet")
+
+    has_begun, is_published = threading.Event(), threading.Event()
+    with ThreadPoolExecutor(1) as pool:
+        shown = pool.submit(page)
+        assert has_begun.wait(20)
+        committed_fleet.stop()
+        is_published.set()
+        assert shown.result() == []

@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import cached_property
 
 from django.db.models import QuerySet
+from django.utils.functional import cached_property
 
 from fleetcontrol.fencing.coverage import does_not_stop, held_by, live_credentials
 from fleetcontrol.fencing.models import Credential, Reach, Target
