@@ -72,9 +72,8 @@ class Application:
             # A loop that fails ends the process, and `serve` starts another.
             async with asyncio.TaskGroup() as group:
                 tasks = [group.create_task(each()) for each in loops]
-                server = await connections.listen(listener)
+                await connections.listen(listener)
                 await ending.wait()
-                server.close()
                 await connections.close(ENDING_SECONDS)
                 for task in tasks:
                     task.cancel()

@@ -38,6 +38,7 @@ _ALWAYS_TAKEN = 32 * 1024
 _HELD_AT_MOST = 64 * 1024 * 1024
 # After a restart every worker connects at once.
 _CONNECTIONS_WAITING = 16_384
+_ACCEPTED_AT_ONCE = 32
 _BODILESS = (204, 304)
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
@@ -54,12 +55,15 @@ class Connections:
         self.answering: set[asyncio.Task[None]] = set()
         self.room, self.date = _HELD_AT_MOST, b""
         self.is_reading = False
+        self._servers: list[asyncio.Server] = []
         self._unaccepted, self._has_accepted = select.poll(), False
         self.check_times()
 
-    async def listen(self, listener: socket.socket) -> asyncio.Server:
+    async def listen(self, listener: socket.socket) -> None:
+        """libuv accepts one connection a turn from each descriptor, and a stop may be behind thousands of others."""
         self._unaccepted.register(listener, select.POLLIN)
-        return await self.loop.create_server(self.accept, sock=listener, backlog=_CONNECTIONS_WAITING)
+        for each in [listener, *(listener.dup() for _ in range(_ACCEPTED_AT_ONCE - 1))]:
+            self._servers.append(await self.loop.create_server(self.accept, sock=each, backlog=_CONNECTIONS_WAITING))
 
     def accept(self) -> "Connection":
         self._has_accepted = True
@@ -73,7 +77,7 @@ class Connections:
             self.loop.call_soon(self._end_reading)
 
     def _end_reading(self) -> None:
-        """At the loop's next turn it has read every socket, but has accepted only one more connection."""
+        """At the loop's next turn it has read every socket, but has accepted only a few more connections."""
         has_accepted, self._has_accepted = self._has_accepted, False
         if has_accepted and self._unaccepted.poll(0):
             self.loop.call_soon(self._end_reading)
@@ -93,6 +97,8 @@ class Connections:
 
     async def close(self, seconds: float) -> None:
         """Drop the calls that only wait, and give the others so long to be answered."""
+        for server in self._servers:
+            server.close()
         for connection in list(self.open):
             connection.close_when_idle()
         if self.answering:

@@ -10,8 +10,8 @@ async def serve(listener):
         return allowed
 
     allowed = Answer(200, b'{"allowed":true}')
-    server = await Connections(bare, Paths()).listen(listener)
-    await server.serve_forever()
+    await (connections := Connections(bare, Paths())).listen(listener)
+    await connections.keep_times()
 
 
 if __name__ == "__main__":

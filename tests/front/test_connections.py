@@ -163,3 +163,21 @@ def test_a_download_gives_its_thread_back_when_its_reader(served, reader):
         opened.close()
     eventually(lambda: site.closed.is_set() or (reader == "stalls" and served.later(61)))
     assert served.http.get("/").is_success
+
+
+def test_a_crowd_of_new_connections_is_taken_in_a_few_turns_of_the_loop():
+    async def turns_to_accept(crowd):
+        shared, turns = connections.Connections(None, Paths()), 0
+        with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as sockets:
+            await shared.listen(listener)
+            for _ in range(crowd):
+                sockets.enter_context(socket.create_connection(address := listener.getsockname()))
+            while len(shared.open) < crowd and turns < crowd:
+                turns += 1
+                await asyncio.sleep(0)
+            await shared.close(0)
+            with pytest.raises(ConnectionRefusedError):
+                socket.create_connection(address)
+        return turns
+
+    assert uvloop.run(turns_to_accept(100)) < 10
