@@ -27,6 +27,13 @@ groups:
         annotations:
           summary: A halt is in force, but no halted worker is known. That is no all-clear.
 
+      - alert: FleetcontrolHaltInDoubt
+        expr: fleetcontrol_doubt > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The counts for {{ $labels.scope }} are no all-clear ({{ $labels.cause }}). See its board.
+
       - alert: FleetcontrolSweepUnhealthy
         expr: max by (job) (fleetcontrol_sweep_age_seconds) > 30 or max by (job) (fleetcontrol_sweep_failed_steps) > 0
         for: 1m

@@ -99,7 +99,8 @@ def _caveats(report: Incident) -> list[str]:
         "Not held at the gateway": report.not_held(),
         "Left out": report.partial and "The scopes that your roles do not show.",
     }
-    return [*(f"{words}: {value}" for words, value in told.items() if value), *filter(None, [report.continuing])]
+    doubts = filter(None, [report.misfit, report.continuing])
+    return [*(f"{words}: {value}" for words, value in told.items() if value), *doubts]
 
 
 def _happening(moment: Moment) -> dict[str, str]:

@@ -32,7 +32,7 @@ from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import ROOT
 from fleetcontrol.validation.refusals import Conflict, Invalid
 from fleetcontrol.verdicts import decisions
-from fleetcontrol.verdicts.resumes import gist, open_resumes, takes_two_owners
+from fleetcontrol.verdicts.resumes import call_off, gist, open_resumes, takes_two_owners
 from fleetcontrol.verdicts.tally import Tally, roster_under, tallies
 from fleetcontrol.workers.misfits import warnings_about
 from fleetcontrol.workers.models import TELLS_ACTIONS_APART, Worker
@@ -208,6 +208,8 @@ def pause_everything(request: HttpRequest, authority: Authority) -> HttpResponse
         with form.catching_refusals():
             with write():
                 halted = [own for each in standings_of(tops).values() if (own := _settled_halt(each, authority.actor))]
+                for resume in open_resumes().filter(lifts__in=halted):
+                    call_off(actor=authority.actor, resume_id=resume.pk)
                 pausing = [top for top in tops if top not in {own.scope.name for own in halted}]
                 records = [_publish_once(authority.actor, form, scope=top, state="pause") for top in pausing]
             announce(request, *records)
@@ -226,7 +228,7 @@ def _settled_halt(standing: Standing, actor: Actor) -> Record | None:
         return None
     if own.state == State.STOP:
         return own
-    return own if own.stop_owner == actor.name and not (own.is_narrow or open_resumes().filter(lifts=own)) else None
+    return own if own.stop_owner == actor.name and not own.is_narrow else None
 
 
 def announce(request: HttpRequest, *decided: Record | Resume) -> None:

@@ -86,13 +86,13 @@ def overview(request: HttpRequest, authority: Authority) -> HttpResponse:
     branches, narrow = branches_of(roster, misfits), frozenset(record for record in records if record.is_narrow)
     tally = Tally(sum((branch.summary.tally.counts for branch in branches if not branch.depth), Counter()))
     halted = sum(1 for branch in branches if branch.summary.standing.halt)
+    backlog = any(branch.summary.backlog for branch in branches)
+    continuing = any(branch.summary.continuing for branch in branches)
     is_new = len(branches) == 1 and not tally.total and authority.may(Act.ADMINISTER, ROOT)
     context = {
         "roster": roster,
         "branches": paged_tree(request, branches),
-        "summary": Summary(
-            Standing(), tally, halted, any(branch.summary.backlog for branch in branches), narrow, len(misfits)
-        ),
+        "summary": Summary(Standing(), tally, halted, backlog, narrow, len(misfits), continuing),
         "all_halted": halted == len(branches),
         "sees_all": authority.may(Act.READ, ROOT),
         "halts": halts_listed(request, roster, records, misfits),

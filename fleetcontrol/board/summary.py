@@ -8,6 +8,7 @@ from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import Standing
 from fleetcontrol.verdicts.observers import with_backlog
 from fleetcontrol.verdicts.tally import Tally, tallies
+from fleetcontrol.workers.continuing import with_continuing
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import Verdict
 
@@ -37,6 +38,7 @@ class Summary:
     # The narrow halts in force on its chain or below it, and how many of those miss what they name.
     narrow: frozenset[Record] = frozenset()
     misfits: int = 0
+    continuing: bool = False
 
     @property
     def has_a_halt(self) -> bool:
@@ -54,8 +56,8 @@ class Summary:
             return "alarm"
         if not self.has_a_halt:
             return "calm"
-        in_doubt = self.tally.unaccounted or not self.tally.expected or self.backlog or self.misfits
-        return "caution" if in_doubt else "held"
+        in_doubt = self.backlog or self.misfits or self.continuing
+        return "caution" if self.tally.unaccounted or not self.tally.expected or in_doubt else "held"
 
     @property
     def accounting(self) -> str:
@@ -97,14 +99,22 @@ def summaries(roster: Roster, misfits: Iterable[Record] = ()) -> dict[int, Summa
     counted = tallies(roster)
     halted = [each for each in roster.standings.values() if each.halt and not each.scope.retired_at]
     below = Counter(scope.pk for standing in halted for scope in standing.chain[:-1])
-    behind = with_backlog(roster)
+    behind, unseen = with_backlog(roster), with_continuing(roster)
     narrow = defaultdict[int, set[Record]](set)
     for standing in roster.standings.values():
         for scope in standing.chain if standing.narrow else ():
             narrow[scope.pk].update(standing.narrow)
     missing = set(misfits)
     return {
-        pk: Summary(standing, counted[pk], below[pk], pk in behind, frozenset(narrow[pk]), len(narrow[pk] & missing))
+        pk: Summary(
+            standing,
+            counted[pk],
+            below[pk],
+            pk in behind,
+            frozenset(narrow[pk]),
+            len(narrow[pk] & missing),
+            pk in unseen,
+        )
         for pk, standing in roster.standings.items()
     }
 

@@ -140,7 +140,8 @@ def _wait(remote: Remote, record: dict[str, Any], longest: float) -> int:
         else:
             if (done := _is_accounted_for(report, epoch)) or last_chance:
                 print_workers(report)
-                return 0 if done else 1
+                # No longer wait would show a worker that goes on out of contact.
+                return 0 if done and (record["state"] == "run" or not report.get("continuing")) else 1
             progress = summary(report)
         if progress != said:
             print(said := progress, file=sys.stderr)

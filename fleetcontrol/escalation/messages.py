@@ -16,8 +16,9 @@ from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import chain, covers
 from fleetcontrol.verdicts.fence_plan import is_automatic, plan_now
-from fleetcontrol.verdicts.tally import Caveats
+from fleetcontrol.verdicts.tally import Caveats, roster_under
 from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
+from fleetcontrol.workers.misfits import MISSES_A_NAME, fitting_nobody
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
@@ -110,6 +111,7 @@ def _message(
     counts = ", ".join(f"{verdict.label}: {count:,}" for verdict in Verdict if (count := tally.counts[verdict]))
     summary = [f"{tally.unaccounted:,} of {tally.expected:,} unaccounted for ({counts})."] if counts else []
     summary += [f"A fence does not stop: {NO_FENCE_STOPS}"] if tally.counts[Verdict.FENCED] else []
+    summary += [MISSES_A_NAME] if record and record.only and record in fitting_nobody(roster_under(view.name)) else []
     caveats = Caveats(situation.roster(view), tally)
     summary += filter(None, [caveats.continuing, *_about_agents(caveats)])
     data |= {"halt_epoch": situation.halt_epoch, "record": record and record.as_published()}

@@ -20,9 +20,12 @@ from fleetcontrol.notifications.deliveries import visible_deliveries
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.sweep.health import sweep_health
 from fleetcontrol.verdicts.models import HaltEnd, VerdictChange
+from fleetcontrol.verdicts.observers import with_backlog
 from fleetcontrol.verdicts.tally import Tally, roster_under
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
 from fleetcontrol.workers.agents import usage_of
+from fleetcontrol.workers.continuing import with_continuing
+from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.models import PastStay
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -88,6 +91,9 @@ class Figures:
     tally: Tally = field(default_factory=Tally)
     strictness: int = 0
     halt_seconds: float = 0
+    narrow_halts: set[Record] = field(default_factory=set)
+    # Why a count of none unaccounted for would be no all-clear.
+    doubts: dict[str, bool] = field(default_factory=dict)
     # The epoch of the latest halt, and its time to account.
     accounting: tuple[int, float] | None = None
 
@@ -103,7 +109,13 @@ def figures_by_scope(roster: Roster, tops: list[str]) -> dict[str, Figures]:
             figures, age = counted_in[pk], (roster.now - standing.halt.started_at).total_seconds()
             figures.strictness = max(figures.strictness, strictness(standing.state))
             figures.halt_seconds = max(figures.halt_seconds, age)
-    unaccounted = set()
+        counted_in[pk].narrow_halts.update(standing.narrow)
+    misfits = set(fitting_nobody(roster))
+    unaccounted = {pk for pk, standing in roster.standings.items() if not misfits.isdisjoint(standing.narrow)}
+    doubts = {"fitting_nobody": unaccounted, "continuing": with_continuing(roster), "backlog": with_backlog(roster)}
+    for cause, scopes in doubts.items():
+        for pk, figures in counted_in.items():
+            figures.doubts[cause] = figures.doubts.get(cause) or pk in scopes
     for standing, rank, count in roster.count(judged(roster), "rank"):
         counted_in[standing.scope.pk].tally.counts[BY_RANK[rank]] += count
         if BY_RANK[rank] in UNACCOUNTED:
@@ -144,7 +156,12 @@ def _of_scopes(roster: Roster, tops: list[str]) -> Iterator[Metric]:
     accounting = _gauge(
         "time_to_account_seconds", "From the latest halt's start until all were accounted for.", "scope"
     )
+    narrow = _gauge("narrow_halts", "Halts in force that reach only a part of it.", "scope")
+    doubt = _gauge("doubt", "1 while its counts are no all-clear, whatever they say.", "scope", "cause")
     for scope, figures in figures_by_scope(roster, tops).items():
+        narrow.add_metric([scope], len(figures.narrow_halts))
+        for cause, holds in figures.doubts.items():
+            doubt.add_metric([scope, cause], int(holds))
         for verdict, count in figures.tally.by_name().items():
             workers.add_metric([scope, verdict], count)
         unaccounted.add_metric([scope], figures.tally.unaccounted)
@@ -152,7 +169,7 @@ def _of_scopes(roster: Roster, tops: list[str]) -> Iterator[Metric]:
         age.add_metric([scope], figures.halt_seconds)
         if figures.accounting:
             accounting.add_metric([scope], figures.accounting[1])
-    yield from (workers, unaccounted, state, age, accounting)
+    yield from (workers, unaccounted, state, age, narrow, doubt, accounting)
 
 
 def _of_agents(roster: Roster) -> Iterator[Metric]:

@@ -31,6 +31,7 @@ from fleetcontrol.verdicts.tally import Tally
 from fleetcontrol.workers.agents import not_covered
 from fleetcontrol.workers.continuing import continuing_caveat, tokens_allowing
 from fleetcontrol.workers.interruptions import listed
+from fleetcontrol.workers.misfits import MISSES_A_NAME, misses_a_name
 from fleetcontrol.workers.models import Activity, Worker
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
 
@@ -223,6 +224,11 @@ class Incident:
         scopes = Scope.objects.filter(pk__in=self._scopes).values_list("name", flat=True)
         tokens = tokens_allowing(list(scopes), self.record.effective_at, self.until)
         return continuing_caveat(sum(row.continues for row in self.workers), allowed=tokens.exists())
+
+    @cached_property
+    def misfit(self) -> str:
+        reached = Worker.objects.filter(pk__in=bulk.among([row.pk for row in self.workers]))
+        return MISSES_A_NAME if self.workers and misses_a_name(self.record, reached) else ""
 
     @cached_property
     def plot(self) -> Plot:

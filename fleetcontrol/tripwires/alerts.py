@@ -5,14 +5,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
+
+from django.db.models import Q
 
 from fleetcontrol.audit import bulk, clock
 from fleetcontrol.audit.actions import Action
 from fleetcontrol.audit.chain import digest
 from fleetcontrol.audit.writing import write
-from fleetcontrol.epochs.models import Record
+from fleetcontrol.epochs.models import Record, State
 from fleetcontrol.scopes.actors import Actor
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.scopes.models import Scope
@@ -33,6 +35,8 @@ from fleetcontrol.workers.models import Worker
 
 SCOPE_LABEL, WORKER_LABEL = "fleetcontrol_scope", "fleetcontrol_worker"
 DECISION_REF = "alert"
+# Anyone else's pause could be resumed unawares, and a firing pauses only once. A pause cannot follow a stop.
+_ENOUGH = Q(decision_ref=DECISION_REF) | Q(state=State.STOP)
 MAX_ALERTS = 5000
 # More pauses than this, in this time, make a storm: the scope in the URL is paused instead.
 STORM, STORM_TIME = 8, timedelta(minutes=10)
@@ -113,7 +117,7 @@ class _Aim(NamedTuple):
 
 
 def _call_off_resumes(actor: Actor, aims: Sequence[_Aim]) -> None:
-    """An alert for what is halted already publishes nothing, so a resume from before it must not end that halt."""
+    """An alert for what is halted already may publish nothing, so a resume from before it must not end that halt."""
     aimed = {(aim.scope.pk, aim.worker_id) for aim in aims}
     for resume in open_resumes().filter(lifts__scope__in={scope for scope, _ in aimed}):
         halt = resume.lifts
@@ -137,7 +141,12 @@ def take_alerts(*, actor: Actor, scope: str, alerts: Sequence[Alert]) -> Heard:
         for (target, _), group in _by_record(aims).items():
             named = [aim.worker_id for aim in group if aim.worker_id]
             if record := pause(
-                actor=actor, scope=target, reason=_reason(group), workers=named, decision_ref=DECISION_REF
+                actor=actor,
+                scope=target,
+                reason=_reason(group),
+                workers=named,
+                decision_ref=DECISION_REF,
+                unless=_ENOUGH,
             ):
                 heard.records.append(record)
         heard.warnings = _distinct([aim.why for aim in aims])[:_NAMED]
@@ -215,7 +224,8 @@ def _by_record(aims: Sequence[_Aim]) -> dict[tuple[Scope, int], list[_Aim]]:
 
 def _unless_a_storm(default: Scope, aims: list[_Aim]) -> list[_Aim]:
     """A storm outside the scope in the URL falls back on the scope that it names, since that one is not reached."""
-    by_worker, whole, by_top = cache(halts_by_worker), cache(whole_halt), defaultdict(list)
+    by_worker, whole = cache(partial(halts_by_worker, among=_ENOUGH)), cache(partial(whole_halt, among=_ENOUGH))
+    by_top = defaultdict(list)
     for aim in aims:
         if aim.why or not (aim.worker_id in by_worker(aim.scope) if aim.worker_id else whole(aim.scope)):
             by_top[default if covers(default.name, aim.scope.name) else aim.scope].append(aim)

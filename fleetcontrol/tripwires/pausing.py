@@ -4,7 +4,7 @@ import logging
 from collections.abc import Collection
 
 from django.db import transaction
-from django.db.models import QuerySet
+from django.db.models import Q, QuerySet
 
 from fleetcontrol.audit.writing import require_unbroken_transaction
 from fleetcontrol.epochs.models import LOCAL, Record, State
@@ -19,6 +19,7 @@ from fleetcontrol.scopes.models import Scope
 logger = logging.getLogger(__name__)
 
 WORKERS_IN_A_RECORD = 100
+_ANY = Q()
 
 
 def halts_in_force() -> QuerySet[Record]:
@@ -26,13 +27,13 @@ def halts_in_force() -> QuerySet[Record]:
     return Record.objects.filter(in_force__source=LOCAL, spare_percent=0).exclude(state=State.RUN)
 
 
-def whole_halt(scope: Scope) -> Record | None:
+def whole_halt(scope: Scope, among: Q = _ANY) -> Record | None:
     """The scope's own. One above it could be resumed by someone who knows nothing of this cause."""
-    return halts_in_force().filter(scope=scope, only_key="").first()
+    return halts_in_force().filter(among, scope=scope, only_key="").first()
 
 
-def halts_by_worker(scope: Scope) -> dict[str, Record]:
-    return {name: each for each in halts_in_force().filter(scope=scope) for name in workers_halted_whole(each)}
+def halts_by_worker(scope: Scope, among: Q = _ANY) -> dict[str, Record]:
+    return {name: each for each in halts_in_force().filter(among, scope=scope) for name in workers_halted_whole(each)}
 
 
 def workers_halted_whole(record: Record) -> tuple[str, ...]:
@@ -41,11 +42,11 @@ def workers_halted_whole(record: Record) -> tuple[str, ...]:
 
 
 def pause(
-    *, actor: Actor, scope: Scope, reason: str, workers: Collection[str] = (), decision_ref: str = ""
+    *, actor: Actor, scope: Scope, reason: str, workers: Collection[str] = (), decision_ref: str = "", unless: Q = _ANY
 ) -> Record | None:
-    """Pause the scope, or only these workers, inside a `write()`. None if they are halted already."""
-    halted = halts_by_worker(scope) if workers else {}
-    if not (left := sorted(set(workers) - halted.keys())) and (workers or whole_halt(scope)):
+    """Pause the scope, or only these workers, inside a `write()`. None if a halt that fits `unless` has them all."""
+    halted = halts_by_worker(scope, unless) if workers else {}
+    if not (left := sorted(set(workers) - halted.keys())) and (workers or whole_halt(scope, unless)):
         return None
     record = draft(state=State.PAUSE, reason=reason, decision_ref=decision_ref, only=Only(tuple(left)))
     sign(record, Authority(actor), Act.PAUSE, scope.name)

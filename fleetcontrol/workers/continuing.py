@@ -27,6 +27,17 @@ def continuing_now(roster: Roster) -> tuple[QuerySet[Worker], QuerySet[Token]]:
     return roster.workers().filter(continues=True), tokens_allowing(scopes, roster.now, roster.now)
 
 
+def with_continuing(roster: Roster) -> set[int]:
+    """The halted scopes in which a worker may be going on unseen, and all the scopes above those."""
+    halted = [each for each in roster.standings.values() if each.halt or each.narrow]
+    if not (halted and Token.objects.filter(may_continue=True).exists()):
+        return set()
+    rows, tokens = continuing_now(roster)
+    marked, allowing = (set(each.order_by().values_list("scope", flat=True).distinct()) for each in (rows, tokens))
+    chains = ([scope.pk for scope in each.chain] for each in halted)
+    return {pk for chain in chains if chain[-1] in marked or not allowing.isdisjoint(chain) for pk in chain}
+
+
 def continuing_caveat(marked: int, *, allowed: bool) -> str:
     if marked:
         return f"Workers that go on while out of contact, and then hear no halt: {marked:,}. {_UNSEEN}"

@@ -14,6 +14,7 @@ from fleetcontrol.validation.text import did_you_mean
 from fleetcontrol.workers.models import TELLS_ACTIONS_APART, Worker
 from fleetcontrol.workers.roster import Roster, Traits
 
+MISSES_A_NAME = "The halt names a worker or a tool that is not known, so this is no all-clear."
 _MOST_WARNINGS = 5
 # What is wrong, the name as typed, and the names that it may have been meant for.
 _Unknown = tuple[str, str, Iterable[str]]
@@ -51,11 +52,22 @@ def fitting_nobody(roster: Roster) -> list[Record]:
         is_its_own = record.scope_id in roster.standings
         if record not in reached:
             return is_its_own
-        return _misses_a_worker(record) or (
-            _misses_a_tool(record, roster) and (is_its_own or _misses_a_tool(record, whole_roster(record.scope.name)))
-        )
+        if not misses_a_name(record, _reached(record, roster)):
+            return False
+        return is_its_own or misses_a_name(record, _reached(record, whole_roster(record.scope.name)))
 
     return sorted(filter(misses, records), key=lambda record: record.stop_epoch)
+
+
+def misses_a_name(record: Record, reached: QuerySet[Worker]) -> bool:
+    return _misses_a_worker(record) or _misses_a_tool(record, reached)
+
+
+def _reached(record: Record, roster: Roster) -> QuerySet[Worker]:
+    """Only a halt of tools asks about them, and picking them out is slow among hundreds of halts."""
+    if not record.named.tools:
+        return Worker.objects.none()
+    return roster.workers().filter(roster.where(lambda each: record in each.records))
 
 
 def _misses_a_worker(record: Record) -> bool:
@@ -68,12 +80,11 @@ def _misses_a_worker(record: Record) -> bool:
     return bool(ids and ids - {name for forebears in families for name, _ in forebears})
 
 
-def _misses_a_tool(record: Record, roster: Roster) -> bool:
+def _misses_a_tool(record: Record, reached: QuerySet[Worker]) -> bool:
     """A worker that cannot tell its tools apart pauses wholly, so misses nothing."""
     if not record.named.tools:
         return False
-    theirs = roster.workers().filter(roster.where(lambda each: record in each.records), TELLS_ACTIONS_APART)
-    lists = list(theirs.values_list("tools", flat=True).distinct())
+    lists = list(reached.filter(TELLS_ACTIONS_APART).values_list("tools", flat=True).distinct())
     return bool(lists) and not record.named.actions.tools <= {
         tool.casefold() for tools in lists for tool in tools or ()
     }

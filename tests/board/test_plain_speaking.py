@@ -15,6 +15,7 @@ from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.models import Entry, Record
 from fleetcontrol.reports.sentences import _SENTENCES
 from fleetcontrol.validation.refusals import Conflict
+from fleetcontrol.verdicts.resumes import approve
 from fleetcontrol.workers.enrolment import declare
 from tests.board.reading import errors_beside, url, words
 
@@ -63,11 +64,15 @@ def test_pausing_everything_leaves_a_settled_pause_alone(fleet, board):
         fleet.resume("fleet/a", seen_epoch=1)
 
 
-def test_pausing_everything_calls_off_a_resume_that_waits_for_its_second_owner(fleet, board):
+@pytest.mark.parametrize("state", ["pause", "stop"])
+def test_pausing_everything_calls_off_a_resume_that_waits_for_its_second_owner(fleet, board, state):
     fleet.scope("fleet/c", owners_to_resume=2)
-    fleet.pause("fleet/c", actor=(responder := fleet.person("responder", "fleet/c"))), fleet.resume("fleet/c")
-    page = board(responder).post(url("pause-everything"), {"reason": "why"}, follow=True)
-    assert "Published epoch 2" in words(page)
+    fleet.publish(state, "fleet/c", actor=(second := fleet.person("owner", "fleet/c")))
+    request = fleet.resume("fleet/c")
+    board(second).post(url("pause-everything"), {"reason": "why"})
+    with pytest.raises(Conflict):
+        approve(actor=second, resume_id=request.pk)
+    assert fleet.standing("fleet/c").state == state
 
 
 def test_an_overdue_row_says_why_and_rows_of_one_id_differ(fleet, board, clock):

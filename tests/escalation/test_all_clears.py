@@ -57,3 +57,12 @@ def test_a_lower_channel_is_paged_again_at_once_while_others_keep_the_escalation
     after(600), fleet.ack(worker), after(1)
     fleet.ack(worker, stopped=False), after(1), after(1)
     assert about_workers(receiver)[-2:] == ["escalation.closed", "escalation.paged"]
+
+
+def test_the_last_word_on_a_halt_of_a_mistyped_tool_is_no_all_clear(fleet, after, hook, receiver):
+    hook()
+    fleet.ack(slow := fleet.enrol(), stopped=False, tools=["send_mail"])
+    fleet.pause(only={"tools": ["sendmail"]})
+    after(600), fleet.ack(slow), after()
+    [closed] = [message for message in receiver.taken("hook") if message["type"] == "escalation.closed"]
+    assert "so this is no all-clear" in closed["text"]

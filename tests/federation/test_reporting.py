@@ -3,6 +3,7 @@ import json
 from fleetcontrol.federation import following
 from fleetcontrol.federation.following import Follower
 from fleetcontrol.models import Upstream
+from fleetcontrol.scopes.tokens import revoke_token
 
 
 def test_it_claims_only_when_all_have_answered_the_mirrored_record_and_withdraws_for_a_newcomer(fleet, upstream, link):
@@ -91,3 +92,11 @@ def test_a_verdict_of_a_newer_release_is_taken_and_shown(fleet, api, board):
     body = {"worker_id": "them", "enforced_epoch": epoch, "believes_stopped": True, "counts": {"parked": 2}}
     assert api("POST", "/acks", them.secret, body).status_code == 201
     assert "it says: 2 parked." in board().get("/scopes/fleet").text
+
+
+def test_it_claims_nothing_while_a_worker_could_be_going_on_unseen(fleet, link):
+    worker, (token, _) = fleet.enrol(), fleet.join_token_that(may_continue=True)
+    link.hear("pause"), fleet.ack(worker)
+    assert link.said() == (1, False)
+    revoke_token(actor=fleet.owner, token_id=token.pk)
+    assert link.said() == (1, True)

@@ -15,6 +15,8 @@ def test_a_worker_starts_with_no_server_and_then_adds_its_scope_under_its_parent
         eventually(lambda: server.verdicts(scope) == {"w": "claimed"})
         assert (guard.state, server.reconciliation(scope)["results"][0]["out_of_contact"]) == ("pause", "continue")
         assert "hear no halt: 1." in server.command("status", scope).stdout
+        waited = server.command("pause", scope, "--reason", "again", "--wait", 600)
+        assert (waited.returncode, "0 of 1 unaccounted for" in waited.stdout) == (1, True)
         server.resume(scope)
         assert guard.wait_until_running(30)
         assert server.get("/audit/verify")["findings"] == []

@@ -34,6 +34,7 @@ tests:
       - {series: 'fleetcontrol_workers_ahead{job="fleetcontrol"}', values: 0 0 0 1x3}
       - {series: 'fleetcontrol_state{job="fleetcontrol", scope="fleet"}', values: 1x6}
       - {series: 'fleetcontrol_workers{job="fleetcontrol", scope="fleet", verdict="claimed"}', values: 2 2 2 0x3}
+      - {series: 'fleetcontrol_doubt{job="fleetcontrol", scope="fleet", cause="backlog"}', values: 0 0 0 1x3}
     promql_expr_test:
       - {eval_time: 2m, expr: *firing, exp_samples: []}
       - eval_time: 4m
@@ -44,4 +45,5 @@ tests:
           - {labels: '{alertname="FleetcontrolFenceFailing"}', value: 1}
           - {labels: '{alertname="FleetcontrolWorkersAhead"}', value: 1}
           - {labels: '{alertname="FleetcontrolHaltReachesNobody"}', value: 1}
+          - {labels: '{alertname="FleetcontrolHaltInDoubt"}', value: 1}
       - {eval_time: 6m, expr: *firing, exp_samples: *faults}

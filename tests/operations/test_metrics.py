@@ -13,6 +13,7 @@ from fleetcontrol.epochs.counter import note_ahead
 from fleetcontrol.fencing.credentials import attach_credential
 from fleetcontrol.fencing.fences import fence_workers
 from fleetcontrol.models import Delivery
+from fleetcontrol.workers.misfits import MISSES_A_NAME
 from tests.fencing.switchboard import run_server
 from tests.manual.reading import documented
 from tests.needs import program
@@ -155,3 +156,16 @@ def test_promtool_passes_the_metrics_and_the_examples_which_name_only_real_ones(
     real = set(re.findall(r"# TYPE (\w+)", text))
     assert set(re.findall(r"fleetcontrol_\w+", (tmp_path / "alerts.yaml").read_text())) <= real
     assert {name for name in documented("Metrics") if not name.startswith("fleetcontrol_gateway_")} == real
+
+
+@pytest.mark.parametrize(("tool", "misses"), [("send_mail", False), ("sendmail", True)])
+def test_a_halt_of_a_mistyped_tool_is_accounted_for_in_no_metric_and_no_report(fleet, get, api, clock, tool, misses):
+    fleet.ack(worker := fleet.enrol(), stopped=False, tools=["send_mail"])
+    epoch = fleet.pause(only={"tools": [tool]}).stop_epoch
+    fleet.ack(worker, tools=["send_mail"]), fleet.sweep(), clock.shift(50)
+    found = values(get())
+    assert (found["narrow_halts fleet"], found["doubt fitting_nobody fleet"]) == (1, misses)
+    assert (found["time_to_account_seconds fleet"] >= 50) == misses
+    fleet.resume(only={"tools": [tool]})
+    report = api("GET", f"/epochs/{epoch}/report", fleet.secret_of(fleet.owner)).json()
+    assert (report["unaccounted"], report["caveats"]) == (0, [MISSES_A_NAME] * misses)

@@ -2,6 +2,7 @@ import pytest
 
 from fleetcontrol.models import Delivery, Entry, Record
 from fleetcontrol.tripwires.alerts import STORM
+from fleetcontrol.validation.refusals import Conflict
 from tests.tripwires.conftest import halts, latest
 
 START = "2026-11-03T09:59:00.123Z"
@@ -147,13 +148,23 @@ def test_a_new_alert_calls_off_a_resume_that_waits_for_its_second_owner(fleet, s
     assert (request.status, fleet.standing("fleet/c").state) == ("called_off", state)
 
 
-def test_a_storm_that_falls_on_a_paused_scope_calls_off_its_resume_too(fleet, send):
+def test_a_storm_that_falls_on_a_stopped_scope_calls_off_its_resume_too(fleet, send):
     fleet.scope("fleet/c", owners_to_resume=2)
     below = [fleet.scope(f"fleet/c/{number}").name for number in range(STORM + 1)]
     for name in below[:-1]:
         send(alert(scope=name), scope="fleet/c")
-    fleet.pause("fleet/c")
+    fleet.stop("fleet/c")
     request = fleet.resume("fleet/c")
     assert send(alert(scope=below[-1]), scope="fleet/c")["records"] == []
     request.refresh_from_db()
     assert request.status == "called_off"
+
+
+@pytest.mark.parametrize("named", [{}, {"worker": "w"}])
+def test_an_alert_during_someone_elses_pause_is_not_resumed_with_it_unawares(fleet, send, named):
+    worker, only = fleet.enrol("w", "fleet/a"), {"workers": ["w"]} if named else None
+    deploy = fleet.pause("fleet/a", only=only)
+    assert [len(send(alert(name, **named))["records"]) for name in ("Spend", "Loops")] == [1, 0]
+    with pytest.raises(Conflict):
+        fleet.resume("fleet/a", only=only, seen_epoch=deploy.pk)
+    assert fleet.feed(worker).state == "pause"

@@ -6,6 +6,7 @@ from django.urls import reverse
 from fleetcontrol.drills.readiness import check_readiness
 from fleetcontrol.guard.settings import MAY_CONTINUE_PREFIX
 from fleetcontrol.models import Ack, Entry, Scope, Token, Worker
+from fleetcontrol.operations.metrics import metrics
 from fleetcontrol.operations.scope_retiring import retire_scope
 from fleetcontrol.reports.incident import Incident
 from fleetcontrol.reports.verify_database import verify
@@ -87,6 +88,27 @@ def test_the_board_marks_it_among_replicas_that_hold_and_in_the_report(fleet, to
     pages = [client.get(reverse("board:scope", args=["fleet"])).text]
     pages += [client.get(reverse("board:epoch", args=[fleet.pause().stop_epoch])).text]
     assert [(page.count("continues if out of contact"), "on no roster" in page) for page in pages] == [(1, True)] * 2
+
+
+def test_no_halt_looks_accounted_for_until_the_worker_and_the_token_are_gone(fleet, token, client):
+    def seen():
+        pages = [reverse("board:overview"), reverse("board:scope", args=["fleet"])]
+        doubts = metrics(Authority(fleet.owner)).decode()
+        return [
+            *("lead tone-held" in client.get(page).text for page in pages),
+            '"continuing",scope="fleet"} 0' in doubts,
+        ]
+
+    client.force_login(fleet.owner.user)
+    marked, other = fleet.enrol("marked", token=token, out_of_contact="continue"), fleet.enrol()
+    epoch = fleet.pause().stop_epoch
+    fleet.ack(marked), fleet.ack(other)
+    assert seen() == [False] * 3
+    assert "lead tone-caution" in client.get(reverse("board:epoch", args=[epoch])).text
+    revoke_token(actor=fleet.owner, token_id=token[0].pk)
+    assert seen() == [False] * 3
+    fleet.resume(), sign_off(actor=marked), fleet.pause(), fleet.ack(other)
+    assert seen() == [True] * 3
 
 
 def test_only_a_new_process_drops_the_mark_and_an_earlier_report_keeps_it(fleet, token, read):
