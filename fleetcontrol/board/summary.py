@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fleetcontrol.epochs.models import Record
 from fleetcontrol.epochs.standing import Standing
-from fleetcontrol.verdicts.observers import with_backlog
+from fleetcontrol.verdicts.observers import MAY_CHANGE, with_backlog
 from fleetcontrol.verdicts.tally import Tally, tallies
 from fleetcontrol.workers.continuing import with_continuing
 from fleetcontrol.workers.roster import Roster
@@ -77,7 +77,7 @@ class Summary:
             "running": counts[Verdict.RUNNING],
         }
         lead = f"{tally.unaccounted:,} of {tally.expected:,} unaccounted for"
-        waiting = " That may change: an observer's reports are waiting to be judged." if self.backlog else ""
+        waiting = f" {MAY_CHANGE}" if self.backlog else ""
         if self.misfits:
             some = "a narrow halt misses what it names" if self.misfits == 1 else "narrow halts miss what they name"
             waiting += f" That is no all-clear: {some}."

@@ -16,6 +16,7 @@ from fleetcontrol.notifications.models import MessageType, Tone
 from fleetcontrol.scopes.models import Scope
 from fleetcontrol.scopes.names import chain, covers
 from fleetcontrol.verdicts.fence_plan import is_automatic, plan_now
+from fleetcontrol.verdicts.observers import MAY_CHANGE
 from fleetcontrol.verdicts.tally import Caveats, roster_under
 from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
 from fleetcontrol.workers.misfits import MISSES_A_NAME, fitting_nobody
@@ -113,7 +114,7 @@ def _message(
     summary += [f"A fence does not stop: {NO_FENCE_STOPS}"] if tally.counts[Verdict.FENCED] else []
     summary += [MISSES_A_NAME] if record and record.only and record in fitting_nobody(roster_under(view.name)) else []
     caveats = Caveats(situation.roster(view), tally)
-    summary += filter(None, [caveats.continuing, *_about_agents(caveats)])
+    summary += filter(None, [MAY_CHANGE if caveats.backlog else "", caveats.continuing, *_about_agents(caveats)])
     data |= {"halt_epoch": situation.halt_epoch, "record": record and record.as_published()}
     data |= {"expected": tally.expected, "unaccounted": tally.unaccounted, "counts": tally.by_name()}
     lines = [*([decision(record)] if record else []), *summary, *lines]

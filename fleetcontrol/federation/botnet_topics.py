@@ -19,10 +19,8 @@ from fleetcontrol.notifications.models import Channel, MessageType
 from fleetcontrol.notifications.recipients import Recipient, live_channels
 from fleetcontrol.scopes.names import at_or_below, chain, covers
 from fleetcontrol.verdicts.endings import endings
-from fleetcontrol.verdicts.tally import Tally, roster_under, tallies
+from fleetcontrol.verdicts.tally import Tally, doubts, roster_under, tallies
 from fleetcontrol.verdicts.verdict import unaccounted
-from fleetcontrol.workers.continuing import with_continuing
-from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.models import Ack, Worker
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -180,7 +178,7 @@ def _of_halts(topic: Topic, posts: Posts) -> Iterator[Post]:
 def _is_news(said: list[bool], tally: Tally, roster: Roster, scope: str) -> bool:
     if not tally.unaccounted:
         is_new = tally.expected > 0 and said[-1:] != [True] and sum(said) < _MOST_ALL_ACCOUNTED
-        return is_new and not (fitting_nobody(whole := roster_under(scope)) or with_continuing(whole))
+        return is_new and not any(doubts(roster_under(scope)).values())
     return said[-1] if said else unaccounted(roster).filter(roster.missed("escalate_at")).exists()
 
 

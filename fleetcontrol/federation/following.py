@@ -26,8 +26,7 @@ from fleetcontrol.guard.connection import THREAD_PREFIX, Backoff, CallFailed
 from fleetcontrol.guard.feed import Row
 from fleetcontrol.scopes.actors import SYSTEM
 from fleetcontrol.validation.refusals import Refusal
-from fleetcontrol.verdicts.tally import roster_under, tallies
-from fleetcontrol.workers.continuing import with_continuing
+from fleetcontrol.verdicts.tally import doubts, roster_under, tallies
 from fleetcontrol.workers.verdict_names import Verdict
 
 logger = logging.getLogger(__name__)
@@ -59,7 +58,7 @@ def report_of(link: Upstream, known: Collection[object] = ()) -> Report:
     """The mirrored record is among those that each worker owes an answer to. No workers is not an all-clear."""
     tally = tallies(roster := roster_under(link.scope.name))[link.scope_id]
     is_accounted_for = link.state != State.RUN and tally.total == tally.expected > 0 and not tally.unaccounted
-    stopped = is_accounted_for and not with_continuing(roster)
+    stopped = is_accounted_for and not any(doubts(roster).values())
     counts = tally.by_name()
     for verdict, instead in _UNLESS_KNOWN.items():
         if verdict not in known:

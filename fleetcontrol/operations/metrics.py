@@ -20,12 +20,9 @@ from fleetcontrol.notifications.deliveries import visible_deliveries
 from fleetcontrol.scopes.authority import Act, Authority
 from fleetcontrol.sweep.health import sweep_health
 from fleetcontrol.verdicts.models import HaltEnd, VerdictChange
-from fleetcontrol.verdicts.observers import with_backlog
-from fleetcontrol.verdicts.tally import Tally, roster_under
+from fleetcontrol.verdicts.tally import Tally, doubts, roster_under
 from fleetcontrol.verdicts.verdict import BY_RANK, judged
 from fleetcontrol.workers.agents import usage_of
-from fleetcontrol.workers.continuing import with_continuing
-from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.models import PastStay
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -110,10 +107,9 @@ def figures_by_scope(roster: Roster, tops: list[str]) -> dict[str, Figures]:
             figures.strictness = max(figures.strictness, strictness(standing.state))
             figures.halt_seconds = max(figures.halt_seconds, age)
         counted_in[pk].narrow_halts.update(standing.narrow)
-    misfits = set(fitting_nobody(roster))
-    unaccounted = {pk for pk, standing in roster.standings.items() if not misfits.isdisjoint(standing.narrow)}
-    doubts = {"fitting_nobody": unaccounted, "continuing": with_continuing(roster), "backlog": with_backlog(roster)}
-    for cause, scopes in doubts.items():
+    in_doubt = doubts(roster)
+    unaccounted = set(in_doubt["fitting_nobody"])
+    for cause, scopes in in_doubt.items():
         for pk, figures in counted_in.items():
             figures.doubts[cause] = figures.doubts.get(cause) or pk in scopes
     for standing, rank, count in roster.count(judged(roster), "rank"):

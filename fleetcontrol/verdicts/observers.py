@@ -36,6 +36,7 @@ from fleetcontrol.workers.roster import Roster
 MAX_EVENTS = 1000
 # How long an observer counts as behind, after a server process last found its reports waiting.
 _BACKLOG = timedelta(seconds=3)
+MAY_CHANGE = "That may change: an observer's reports are waiting to be judged."
 _SIGHTINGS_PER_WRITE = 20
 _EVENTS_PER_WRITE = 250
 

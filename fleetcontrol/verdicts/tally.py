@@ -15,7 +15,8 @@ from fleetcontrol.verdicts.evidence import FENCE_HOLDS
 from fleetcontrol.verdicts.observers import unresolved, with_backlog
 from fleetcontrol.verdicts.verdict import BY_RANK, having, judged, unaccounted
 from fleetcontrol.workers.agents import Serving, gateways_serving, not_covered
-from fleetcontrol.workers.continuing import continuing_caveat, continuing_now
+from fleetcontrol.workers.continuing import continuing_caveat, continuing_now, with_continuing
+from fleetcontrol.workers.misfits import fitting_nobody
 from fleetcontrol.workers.models import Worker
 from fleetcontrol.workers.roster import Roster
 from fleetcontrol.workers.verdict_names import UNACCOUNTED, Verdict
@@ -54,6 +55,16 @@ def tallies(roster: Roster) -> defaultdict[int, Tally]:
         for scope in standing.chain:
             found[scope.pk].counts[BY_RANK[rank]] += count
     return found
+
+
+def doubts(roster: Roster) -> dict[str, set[int]]:
+    """By cause, the scopes of a whole roster whose counts are no all-clear, even with nobody unaccounted for."""
+    misfits = set(fitting_nobody(roster))
+    return {
+        "fitting_nobody": {pk for pk, each in roster.standings.items() if not misfits.isdisjoint(each.narrow)},
+        "continuing": with_continuing(roster),
+        "backlog": with_backlog(roster),
+    }
 
 
 def halted_roster() -> Roster:

@@ -1,6 +1,8 @@
 """A channel's last word on a halt is never better than the truth."""
 
 from fleetcontrol.models import Escalation
+from fleetcontrol.scopes.tokens import add_scope_token
+from fleetcontrol.verdicts.observers import note_backlog
 
 
 def about_workers(receiver):
@@ -66,3 +68,13 @@ def test_the_last_word_on_a_halt_of_a_mistyped_tool_is_no_all_clear(fleet, after
     after(600), fleet.ack(slow), after()
     [closed] = [message for message in receiver.taken("hook") if message["type"] == "escalation.closed"]
     assert "so this is no all-clear" in closed["text"]
+
+
+def test_the_last_word_says_so_if_an_observers_reports_wait_to_be_judged(fleet, after, hook, receiver):
+    hook()
+    slow, (_, secret) = fleet.enrol(), add_scope_token(actor=fleet.owner, kind="observer", scope="fleet")
+    fleet.pause()
+    after(600), fleet.ack(slow), note_backlog([secret]), after()
+    paged, closed = (message["text"] for message in receiver.taken("hook")[-2:])
+    assert "reports are waiting to be judged" in closed
+    assert "reports are waiting to be judged" not in paged

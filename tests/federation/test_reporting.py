@@ -3,7 +3,8 @@ import json
 from fleetcontrol.federation import following
 from fleetcontrol.federation.following import Follower
 from fleetcontrol.models import Upstream
-from fleetcontrol.scopes.tokens import revoke_token
+from fleetcontrol.scopes.tokens import add_scope_token, revoke_token
+from fleetcontrol.verdicts.observers import note_backlog
 
 
 def test_it_claims_only_when_all_have_answered_the_mirrored_record_and_withdraws_for_a_newcomer(fleet, upstream, link):
@@ -99,4 +100,12 @@ def test_it_claims_nothing_while_a_worker_could_be_going_on_unseen(fleet, link):
     link.hear("pause"), fleet.ack(worker)
     assert link.said() == (1, False)
     revoke_token(actor=fleet.owner, token_id=token.pk)
+    assert link.said() == (1, True)
+
+
+def test_it_claims_nothing_while_an_observers_reports_wait_to_be_judged(fleet, link, clock):
+    worker, (_, secret) = fleet.enrol(), add_scope_token(actor=fleet.owner, kind="observer", scope="fleet")
+    link.hear("pause"), fleet.ack(worker), note_backlog([secret])
+    assert link.said() == (1, False)
+    clock.shift(3)
     assert link.said() == (1, True)
