@@ -55,7 +55,9 @@ class Patch:
         for ahead in self.server.get("/counter")["ahead"]:
             self.server.post(f"/workers/{ahead['id']}/retire", reason="a test")
         for record in self._halts():
-            self.server.publish(record["scope"], "run", seen_epoch=record["stop_epoch"], only=record.get("only"))
+            made = self.server.publish(record["scope"], "run", seen_epoch=record["stop_epoch"], only=record.get("only"))
+            if made.get("status") == "requested":  # It reaches a scope that an earlier test set to take two owners.
+                self.server.post(f"/resumes/{made['id']}/approve", self.second_owners_token)
 
     def _halts(self):
         answer = self.server.call("GET", "/in-force", params={"scope": self.scope})
@@ -80,7 +82,7 @@ class Patch:
 
     @cached_property
     def second_owners_token(self):
-        self.server.post("/grants", user=(user := self.row("/users")), role="owner", scope=self.scope)
+        self.server.post("/grants", user=(user := self._add("/users", "")), role="owner", scope="*")
         return self.server.command("token", "add", "--user", user).stdout.strip()
 
     def worker(self, path=""):
