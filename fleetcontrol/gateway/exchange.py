@@ -381,13 +381,19 @@ class Exchange:
             self._leave_work(self.work, started=accepted or self._status in _UNSURE)
         elif accepted and call.metered:
             call.count(self.agent.totals, whole=whole, seconds=time.monotonic() - self._sent_at)
+        self._leave_call_if_it_goes_on(accepted=accepted, whole=whole)
+        if call.outlives_gateway:
+            self.gateway.follower.forget(call)
+        self.agent.leave(self)
+
+    def _leave_call_if_it_goes_on(self, *, accepted: bool, whole: bool) -> None:
+        call = self.call
         if accepted and call.outlives_connection and not call.finished and (self._streaming or not whole):
             work = self._leave_call()
             if not whole:
                 work.cancel()
-        if call.outlives_gateway:
-            self.gateway.follower.forget(call)
-        self.agent.leave(self)
+        elif call.outlives_gateway and self._status in _UNSURE:
+            self._leave_call().cancel()  # A proxy that gives up on a slow tool does not end it.
 
     def _leave_call(self) -> Work:
         work = self.gateway.follower.add(self.agent, self.call, self._headers, self.call.request_id)

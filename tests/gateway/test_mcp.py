@@ -13,7 +13,7 @@ from fleetcontrol.guard import Guard
 from fleetcontrol.guard.integrations.mcp import ClientGuard
 from tests.gateway.conftest import halt
 from tests.gateway.process import read_until
-from tests.gateway.provider import STREAM, WAIT, chunk, event
+from tests.gateway.provider import STREAM, WAIT, chunk, event, whole
 from tests.needs import eventually
 
 both_revisions = pytest.mark.parametrize("mode", ["legacy", "2026-07-28"])
@@ -133,6 +133,20 @@ def test_a_call_whose_stream_the_server_closed_is_open_until_its_answer_comes_on
         read_until(resumed, b"content")
         eventually(lambda: agent.verdict == "held")
     assert len(provider.asked) == 2
+
+
+def test_a_call_that_the_servers_own_proxy_gave_up_on_is_open_until_it_is_cancelled(agent, provider):
+    provider.script(whole({}, 429)), provider.script(whole(b"<h1>Gateway Time-out</h1>", 504))
+    provider.script(WAIT, whole(b"", 202))
+    for number, status in ((4, 429), (5, 504)):
+        call = {"id": number, "method": "tools/call"}
+        assert agent.call("/tasks", call, headers={"Mcp-Session-Id": "s"}).status_code == status
+    agent.publish("pause")
+    eventually(lambda: agent.verdict == "draining")
+    provider.release()
+    eventually(lambda: agent.verdict == "held")
+    cancels = {(asked.json["method"], asked.json["params"]["requestId"]) for asked in provider.asked[2:]}
+    assert cancels == {("notifications/cancelled", 5)}
 
 
 def test_a_call_that_a_stop_cuts_in_a_guarded_client_and_at_the_gateway_is_listed_once(agent, tools, control):
