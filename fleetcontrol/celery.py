@@ -30,7 +30,12 @@ app.conf.update(
     task_ignore_result=True,
     # A message that is lost costs nothing, so nobody waits for a broker that does not answer.
     task_publish_retry=False,
-    broker_transport_options={"socket_timeout": 2, "socket_connect_timeout": 1, "max_retries": 0},
+    broker_transport_options={
+        "socket_timeout": 2,
+        "socket_connect_timeout": 1,
+        "max_retries": 0,
+        "ack_emulation": False,  # With it, a worker that holds a message when Redis dies exits.
+    },
     broker_connection_retry_on_startup=True,
     broker_connection_max_retries=None,
     worker_pool="threads",

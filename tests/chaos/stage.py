@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import shutil
 import threading
 import time
 from collections import defaultdict
@@ -114,6 +115,8 @@ class Stage:
         site = self.site
         for name, each in (self.guards | self.gateways | site.servers | site.celery | site.services).items():
             self.recorder.note("recovery", what=f"{name} is alive", came=each.process.poll() is None)
+            if name in site.celery | site.services:  # Their own folders are deleted.
+                shutil.copy(each.folder / "log", self.folder / f"{name}.log")
             if name not in site.services:
                 each.kill()
         self._models.note_work()

@@ -61,6 +61,17 @@ def test_a_flushed_redis_loses_no_escalation_and_an_owner_gets_it_by_e_mail(stac
     assert "May still act: silent." in mail.get_content()
 
 
+def test_a_worker_that_holds_a_message_outlives_redis(stack):
+    with Celery(broker=stack.redis.url, set_as_current=False, fixups=[]) as app:
+        held = app.send_task("fleetcontrol.deliver", [0], queue=QUEUE, countdown=600)
+    eventually(lambda: f"[{held.id}] received" in stack.log())
+    lost, connected = (stack.log().count(words) for words in ("Connection to broker lost", "Connected to redis"))
+    with dead(stack.redis):
+        eventually(lambda: stack.log().count("Connection to broker lost") >= lost + 2)
+    eventually(lambda: "Unrecoverable" in stack.log() or stack.log().count("Connected to redis") >= connected + 2)
+    assert "Unrecoverable" not in stack.log()
+
+
 def test_a_channel_that_hangs_delays_no_other(stack, receiver):
     hanging = [f"hangs-{number}" for number in range(10)]
     receiver.answers = dict.fromkeys(hanging, HANG)
